@@ -1,0 +1,74 @@
+"""Save, keep, resume, inspect and export PyTorch training checkpoints."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from restpoint._errors import (
+    BusyError,
+    CheckpointError,
+    DamagedError,
+    MismatchError,
+    NotFoundError,
+    Preempted,
+    StorageError,
+)
+from restpoint._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from restpoint import memory
+    from restpoint._api import Checkpoint, checkpoints, open, save
+    from restpoint._data import resumable
+    from restpoint._heads import claim, load_head, save_head
+    from restpoint._keep import Keep
+    from restpoint._run.run import Run
+    from restpoint._state.trainable import trainable
+
+__all__ = [
+    "BusyError",
+    "Checkpoint",
+    "CheckpointError",
+    "DamagedError",
+    "Keep",
+    "MismatchError",
+    "NotFoundError",
+    "Preempted",
+    "Run",
+    "StorageError",
+    "checkpoints",
+    "claim",
+    "load_head",
+    "memory",
+    "open",
+    "resumable",
+    "save",
+    "save_head",
+    "trainable",
+]
+
+# Loaded on first use, so that importing restpoint does not import torch.
+_HOMES = {
+    "Checkpoint": "_api",
+    "Keep": "_keep",
+    "Run": "_run.run",
+    "checkpoints": "_api",
+    "claim": "_heads",
+    "load_head": "_heads",
+    "open": "_api",
+    "resumable": "_data",
+    "save": "_api",
+    "save_head": "_heads",
+    "trainable": "_state.trainable",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("memory", "integrations"):
+            return import_module(f"restpoint.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'restpoint' has no attribute {name!r}")
+        return getattr(import_module(f"restpoint.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Our checkpoints: commit, list, read, restore and prune."""

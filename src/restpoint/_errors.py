@@ -1,0 +1,51 @@
+"""All that restpoint raises on purpose, but for ValueError and TypeError on wrong arguments."""
+
+
+class CheckpointError(Exception):
+    """The root of restpoint's errors."""
+
+    __module__ = "restpoint"
+
+
+class NotFoundError(CheckpointError):
+    """There is no such checkpoint, step, entry or file."""
+
+    __module__ = "restpoint"
+
+
+class DamagedError(CheckpointError):
+    """The stored bytes are proven wrong. A timeout or a permission error is never this."""
+
+    __module__ = "restpoint"
+
+
+class MismatchError(CheckpointError):
+    """The checkpoint is whole, but does not fit the objects or the base that it was given."""
+
+    __module__ = "restpoint"
+
+
+class BusyError(CheckpointError):
+    """Another process writes to this location."""
+
+    __module__ = "restpoint"
+
+
+class StorageError(CheckpointError):
+    """The disk, mount or object store failed or refused. It says nothing of what is stored there."""
+
+    __module__ = "restpoint"
+
+
+class Preempted(SystemExit):
+    """A signal ended the run, after its last step was saved. The exit status is 128 + `signal`."""
+
+    __module__ = "restpoint"
+
+    def __init__(self, signal: int, step: int) -> None:
+        super().__init__(128 + signal)
+        self.signal = signal
+        self.step = step
+
+    def __reduce__(self) -> tuple[type["Preempted"], tuple[int, int]]:
+        return type(self), (self.signal, self.step)

@@ -1,0 +1,138 @@
+"""Files as the format layer sees them: named runs of bytes, with or without checksums."""
+
+import json
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import xxhash
+
+from restpoint._errors import DamagedError, NotFoundError
+
+BLOCK = 4 << 20
+"""How many bytes one checksum covers, in the files that we write."""
+
+JSON_LIMIT = 100_000_000
+
+
+class Source(Protocol):
+    """The reading half of a store."""
+
+    def locate(self, key: str) -> str: ...
+    def size(self, key: str) -> int | None: ...
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes: ...
+    def read_into(self, key: str, start: int, buffer: memoryview) -> int: ...
+
+
+class Blob:
+    """A file of a known size. With `checksums`, one for each `block` bytes, no byte is handed out unchecked."""
+
+    def __init__(
+        self, source: Source, key: str, size: int, checksums: Sequence[str] | None = None, block: int = BLOCK
+    ) -> None:
+        self.source = source
+        self.key = key
+        self.size = size
+        self.checksums = checksums
+        self.block = block
+
+    def __str__(self) -> str:
+        return self.source.locate(self.key)
+
+    def damaged(self, cause: str) -> DamagedError:
+        """The error for this file. `cause` goes on from the file's name: "is missing"."""
+        return DamagedError(f"{self.source.locate('')} is damaged: {self.key} {cause}.")
+
+    def check_size(self, found: int | None) -> None:
+        if found is None:
+            raise self.damaged("is missing")
+        if found < self.size:
+            raise self.damaged(f"has {found:,} of {self.size:,} bytes")
+        if found > self.size:
+            raise self.damaged(f"has {found:,} bytes, where {self.size:,} were written")
+
+    def window(self, start: int, stop: int) -> tuple[int, int]:
+        """The range to `fetch` for these bytes: whole blocks if they must be checked, else whole pages."""
+        unit = mmap.PAGESIZE if self.checksums is None else self.block
+        return start - start % unit, min(self.size, stop + -stop % unit)
+
+    def fetch(self, start: int, buffer: memoryview) -> None:
+        """Fill the buffer with a range that `window` gave, and check it."""
+        try:
+            count = self.source.read_into(self.key, start, buffer)
+        except NotFoundError:
+            raise self.damaged("is missing") from None
+        if count < len(buffer):
+            self.check_size(self.source.size(self.key))
+            raise self.damaged(f"ends at byte {start + count:,} of {self.size:,}")
+        if self.checksums is not None:
+            for offset in range(0, len(buffer), self.block):
+                block = buffer[offset : offset + self.block]
+                if checksum(block) != self.checksums[(start + offset) // self.block]:
+                    first = start + offset
+                    raise self.damaged(f"fails its checksum in bytes {first:,} to {first + len(block):,}")
+
+    def read(self, start: int = 0, length: int | None = None) -> bytes:
+        stop = self.size if length is None else start + length
+        if stop > self.size:
+            raise self.damaged(f"is cut off: it has {self.size:,} bytes, and needs at least {stop:,}")
+        first, last = (start, stop) if self.checksums is None else self.window(start, stop)
+        buffer = memoryview(bytearray(last - first))
+        if buffer:
+            self.fetch(first, buffer)
+        return bytes(buffer[start - first : stop - first])
+
+    def json(self) -> Any:
+        """The file as JSON, however an editor has saved it."""
+        if self.size > JSON_LIMIT:
+            raise self.damaged(f"has {self.size:,} bytes, past the limit of {JSON_LIMIT:,} for a JSON file")
+        data = self.read()
+        try:
+            return json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(impostor(data) or f"is not valid JSON ({error})") from None
+
+
+def blob_at(source: Source, key: str) -> Blob:
+    """A file for which there are no checksums."""
+    size = source.size(key)
+    if size is None:
+        raise NotFoundError(f"There is no file {source.locate(key)}.")
+    return Blob(source, key, size)
+
+
+def impostor(head: bytes) -> str | None:
+    """What a file is instead, if its first bytes show one of the usual failed downloads."""
+    text = head[:256].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not head:
+        return "is empty"
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        return "is a web page, probably the error page of a failed download"
+    return None
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def checksums_of(data: bytes | memoryview) -> list[str]:
+    view = memoryview(data)
+    return [checksum(view[start : start + BLOCK]) for start in range(0, len(view), BLOCK)]
+
+
+def aligned_buffer(size: int) -> memoryview:
+    """Page-aligned memory, as direct I/O needs, that costs nothing until it is touched."""
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Without DONTFORK, each loader worker that is forked makes the next write to every page fault again.
+    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+        with suppress(AttributeError, OSError):  # Advice that only Linux takes.
+            memory.madvise(getattr(mmap, advice))
+    return memoryview(memory)[:size]
+
+
+def is_safe_key(key: str) -> bool:
+    """Whether a name from a file stays inside its folder."""
+    return "\\" not in key and "\0" not in key and all(part not in ("", ".", "..") for part in key.split("/"))

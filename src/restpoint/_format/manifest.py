@@ -1,0 +1,255 @@
+"""restpoint.json: a checkpoint exists exactly when this does. docs/format.md describes every field.
+
+The summary comes first and has a checksum of its own, so that a listing reads only the head of a
+large manifest. Both checksums are over compact JSON with sorted keys, which is how we write it.
+"""
+
+import json
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from restpoint._errors import CheckpointError, DamagedError
+from restpoint._format.blobs import BLOCK, Blob, checksum, impostor, is_safe_key
+from restpoint._format.dtypes import DTYPES
+from restpoint._format.reader import Role
+from restpoint._format.tensorfile import is_sane_shape
+
+MANIFEST = "restpoint.json"
+VERSION = 1
+SIZE_LIMIT = 500_000_000
+_HEAD = 256 << 10
+_MAX_BLOCK = 16 << 20
+_T = TypeVar("_T")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class Code(msgspec.Struct):
+    """The training code's git commit."""
+
+    commit: str
+    dirty: bool
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    kind: Literal["checkpoint", "export"]
+    run: str | None = None
+    folder: str = ""
+    step: int | None = None
+    generation: int = 0
+    sequence: int = 0
+    finished: bool = False
+    """Whether training had reached its last step."""
+    finite: bool = True
+    """Whether the weights are free of NaN and Inf."""
+    ranks: int = 1
+    time: str = msgspec.field(default_factory=now)
+    tensors: int = 0
+    bytes: int = 0
+    metrics: dict[str, str] = {}
+    """As text, since JSON has no NaN."""
+    seconds: dict[str, str] = {}
+    """How long the save took: "stall", and "write" up to this manifest."""
+    skipped: list[str] = []
+    """The `skip` patterns that the run has already acted on."""
+    versions: dict[str, str] = {}
+    code: Code | None = None
+
+
+class FileRecord(msgspec.Struct, omit_defaults=True):
+    name: str
+    size: int
+    xxh3: list[str]
+    sha256: str | None = None
+    state: bool = False
+    """Training state, which thinning deletes."""
+
+
+class Chunk(msgspec.Struct, array_like=True, gc=False):
+    file: int
+    """An index into the list of files."""
+    start: int
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class TensorRecord(msgspec.Struct, omit_defaults=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: msgspec.Raw = msgspec.Raw(b"[]")
+    """A list of Chunk, decoded when the tensor is read: at a thousand ranks, these are most of the manifest."""
+    same_as: str | None = None
+    buffer: bool = False
+    device: str = "cpu"
+
+
+class EntryRecord(msgspec.Struct, omit_defaults=True):
+    name: str
+    role: Role
+    tensors: list[TensorRecord] = []
+    values: str | None = None
+    """The JSON file that holds this entry's tree, under its name."""
+    layout: str = ""
+    folder: str = ""
+    details: dict[str, Any] = {}
+    rank: int | None = None
+    """If set, this record holds what that rank has in place of the common record's tree and tensors."""
+
+
+class Contents(msgspec.Struct, kw_only=True):
+    block: int = BLOCK
+    files: list[FileRecord]
+    entries: list[EntryRecord]
+    provenance: dict[str, Any] = {}
+    """Of an export."""
+
+
+class Manifest(msgspec.Struct):
+    summary: Summary
+    contents: Contents
+
+
+class _Envelope(msgspec.Struct):
+    """These fields, and the way that they are checksummed, are the same in every version of the format."""
+
+    format: str
+    version: int
+    summary_xxh3: str
+    summary: msgspec.Raw
+    contents_xxh3: str = ""
+    contents: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class ForeignManifestError(CheckpointError):
+    """A file with our manifest's name that is not one."""
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    summary, contents = _canonical(manifest.summary), _canonical(manifest.contents)
+    return msgspec.json.encode(
+        _Envelope(
+            "restpoint",
+            VERSION,
+            _seal(VERSION, summary),
+            msgspec.Raw(summary),
+            _seal(VERSION, contents),
+            msgspec.Raw(contents),
+        )
+    )
+
+
+def read_summary(blob: Blob) -> Summary:
+    if blob.size > _HEAD:
+        head, found, _ = blob.read(0, _HEAD).rpartition(b',"contents_xxh3":')
+        if found and head.startswith(b'{"format":"restpoint",'):
+            return _summary(blob, _envelope(blob, head + b"}"))
+    envelope = _envelope(blob, _whole(blob))
+    summary = _summary(blob, envelope)
+    _unseal(blob, envelope.version, envelope.contents, envelope.contents_xxh3)
+    return summary
+
+
+def read_manifest(blob: Blob) -> Manifest:
+    envelope = _envelope(blob, _whole(blob))
+    summary = _summary(blob, envelope)
+    contents = _decode(blob, _unseal(blob, envelope.version, envelope.contents, envelope.contents_xxh3), Contents)
+    _validate(blob, contents)
+    return Manifest(summary, contents)
+
+
+def read_chunks(blob: Blob, record: TensorRecord) -> list[Chunk]:
+    return _decode(blob, record.chunks, list[Chunk])
+
+
+def _whole(blob: Blob) -> bytes:
+    if blob.size > SIZE_LIMIT:
+        raise blob.damaged(f"has {blob.size:,} bytes, past the limit of {SIZE_LIMIT:,} for a manifest")
+    return blob.read()
+
+
+def _envelope(blob: Blob, data: bytes) -> _Envelope:
+    data = data.removeprefix(b"\xef\xbb\xbf")
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+    except msgspec.ValidationError as error:
+        if b'_xxh3"' in data:
+            raise blob.damaged(f"is not a valid manifest ({error})") from None
+        raise ForeignManifestError(f"{blob} is not a restpoint manifest ({error}).") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise blob.damaged(impostor(data) or f"is not valid JSON ({error})") from None
+    if envelope.format != "restpoint":
+        raise blob.damaged(f"is not a valid manifest: it calls its format {envelope.format[:40]!r}")
+    return envelope
+
+
+def _summary(blob: Blob, envelope: _Envelope) -> Summary:
+    data = _unseal(blob, envelope.version, envelope.summary, envelope.summary_xxh3)
+    if envelope.version > VERSION:
+        raise CheckpointError(
+            f"{blob} has format {envelope.version}, which is newer than the format {VERSION} that this restpoint "
+            "reads. Nothing was changed. Upgrade restpoint to open it."
+        )
+    summary = _decode(blob, data, Summary)
+    try:
+        for number in (*summary.metrics.values(), *summary.seconds.values()):
+            float(number)
+    except ValueError as error:
+        raise blob.damaged(f"is not a valid manifest ({error})") from None
+    return summary
+
+
+def _canonical(value: object) -> bytes:
+    return msgspec.json.encode(value, order="sorted")
+
+
+def _seal(version: int, data: bytes | msgspec.Raw) -> str:
+    return checksum(b"%d:%b" % (version, data))
+
+
+def _unseal(blob: Blob, version: int, data: msgspec.Raw, expected: str) -> bytes | msgspec.Raw:
+    if _seal(version, data) == expected:
+        return data
+    try:
+        rewritten = _canonical(json.loads(bytes(data)))  # An editor may have indented it, or moved keys.
+    except (ValueError, RecursionError) as error:
+        raise blob.damaged(f"is not valid JSON ({error})") from None
+    if _seal(version, rewritten) == expected:
+        return rewritten
+    newer = f", and names format {version}, newer than the format {VERSION} that this restpoint reads"
+    raise blob.damaged("fails its own checksum" + (newer if version > VERSION else ""))
+
+
+def _decode(blob: Blob, data: bytes | msgspec.Raw, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise blob.damaged(f"is not a valid manifest ({error})") from None
+
+
+def _validate(blob: Blob, contents: Contents) -> None:
+    def invalid(cause: str) -> DamagedError:
+        return blob.damaged(f"is not a valid manifest: {cause}")
+
+    if not 0 < contents.block <= _MAX_BLOCK:
+        raise invalid(f"its block size is {contents.block}")
+    files = {file.name for file in contents.files}
+    for name in (*files, *(entry.folder for entry in contents.entries if entry.folder)):
+        if not is_safe_key(name):
+            raise invalid(f"the name {name!r} leads out of the folder")
+    for file in contents.files:
+        if file.size < 0 or len(file.xxh3) != -(-file.size // contents.block):
+            raise invalid(f"the checksums of {file.name} do not cover it")
+    for entry in contents.entries:
+        if entry.values is not None and entry.values not in files:
+            raise invalid(f"{entry.name} needs the unlisted file {entry.values!r}")
+        stored = {tensor.name for tensor in entry.tensors if tensor.same_as is None}
+        for tensor in entry.tensors:
+            if tensor.dtype not in DTYPES or not is_sane_shape(tensor.shape):
+                raise invalid(f"{tensor.name} has no usable dtype and shape")
+            if tensor.same_as is not None and tensor.same_as not in stored:
+                raise invalid(f"{tensor.name} is tied to the missing {tensor.same_as}")

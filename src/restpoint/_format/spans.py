@@ -1,0 +1,102 @@
+"""Reads many byte ranges at once: in file order, each block once, on several threads, in bounded memory."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from restpoint._format.blobs import Blob, aligned_buffer
+from restpoint._log import Advance, no_progress
+
+_T = TypeVar("_T")
+_WINDOW = 4 << 20
+_GAP = 64 << 10
+
+
+class Span(NamedTuple):
+    """A range of a file, and who gets it once it is checked. The bytes are valid only during the call."""
+
+    blob: Blob
+    start: int
+    stop: int
+    deliver: Callable[[memoryview], None]
+
+
+class _Window(NamedTuple):
+    start: int
+    stop: int
+    spans: list[Span]
+
+
+def load_spans(
+    spans: Iterable[Span],
+    *,
+    advance: Advance = no_progress,
+    allocate: Callable[[int], memoryview] = aligned_buffer,
+) -> None:
+    windows = list(_windows(spans))
+    room = max((window.stop - window.start for window in windows), default=0)
+    scratch = threading.local()
+
+    def load(window: _Window) -> None:
+        if not hasattr(scratch, "buffer"):
+            scratch.buffer = allocate(room)
+        buffer = scratch.buffer[: window.stop - window.start]
+        window.spans[0].blob.fetch(window.start, buffer)
+        for span in window.spans:
+            span.deliver(buffer[span.start - window.start : span.stop - window.start])
+        advance(sum(span.stop - span.start for span in window.spans))
+
+    remote = any(getattr(window.spans[0].blob.source, "remote", False) for window in windows)
+    for_each(load, windows, threads=12 if remote else 4)
+
+
+def whole_file(blob: Blob) -> Iterator[Span]:
+    """Spans that read, and so check, every byte of a file."""
+    for start in range(0, blob.size, blob.block):
+        yield Span(blob, start, min(blob.size, start + blob.block), lambda data: None)
+
+
+def for_each(work: Callable[[_T], object], items: Sequence[_T], *, threads: int) -> None:
+    """Work through the items in order, on this thread and a few more. The first error stops all, and is raised."""
+    waiting = iter(items)
+    errors: list[BaseException] = []
+
+    def serve() -> None:
+        try:
+            for item in waiting:
+                if errors:
+                    return
+                work(item)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [threading.Thread(target=serve, daemon=True) for _ in range(min(threads, len(items)) - 1)]
+    for helper in helpers:
+        helper.start()
+    serve()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+
+
+def _windows(spans: Iterable[Span]) -> Iterator[_Window]:
+    by_blob: dict[Blob, list[Span]] = defaultdict(list)
+    for span in spans:
+        by_blob[span.blob].append(span)
+    for blob, own in by_blob.items():
+        current: _Window | None = None
+        for span in sorted(own, key=lambda span: span.start):
+            if span.stop > blob.size:
+                raise blob.damaged(f"is cut off: it has {blob.size:,} bytes, and needs at least {span.stop:,}")
+            start, stop = blob.window(span.start, span.stop)
+            if current and start <= current.stop + _GAP and stop <= max(current.stop, current.start + _WINDOW):
+                current.spans.append(span)
+                current = current._replace(stop=max(stop, current.stop))
+                continue
+            if current:
+                yield current
+            current = _Window(start, stop, [span])
+        if current:
+            yield current

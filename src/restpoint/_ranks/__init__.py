@@ -1,0 +1,1 @@
+"""Working as one of many ranks, over torch.distributed."""

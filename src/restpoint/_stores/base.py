@@ -1,0 +1,127 @@
+"""The one interface to storage: bytes by key, under a root.
+
+A key is a relative path with forward slashes. A missing key raises NotFoundError; every other
+failure raises StorageError, so that an outage is never taken for an empty or damaged run.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass
+class Listing:
+    """One level of a folder: its files with their sizes, and its sub-folders."""
+
+    files: dict[str, int] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)
+
+
+class Claim(Protocol):
+    """The right to be a location's one writer."""
+
+    @property
+    def fenced(self) -> bool:
+        """Whether earlier owners are surely gone. After a lease, one may wake and finish a write."""
+
+    def check(self) -> None:
+        """Raise BusyError if the claim has passed to another process. Cheap, and safe from any thread."""
+
+    def release(self) -> None: ...
+
+
+class Store(ABC):
+    location: str
+    """The root: an absolute path, or a URL. It holds no secret."""
+
+    remote = False
+    """Whether a request has enough latency that many should be made at once."""
+
+    appendable = False
+    """Whether `append` works."""
+
+    @abstractmethod
+    def child(self, key: str) -> "Store":
+        """The store whose root is the folder `key` of this one."""
+
+    @abstractmethod
+    def split(self) -> tuple["Store", str]:
+        """The store above this one, and this one's name in it. The name is empty at the top."""
+
+    def locate(self, key: str) -> str:
+        """Where a key lies, for messages."""
+        return f"{self.location.rstrip('/')}/{key}" if key else self.location
+
+    @abstractmethod
+    def list(self, folder: str = "") -> Listing:
+        """What the folder holds; nothing, if it is not there."""
+
+    def walk(self, folder: str = "") -> dict[str, int]:
+        """The size of every file below the folder, by its key from there."""
+        listing = self.list(folder)
+        sizes = dict(listing.files)
+        for name in listing.folders:
+            sizes |= {f"{name}/{key}": size for key, size in self.walk(join(folder, name)).items()}
+        return sizes
+
+    @abstractmethod
+    def size(self, key: str) -> int | None:
+        """The size of a file; None if there is no such file."""
+
+    @abstractmethod
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        """Up to `length` bytes from `start`; fewer only where the file ends."""
+
+    def read_into(self, key: str, start: int, buffer: memoryview) -> int:
+        """Fill the buffer from `start`, and return the count; less only where the file ends. Thread-safe."""
+        data = self.read(key, start, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    @abstractmethod
+    def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
+        """Write a file of `size` bytes, in order. It is durable after the next `sync`; a crash may leave a part.
+
+        A piece stays valid until this returns, or, if `transient`, only until the next is asked for.
+        An exception from `pieces` passes through unchanged.
+        """
+
+    @abstractmethod
+    def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
+        """Write a small file that is durable on return, and appears whole where the storage can do that.
+
+        Without `replace`, returns False and changes nothing if the key exists.
+        """
+
+    def append(self, key: str, data: bytes, *, durable: bool) -> None:
+        raise NotImplementedError(f"{self.location} cannot append")
+
+    @abstractmethod
+    def sync(self, folders: Iterable[str]) -> None:
+        """Make durable what was written and deleted directly in these folders ("" is the root)."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Delete a file, if it is there."""
+
+    @abstractmethod
+    def remove_folder(self, folder: str) -> None:
+        """Remove a folder if it is there and empty."""
+
+    @abstractmethod
+    def claim(self, key: str, subject: str) -> Claim:
+        """Become the one writer of `subject` (named in messages), by way of a lock or lease at `key`.
+
+        Raises BusyError with the owner's host and PID.
+        """
+
+
+def join(*parts: str) -> str:
+    return "/".join(part for part in parts if part)
+
+
+def folders_of(keys: Iterable[str]) -> list[str]:
+    """Every folder on the way to these keys, the deepest first, without the root."""
+    found = {key.rsplit("/", cut)[0] for key in keys for cut in range(1, key.count("/") + 1)}
+    return sorted(found, key=lambda folder: (-folder.count("/"), folder))

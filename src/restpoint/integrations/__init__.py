@@ -1,0 +1,1 @@
+"""restpoint in other frameworks. Each module imports its framework."""

@@ -1,0 +1,26 @@
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def said(caplog):
+    """Call it for all that restpoint has logged so far in this test."""
+    caplog.set_level(logging.INFO, logger="restpoint")
+    return lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "restpoint")
