@@ -1,0 +1,50 @@
+"""The `restpoint` command. Each command is the function of its name, in the module of its name.
+
+A command's module imports the library inside that function, so that `--help` stays quick.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from restpoint._cli.exits import reporting_errors
+from restpoint._version import __version__
+
+COMMANDS = ("ls", "show", "verify", "diff", "prune", "copy", "export", "report", "drill")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command. Always ends in SystemExit."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback()(_restpoint)
+    for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
+        app.command(name)(reporting_errors(getattr(import_module(f"{__name__}.{name}"), name)))
+    app(words, prog_name="restpoint")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"restpoint {__version__}")
+        raise typer.Exit
+
+
+def _restpoint(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Inspect, check, prune, copy and export PyTorch checkpoints.
+
+    Exit codes: 0 fine; 1 damaged, different, refused or a failed check; 2 wrong usage or nothing found;
+    3 a check that was asked for could not be made.
+    """

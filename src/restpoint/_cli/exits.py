@@ -1,0 +1,49 @@
+"""Exit codes, and the one place where errors become messages."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import NoReturn, ParamSpec
+
+import typer
+
+from restpoint._errors import CheckpointError, NotFoundError
+from restpoint._log import printable, say
+
+FINE = 0
+FAILED = 1
+"""Damaged, different, refused, or a failed check."""
+USAGE = 2
+"""Wrong usage, or nothing found."""
+NOT_CHECKED = 3
+"""A check that was asked for could not be made."""
+
+_P = ParamSpec("_P")
+
+
+def fail(message: str, code: int = FAILED) -> NoReturn:
+    say(f"restpoint: {printable(message, lines=True)}")
+    raise typer.Exit(code)
+
+
+def reporting_errors(command: Callable[_P, None]) -> Callable[_P, None]:
+    @functools.wraps(command)
+    def reported(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except (typer.Exit, typer.Abort, typer.BadParameter, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("RESTPOINT_TRACEBACK"):
+                raise
+            fail(*_explain(error))
+
+    return reported
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    if isinstance(error, NotFoundError | ValueError):
+        return str(error), USAGE
+    if isinstance(error, CheckpointError | OSError | ImportError):
+        return str(error), FAILED
+    return f"unexpected {type(error).__name__}: {error}\nTo see where, run again with RESTPOINT_TRACEBACK=1.", FAILED
