@@ -3,9 +3,22 @@
 import os
 
 from restpoint._stores.base import Claim, Listing, Store, folders_of, join
+from restpoint._stores.hub import HubStore, find_on_hub, hub_store
 from restpoint._stores.local import LocalStore
 
-__all__ = ["Claim", "Listing", "LocalStore", "Location", "Store", "folders_of", "join", "store_at"]
+__all__ = [
+    "Claim",
+    "HubStore",
+    "Listing",
+    "LocalStore",
+    "Location",
+    "Store",
+    "folders_of",
+    "hub_store",
+    "join",
+    "source_at",
+    "store_at",
+]
 
 Location = str | os.PathLike[str] | Store
 
@@ -21,3 +34,13 @@ def store_at(location: Location) -> Store:
     if separator:
         raise ValueError(f"{text}: restpoint has no store for {scheme}://.")
     return LocalStore(text)
+
+
+def source_at(spec: Location, revision: str | None = None) -> Store:
+    """The store to read from: a URL or an existing path, or else a model on the Hub. It may be rooted at a file."""
+    store = store_at(spec)
+    if isinstance(spec, Store) or not isinstance(store, LocalStore) or store.exists():
+        if revision:
+            raise ValueError(f"A revision is for models on the Hub, and {store.location} is not one.")
+        return store
+    return find_on_hub(spec if isinstance(spec, str) else store.location, revision)

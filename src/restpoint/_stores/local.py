@@ -35,6 +35,13 @@ class LocalStore(Store):
         vars(other).update(vars(self), location=path)
         return other
 
+    def exists(self) -> bool:
+        """Whether the root is there, as a folder or a file."""
+        with reporting("look at", self.location), suppress(FileNotFoundError, NotADirectoryError):
+            os.stat(self.location)
+            return True
+        return False
+
     def list(self, folder: str = "") -> Listing:
         listing = Listing()
         path = self.locate(folder)
