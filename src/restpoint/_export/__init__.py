@@ -1,0 +1,5 @@
+"""From any checkpoint to a folder that is ready to ship."""
+
+from restpoint._export.options import ExportOptions
+
+__all__ = ["ExportOptions"]
