@@ -1,0 +1,1 @@
+"""What adapters, heads and `trainable` checkpoints are made of, and the base that they are bound to. No torch."""

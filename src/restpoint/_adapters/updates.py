@@ -1,0 +1,143 @@
+"""What an adapter does to one module of its base, worked out in NumPy from its stored factors."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from restpoint._adapters.prints import as_float32
+from restpoint._errors import MismatchError
+from restpoint._format.dtypes import Array
+from restpoint._format.tensors import StoredTensor
+
+MERGEABLE = frozenset({"lora", "loha", "lokr", "full"})
+_BLOCK = 1 << 20
+
+
+def values_of(tensor: StoredTensor) -> Array:
+    return as_float32(tensor.read_bits(), tensor.dtype)
+
+
+@dataclass
+class Update:
+    """The factors of one module, under these names:
+
+    lora: down, up, and perhaps mid (Tucker). loha: hada_*. lokr: lokr_*. full: diff. Any of these may have
+    magnitude (DoRA) and bias. Other algorithms keep the names that they have on disk.
+    """
+
+    module: str
+    """Its path in the base. LyCORIS and kohya files have underscores in place of the dots."""
+    algorithm: str
+    factors: dict[str, StoredTensor] = field(default_factory=dict)
+    scale: float = 1.0
+    multiplier: float = 1.0
+    """LyCORIS's weight for the whole adapter. Under DoRA it is not the same as a factor of `scale`."""
+    transposed: bool = False
+    """The base stores this weight as inputs by outputs: an embedding, or GPT-2's Conv1D."""
+    epsilon: float = 0.0
+    """What the library adds to DoRA's norm."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.count for tensor in self.factors.values())
+
+    def blocks(self) -> Iterator[Array]:
+        """The change to the weight, before DoRA and `multiplier`: runs of its rows, as outputs by all else.
+
+        Only for MERGEABLE algorithms. Raises MismatchError if the factors do not fit one another.
+        """
+        try:
+            factors = {name: values_of(tensor) for name, tensor in self.factors.items()}
+            for block in _BLOCKS[self.algorithm](factors):
+                yield block if self.scale == 1 else block * np.float32(self.scale)
+        except (KeyError, ValueError, IndexError) as error:
+            shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in self.factors.items())
+            raise MismatchError(f"The factors of {self.module} do not make a {self.algorithm}: {shapes}.") from error
+
+    def merged(self, weight: Array) -> Array:
+        """The module's `weight`, given in float32, with this update in it."""
+        base = weight.T if self.transposed else weight
+        result = np.array(base, np.float32, order="C")
+        matrix = result.reshape(len(result), -1)
+        share = 1.0 if "magnitude" in self.factors else self.multiplier
+        done = 0
+        for block in self.blocks():
+            if block.shape[1] != matrix.shape[1] or done + len(block) > len(matrix):
+                raise self._misfit(weight)
+            matrix[done : done + len(block)] += block if share == 1 else block * np.float32(share)
+            done += len(block)
+        if done != len(matrix):
+            raise self._misfit(weight)
+        if "magnitude" in self.factors:
+            self._rescale(result)
+        return np.ascontiguousarray(result.T) if self.transposed else result
+
+    def bias_change(self) -> Array | None:
+        """What to add to the module's `bias`."""
+        if "bias" not in self.factors:
+            return None
+        return values_of(self.factors["bias"]).reshape(-1) * np.float32(self.scale * self.multiplier)
+
+    def _rescale(self, weight: Array) -> None:
+        """DoRA: give each output's weights the learned length. LyCORIS can do so for each input instead."""
+        magnitude = values_of(self.factors["magnitude"])
+        by_input = self.epsilon > 0 and magnitude.ndim > 1 and magnitude.shape[0] == 1 and magnitude.size > 1
+        lines = weight.swapaxes(0, 1) if by_input else weight
+        if magnitude.size != len(lines):
+            raise self._misfit(weight)
+        flat = lines.reshape(len(lines), -1)
+        ratio = magnitude.reshape(-1) / (np.sqrt(np.einsum("ij,ij->i", flat, flat, dtype=np.float64)) + self.epsilon)
+        lines *= (self.multiplier * (ratio - 1) + 1).astype(np.float32).reshape(-1, *(1,) * (lines.ndim - 1))
+
+    def _misfit(self, weight: Array) -> MismatchError:
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in self.factors.items())
+        return MismatchError(f"The adapter of {self.module} ({shapes}) does not fit a weight of {list(weight.shape)}.")
+
+
+def _matrix(array: Array) -> Array:
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def _core(middle: Array, down: Array) -> Array:
+    """A Tucker core [rank, rank, *kernel] with the input side multiplied in."""
+    return _matrix(np.einsum("ij...,jr->ir...", middle, _matrix(down)))
+
+
+def _products(up: Array, down: Array) -> Iterator[Array]:
+    rows = max(1, _BLOCK // max(1, down.shape[1]))
+    for first in range(0, len(up), rows):
+        yield up[first : first + rows] @ down
+
+
+def _pair(factors: Mapping[str, Array], stem: str, core: str) -> tuple[Array, Array]:
+    up, down = factors[f"{stem}_a"], factors[f"{stem}_b"]
+    return (up.T, _core(factors[core], down)) if core in factors else (_matrix(up), _matrix(down))
+
+
+def _lora(factors: Mapping[str, Array]) -> Iterator[Array]:
+    down = _core(factors["mid"], factors["down"]) if "mid" in factors else _matrix(factors["down"])
+    return _products(_matrix(factors["up"]), down)
+
+
+def _loha(factors: Mapping[str, Array]) -> Iterator[Array]:
+    first, second = (_products(*_pair(factors, f"hada_w{n}", f"hada_t{n}")) for n in (1, 2))
+    return (a * b for a, b in zip(first, second, strict=True))
+
+
+def _lokr(factors: Mapping[str, Array]) -> Iterator[Array]:
+    first, second = (
+        _matrix(factors[f"lokr_w{n}"])
+        if f"lokr_w{n}" in factors
+        else np.matmul(*_pair(factors, f"lokr_w{n}", f"lokr_t{n}"))
+        for n in (1, 2)
+    )
+    return ((second[:, None, :] * row[None, :, None]).reshape(len(second), -1) for row in first)
+
+
+def _full(factors: Mapping[str, Array]) -> Iterator[Array]:
+    yield _matrix(factors["diff"])
+
+
+_BLOCKS = {"lora": _lora, "loha": _loha, "lokr": _lokr, "full": _full}
