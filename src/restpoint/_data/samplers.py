@@ -1,0 +1,202 @@
+"""What can be known of a loader's samplers: how they share out an epoch, and what they carry between epochs."""
+
+import copy
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from restpoint._data.source import length_of
+
+_DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_RNGS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def _iterates_as(sampler: object, *classes: type) -> bool:
+    return any(getattr(type(sampler), "__iter__", None) is vars(known)["__iter__"] for known in classes)
+
+
+def _is(sampler: object, package: str, name: str) -> bool:
+    return type(sampler).__name__ == name and type(sampler).__module__.partition(".")[0] == package
+
+
+def _is_batcher(sampler: object) -> bool:
+    return _iterates_as(sampler, BatchSampler) or _is(sampler, "torchdata", "BatchSampler")
+
+
+def _is_dealer(sampler: object) -> bool:
+    return _is(sampler, "accelerate", "BatchSamplerShard")
+
+
+def _is_distributed(sampler: object) -> bool:
+    return _iterates_as(sampler, DistributedSampler) or _is(sampler, "torchdata", "StatefulDistributedSampler")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each step takes the next `replicas * batch_size` indices of one order that all ranks share."""
+
+    length: int
+    replicas: int
+    batch_size: int
+    drop_last: bool
+
+
+class Samplers:
+    """The sampler that a loader iterates, and those that it wraps."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.chain: list[Any] = []
+        link: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        while link is not None and not any(link is known for known in self.chain):
+            self.chain.append(link)
+            inner = getattr(link, "batch_sampler", None)
+            link = getattr(link, "sampler", None) if inner is None else inner
+        self.top = self.chain[0]
+        rest = list(self.chain)
+        self._dealer = rest.pop(0) if _is_dealer(rest[0]) else None
+        self.batcher = rest.pop(0) if _is_batcher(rest[0]) else None
+        self.sampler = rest[0]
+        self._custom = [link for link in self.chain if not self._is_stock(link)]
+        self._first_counters = [_counters(link) for link in self._custom]
+
+    @staticmethod
+    def _is_stock(link: object) -> bool:
+        plain = _iterates_as(link, SequentialSampler, *_DRAWING) or isinstance(link, list | tuple | range)
+        return plain or _is_batcher(link) or _is_dealer(link) or _is_distributed(link)
+
+    @property
+    def are_stock(self) -> bool:
+        """Then they draw random numbers only for an epoch's first batch, and carry nothing over."""
+        return not self._custom
+
+    @property
+    def drawing(self) -> list[Any]:
+        """Those of torch's own samplers that take a `generator`."""
+        return [link for link in self.chain if _iterates_as(link, *_DRAWING)]
+
+    @property
+    def rank(self) -> int:
+        """Among the ranks that get different data; those of one tensor-parallel group have the same."""
+        return self._number("process_index", "rank", default=0)
+
+    @property
+    def replicas(self) -> int:
+        return self._number("num_processes", "num_replicas", "world_size", default=1)
+
+    def _number(self, *names: str, default: int) -> int:
+        values = (getattr(link, name, None) for link in self.chain for name in names)
+        return next((value for value in values if isinstance(value, int)), default)
+
+    @property
+    def trims(self) -> bool:
+        """Whether indices that do not go round the ranks are dropped, rather than padded."""
+        return _is_distributed(self.sampler) and bool(self.sampler.drop_last)
+
+    def layout(self) -> Layout | None:
+        """None where batches or shares are made in a way of the user's own."""
+        distributed = _is_distributed(self.sampler)
+        length = length_of(self.sampler.dataset if distributed else self.sampler)
+        if length is None or (self.batcher is None and (self._dealer or not self._is_stock(self.sampler))):
+            return None
+        size, drop_last = (self.batcher.batch_size, self.batcher.drop_last) if self.batcher else (1, False)
+        if self._dealer is None:
+            return Layout(length, self.replicas, size, drop_last) if distributed or self.replicas == 1 else None
+        if distributed:
+            return None
+        return Layout(length, self.replicas, size // self.replicas if self._dealer.split_batches else size, drop_last)
+
+    def recipe(self, epoch: int, seed: int) -> int | str:
+        """How the shared order can be made again: the seed of a permutation, "sorted", or only by the "sampler"."""
+        sampler = self.sampler
+        if _is_distributed(sampler):
+            return int(sampler.seed) + epoch if sampler.shuffle else "sorted"
+        if _iterates_as(sampler, SequentialSampler):
+            return "sorted"
+        permutes = isinstance(sampler, RandomSampler) and not sampler.replacement
+        if permutes and len(sampler) == len(sampler.data_source):
+            if _iterates_as(sampler, RandomSampler):
+                return seed
+            if _is(sampler, "accelerate", "SeedableRandomSampler"):
+                return int(sampler.initial_seed) + epoch
+        return "sampler"
+
+    def state(self) -> list[dict[str, Any]]:
+        """Of each custom sampler: its `state_dict`, or else its generators and the counters that have moved."""
+        states = []
+        for link, first in zip(self._custom, self._first_counters, strict=True):
+            if _is_stateful(link):
+                states.append({"own": copy.deepcopy(link.state_dict())})
+            else:
+                counters = {name: value for name, value in _counters(link).items() if first.get(name) != value}
+                states.append({"counters": counters, "rngs": {name: _rng_state(rng) for name, rng in _rngs(link)}})
+        return states
+
+    def load(self, states: list[dict[str, Any]]) -> None:
+        for link, first, state in zip(self._custom, self._first_counters, states, strict=True):
+            if "own" in state:
+                link.load_state_dict(copy.deepcopy(state["own"]))
+                continue
+            for name, value in (first | state["counters"]).items():
+                setattr(link, name, value)
+            for name, rng in _rngs(link):
+                if name in state["rngs"]:
+                    _set_rng_state(rng, state["rngs"][name])
+
+    def names(self) -> list[str]:
+        """Of the custom samplers, to tell whether a state is theirs."""
+        return [type(link).__name__ + (" with state_dict" if _is_stateful(link) else "") for link in self._custom]
+
+
+def _is_stateful(link: object) -> bool:
+    return hasattr(link, "state_dict") and hasattr(link, "load_state_dict")
+
+
+def _counters(link: object) -> dict[str, int]:
+    return {name: value for name, value in getattr(link, "__dict__", {}).items() if type(value) is int}
+
+
+def _rngs(link: object) -> Iterator[tuple[str, Any]]:
+    for name, value in getattr(link, "__dict__", {}).items():
+        if isinstance(value, _RNGS) and not isinstance(value, random.SystemRandom):
+            yield name, value
+
+
+def _rng_state(rng: Any) -> Any:
+    if isinstance(rng, np.random.Generator):
+        return rng.bit_generator.state
+    return rng.getstate() if isinstance(rng, random.Random) else rng.get_state()
+
+
+def _set_rng_state(rng: Any, state: Any) -> None:
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = state
+    elif isinstance(rng, random.Random):
+        rng.setstate(state)
+    else:
+        rng.set_state(state)
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equality of states, which may hold tensors and arrays."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same(value, other[key]) for key, value in one.items())
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(same, one, other))
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return torch.equal(one.cpu(), other.cpu())
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return np.array_equal(one, other)
+    return type(one) is type(other) and bool(one == other)

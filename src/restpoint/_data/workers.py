@@ -1,0 +1,98 @@
+"""Runs a job on each of a series of keys, with the workers, prefetching and pinning of the user's DataLoader."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from restpoint._data.seeds import Loan
+from restpoint._data.shield import ignore_signals, shielded
+
+
+class Job(Dataset[Any]):
+    """Makes a batch for a key. Each worker has its own copy."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self.collate = loader.collate_fn
+        self.in_worker = False
+        self._init_worker = loader.worker_init_fn
+        self._loan = Loan()
+
+    def own_rngs(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.in_worker else self._loan()
+
+    def enter_worker(self, worker: int) -> None:
+        self.in_worker = True
+        describe_worker(dataset=self.dataset)
+        if self._init_worker is not None:
+            self._init_worker(worker)
+
+
+def describe_worker(**facts: object) -> None:
+    """Change what `get_worker_info()` tells the user's code."""
+    for name, value in facts.items():
+        object.__setattr__(get_worker_info(), name, value)
+
+
+def tell_epoch(listener: object, epoch: int) -> None:
+    if callable(set_epoch := getattr(listener, "set_epoch", None)):
+        set_epoch(epoch)
+
+
+def _enter_worker(worker: int) -> None:
+    ignore_signals()
+    info: Any = get_worker_info()
+    info.dataset.enter_worker(worker)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class _Keys:
+    def __init__(self) -> None:
+        self.current: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.current
+
+
+class Workers:
+    def __init__(self, loader: DataLoader[Any], job: Job) -> None:
+        self._like = loader
+        self._job = job
+        self._keys = _Keys()
+        self._generator = torch.Generator()
+        self._loader: DataLoader[Any] | None = None
+
+    def run(self, keys: Iterator[Any], seed: int) -> Iterator[Any]:
+        """The results, in order. Of N workers, number i % N gets the ith key."""
+        self._keys.current = keys
+        self._generator.manual_seed(seed)
+        if self._loader is None or not self._like.persistent_workers:
+            self._loader = self._build()
+        return iter(self._loader)
+
+    def dismiss(self) -> None:
+        """Let persistent workers go: the next run starts new ones."""
+        self._loader = None
+
+    def _build(self) -> DataLoader[Any]:
+        like = self._like
+        return DataLoader(
+            self._job,
+            batch_size=None,
+            sampler=self._keys,
+            collate_fn=_unchanged,
+            generator=self._generator,
+            worker_init_fn=_enter_worker,
+            multiprocessing_context=shielded(like.multiprocessing_context) if like.num_workers else None,
+            num_workers=like.num_workers,
+            prefetch_factor=like.prefetch_factor,
+            persistent_workers=like.persistent_workers,
+            pin_memory=like.pin_memory,
+            timeout=like.timeout,
+        )
