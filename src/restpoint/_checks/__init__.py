@@ -1,0 +1,1 @@
+"""Judging checkpoints of any format: verify and diff."""

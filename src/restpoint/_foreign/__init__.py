@@ -1,0 +1,1 @@
+"""Other tools' checkpoints: one module a format, behind the one reader interface. Nothing here imports torch."""

@@ -1,0 +1,185 @@
+"""Sorts what someone saved into entries: which dicts are weights, and which an optimizer, a scheduler or a scaler."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from restpoint._foreign.adapters import adapter_layout
+from restpoint._foreign.base import LazyTensors
+from restpoint._foreign.rebuild import Placeholder
+from restpoint._foreign.unpickle import is_bounded
+from restpoint._foreign.values import count_in, resolved, tensors_in
+from restpoint._format.reader import Role, StoredEntry
+from restpoint._format.tensors import StoredTensor
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+_CONTAINERS = ("state_dict", "model", "module", "model_state_dict", "model_state")
+_PREFIXED_SETS = ("net", "net_ema")
+_MODULE_LIMIT = 200_000
+_ENTRY_LIMIT = 1000
+
+
+def state_entry(name: str, role: Role, read: Callable[[], Any]) -> StoredEntry:
+    return StoredEntry(name, role, LazyTensors(lambda: tensors_in(read(), name)), lambda: resolved(read()))
+
+
+def weights_entry(name: str, state: Mapping[str, Any], *, layout: str = "", folder: str = "") -> StoredEntry:
+    """A state dict under the bare model's names. An adapter keeps the names that it has on disk."""
+    adapter = adapter_layout(state) if layout in ("", "module") else None
+    entry = StoredEntry(name, "weights", layout=adapter or layout or "module", folder=folder)
+    if entry.layout in ("module", "transformers", "diffusers"):
+        state, prefix = _unwrapped(state)
+        if prefix:
+            entry.details["prefix"] = prefix
+    entry.tensors = {key: value for key, value in state.items() if isinstance(value, StoredTensor)}
+    if others := {key: value for key, value in state.items() if key not in entry.tensors}:
+        entry.value = partial(resolved, others)
+    return entry
+
+
+def _unwrapped(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
+    """DDP's `module.` goes only if every name has it: in any other place, it is a real child."""
+    names = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in state]
+    prefix = ""
+    while names and len(prefix) < 50 and all(name.startswith("module.") for name in names):
+        names, prefix = [name.removeprefix("module.") for name in names], prefix + "module."
+    if len(set(names)) < len(names):
+        return state, ""
+    return dict(zip(names, state.values(), strict=True)), prefix
+
+
+def weight_sets(name: str, state: Mapping[str, Any], *, split: bool = False) -> Iterator[StoredEntry]:
+    """One set, or two where a network lies beside its average. `split` takes out a lone `net.` too."""
+    entry = weights_entry(name, state)
+    tops = {key.partition(".")[0] for key in entry.tensors}
+    if not (split or tops == set(_PREFIXED_SETS)):
+        yield entry
+        return
+    rest = dict(_unwrapped(state)[0])
+    for top in _PREFIXED_SETS:
+        if part := {key[len(top) + 1 :]: rest.pop(key) for key in list(rest) if key.startswith(f"{top}.")}:
+            entry = weights_entry(top, part)
+            entry.details["prefix"] = f"{top}.{entry.details.get('prefix', '')}"
+            yield entry
+    if rest:
+        yield weights_entry(name, rest)
+
+
+def entries_of(tree: Any) -> list[StoredEntry]:
+    """The only set of weights is called "model"; so is the one under a usual key, where there are several."""
+    tree = as_state(tree)
+    if not isinstance(tree, dict):
+        tree = dict(enumerate(tree)) if isinstance(tree, list | tuple) else {"value": tree}
+    found = list(_sorted_out(tree, ()))
+    if len(found) > _ENTRY_LIMIT:  # A table of something, not a few named objects.
+        found = [item for item in found if item[1] == "weights"][:_ENTRY_LIMIT]
+        found.append((("value",), "value", tree))
+    last_keys = Counter(path[-1] for path, _, _ in found)
+    sets = [path for path, role, _ in found if role == "weights"]
+    main = sets[0] if len(sets) == 1 else next((path for key in _CONTAINERS for path in sets if path[-1] == key), None)
+    entries: list[StoredEntry] = []
+    for path, role, value in found:
+        name = path[-1] if last_keys[path[-1]] == 1 and not path[-1].isdigit() else ".".join(path)
+        name = name.removesuffix("_state_dict") or name
+        if role == "weights":
+            entries += weight_sets("model" if path == main else name, value)
+        else:
+            entries.append(state_entry(name, role, partial(_same, value)))
+    return sorted(entries, key=lambda entry: entry.role != "weights")
+
+
+def step_of(tree: Any) -> int | None:
+    counts = (count_in(tree.get(key)) for key in ("global_step", "step")) if isinstance(tree, dict) else ()
+    return next((count for count in counts if count is not None), None)
+
+
+def values_of(entries: Mapping[str, StoredEntry]) -> dict[str, Any]:
+    return {name: entry.value() for name, entry in entries.items() if entry.role == "value"}
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _sorted_out(tree: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Role, Any]]:
+    if role := role_of(tree, path[-1] if path else "model"):
+        yield path or ("model" if role == "weights" else role,), role, tree
+        return
+    loose = {key: value for key, value in tree.items() if isinstance(key, str) and _is_state_item(key, value)}
+    children = {key: as_state(value) for key, value in tree.items() if key not in loose}
+    below: list[tuple[tuple[str, ...], Role, Any]] = []
+    for key, child in children.items():
+        here = (*path, str(key)[:200])
+        if isinstance(child, list) and len(child) <= 64 and all(isinstance(item, dict) for item in child):
+            child = dict(enumerate(child))
+        inner = list(_sorted_out(child, here)) if isinstance(child, dict) and len(path) < 3 else []
+        below += inner if any(role != "value" for _, role, _ in inner) else [(here, "value", children[key])]
+    # Tensors beside other things are a model's if they are named like one's, or if nothing else could be.
+    others = any(role == "weights" for _, role, _ in below)
+    if _has_matrix(loose) and (any("." in key for key in loose) or not (others or path)):
+        yield path or ("model",), "weights", loose
+    else:
+        yield from (((*path, key), "value", value) for key, value in loose.items())
+    yield from below
+
+
+def role_of(state: dict[Any, Any], name: str) -> Role | None:
+    if isinstance(state.get("param_groups"), list) or any(str(key).startswith("param_groups.") for key in state):
+        return "optimizer"
+    if "last_epoch" in state and ("_last_lr" in state or "base_lrs" in state or "patience" in state):
+        return "scheduler"
+    if "_schedulers" in state:
+        return "scheduler"
+    if "scale" in state and "_growth_tracker" in state:
+        return "scaler"
+    if state and all(isinstance(key, str) and _is_state_item(key, value) for key, value in state.items()):
+        return "weights" if name in _CONTAINERS or _has_matrix(state) else None
+    return None
+
+
+def _is_state_item(key: str, value: Any) -> bool:
+    if isinstance(value, StoredTensor) or (isinstance(value, Placeholder) and value.is_tensor):
+        return True
+    return key.endswith("_extra_state") or "._packed_params" in key
+
+
+def _has_matrix(state: dict[str, Any]) -> bool:
+    """Tells a model from a dict of losses, or of RNG states."""
+    return any(
+        isinstance(value, Placeholder)
+        or (isinstance(value, StoredTensor) and (len(value.shape) > 1 or (value.shape and value.dtype.kind == "float")))
+        for value in state.values()
+    )
+
+
+def as_state(value: Any) -> Any:
+    """The state dict of a module that was pickled whole, and the items of a dict's subclass. Else the value itself."""
+    if not isinstance(value, Placeholder):
+        return value
+    if "_parameters" not in value.fields:
+        return value.items if value.items and is_bounded(value.items) else value
+    state: dict[str, Any] = {}
+    waiting = [("", value)]
+    for _ in range(_MODULE_LIMIT):
+        if not waiting:
+            return state
+        prefix, module = waiting.pop()
+        parameters, buffers, children = (_named(module, key) for key in ("_parameters", "_buffers", "_modules"))
+        transient = module.fields.get("_non_persistent_buffers_set")
+        for name, item in (parameters | buffers).items():
+            if _is_state_item("", item) and not (isinstance(transient, set) and name in transient):
+                state[prefix + name] = item
+        waiting += [
+            (f"{prefix}{n}.", child) for n, child in reversed(children.items()) if isinstance(child, Placeholder)
+        ]
+        if len(prefix) > 1000 or len(state) + len(waiting) > _MODULE_LIMIT:
+            break
+    return value
+
+
+def _named(module: Placeholder, key: str) -> dict[str, Any]:
+    items = module.fields.get(key)
+    return (
+        {name[:200]: item for name, item in items.items() if isinstance(name, str)} if isinstance(items, dict) else {}
+    )

@@ -1,0 +1,154 @@
+"""Files of weights: safetensors or torch.save, one file or shards under an index, and the names that libraries use."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from restpoint._foreign.adapters import PEFT_CONFIG, add_settings, declared_layout
+from restpoint._foreign.base import Folder
+from restpoint._foreign.contents import as_state, entries_of, weights_entry
+from restpoint._foreign.torchfile import is_torch_file
+from restpoint._format.blobs import is_safe_key
+from restpoint._format.reader import StoredEntry
+from restpoint._format.tensorfile import read_tensor_file
+from restpoint._log import listed
+from restpoint._stores import join
+
+INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.[\w-]+)?\.json")
+_SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-\d{5}(?P<variant>\.[\w-]+)?\.(?P<kind>safetensors|bin)")
+# In the order in which their libraries prefer them.
+_MODEL_NAMES = (
+    r"model\.safetensors",
+    r"model\.safetensors\.index\.json",
+    r"diffusion_pytorch_model\.safetensors\.index\.json",
+    r"diffusion_pytorch_model\.safetensors",
+    r"pytorch_model\.bin",
+    r"(diffusion_)?pytorch_model\.bin\.index\.json",
+    r"diffusion_pytorch_model\.bin",
+    INDEX.pattern,
+    r"(model|(diffusion_)?pytorch_model)\.(b?fp?\d+|non_ema|ema)\.(safetensors|bin)",
+    _SHARD.pattern,
+)
+_ADAPTER_NAMES = (
+    r"(adapter_model|pytorch_lora_weights|lokr_weights)\.safetensors",
+    r"(adapter_model|pytorch_lora_weights)\.bin",
+)
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and head[5:8] == b"\0\0\0"
+
+
+def is_shard(key: str) -> bool:
+    return bool(_SHARD.fullmatch(key))
+
+
+def main_files(folder: Folder, at: str = "") -> list[str]:
+    """The files that a library would load from this folder: a model's, an adapter's, or both. Reads nothing."""
+    model, adapter = (
+        next((key for pattern in patterns for key in folder.matching(pattern, at)), None)
+        for patterns in (_MODEL_NAMES, _ADAPTER_NAMES)
+    )
+    if adapter is None and folder.has(join(at, PEFT_CONFIG)):
+        adapter = join(at, "adapter_model.safetensors")
+    return [key for key in (model, adapter) if key]
+
+
+def sets_in(folder: Folder, at: str = "", name: str = "model") -> Iterator[StoredEntry]:
+    for number, key in enumerate(main_files(folder, at)):
+        entry = read_weights(folder, key, "adapter" if number else name)
+        if entry.layout == "peft":
+            _add_further_adapters(entry, folder)
+        yield entry
+
+
+def _add_further_adapters(entry: StoredEntry, folder: Folder) -> None:
+    """PEFT puts each adapter but the default one in a folder of its name."""
+    for name in folder.list(entry.folder).folders:
+        at = join(entry.folder, name)
+        is_checkpoint = re.search(r"^\.|checkpoint|^epoch_|^final$", name)
+        if not is_checkpoint and folder.has(join(at, PEFT_CONFIG)):
+            other = read_weights(folder, main_files(folder, at)[-1], name)
+            entry.tensors = {**entry.tensors, **{f"{name}/{key}": tensor for key, tensor in other.tensors.items()}}
+            entry.details.setdefault("adapters", {})[name] = other.details.get("config")
+
+
+def sets_below(folder: Folder) -> Iterator[StoredEntry]:
+    """A set for each sub-folder that has one, as pipelines and save hooks lay them out."""
+    for name in folder.list().folders:
+        if not name.startswith(".") and not any(key.startswith(f"{name}/") for key in folder.blobs):
+            yield from sets_in(folder, name, name)
+
+
+def read_weights(folder: Folder, key: str, name: str) -> StoredEntry:
+    at = key.rpartition("/")[0]
+    if is_shard(key):
+        key = _index_of(folder, key)
+    state, metadata = _read_shards(folder, key) if INDEX.fullmatch(key) else _read_file(folder, key)
+    layout = declared_layout(key, metadata)
+    config = {} if layout or not folder.has(join(at, "config.json")) else folder.json(join(at, "config.json"))
+    entry = weights_entry(name, state, layout=layout or _library_of(config), folder=at)
+    if metadata.keys() - {"format"} or metadata.get("format", "pt") != "pt":
+        entry.details["metadata"] = metadata
+    classes = config.get("architectures") or [config.get("_class_name")]
+    if isinstance(classes, list) and isinstance(classes[0], str):
+        entry.details["class"] = classes[0]
+    add_settings(entry, folder, key, metadata)
+    return entry
+
+
+def _library_of(config: dict[str, Any]) -> str:
+    if "_class_name" in config or "_diffusers_version" in config:
+        return "diffusers"
+    return "transformers" if "model_type" in config or "architectures" in config else "module"
+
+
+def _index_of(folder: Folder, key: str) -> str:
+    parts = _SHARD.fullmatch(key)
+    assert parts is not None
+    stem, variant = parts["stem"], parts["variant"] or ""
+    base, _, tail = stem.rpartition(".")
+    names = [f"{stem}.{parts['kind']}.index{variant}.json", f"{base}.{parts['kind']}.index.{tail}.json"]
+    return next((name for name in names if folder.has(name)), names[0])
+
+
+def _read_file(folder: Folder, key: str) -> tuple[dict[str, Any], dict[str, str]]:
+    blob = folder.blob(key)
+    head = blob.read(0, min(blob.size, 64))
+    if is_safetensors(head) or (key.endswith(".safetensors") and not is_torch_file(head)):
+        tensors, metadata = read_tensor_file(blob)
+        folder.unsummed[key] = "safetensors"
+        return dict(tensors), metadata
+    state = as_state(folder.torch_file(key).value)
+    if not isinstance(state, dict) or not all(isinstance(name, str) for name in state):
+        raise blob.damaged("holds no state dict")
+    wrapped = [entry for entry in entries_of(state) if entry.role == "weights"]
+    if len(wrapped) == 1 and any(isinstance(state.get(name), dict) for name in ("state_dict", "model", "module")):
+        return {**wrapped[0].tensors, **(wrapped[0].value() or {})}, {}
+    return state, {}
+
+
+def _read_shards(folder: Folder, key: str) -> tuple[dict[str, Any], dict[str, str]]:
+    homes = folder.json(key).get("weight_map")
+    if not isinstance(homes, dict) or not homes or not all(isinstance(file, str) for file in homes.values()):
+        raise folder.damaged(key, "has no weight_map of tensor names to file names")
+    promised: dict[str, set[str]] = {}
+    for name, file in homes.items():
+        promised.setdefault(file, set()).add(name)
+    for file in promised:
+        if not is_safe_key(file) or not file.isprintable():
+            raise folder.damaged(key, f"names the shard {file[:200]!r}, which leads out of the folder")
+    at = key.rpartition("/")[0]
+    if missing := sorted(join(at, file) for file in promised if not folder.has(join(at, file))):
+        raise folder.damaged(listed(missing), f"{'is' if len(missing) == 1 else 'are'} missing, though {key} lists it")
+    state: dict[str, Any] = {}
+    metadata: dict[str, str] = {}
+    for file, names in sorted(promised.items()):
+        part, own = _read_file(folder, join(at, file))
+        if absent := sorted(names - part.keys()):
+            raise folder.damaged(join(at, file), f"lacks {listed(absent)}, which {key} puts there")
+        if surplus := sorted(part.keys() - names):
+            raise folder.damaged(join(at, file), f"holds {listed(surplus)}, which {key} does not put there")
+        state |= part
+        metadata |= own
+    return state, metadata
