@@ -1,6 +1,6 @@
 """DataLoaders with an exact position."""
 
 from restpoint._data.position import Resumable
-from restpoint._data.prepared import adopt, resumable
+from restpoint._data.wrapping import adopt, resumable
 
 __all__ = ["Resumable", "adopt", "resumable"]

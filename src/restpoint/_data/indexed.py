@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from restpoint._data.order import Order, packed
 from restpoint._data.samplers import Samplers
 from restpoint._data.seeds import derive, seed_globals
-from restpoint._data.source import Failure, Reading, Source, State, length_of, world_size
+from restpoint._data.source import Failure, Reading, Source, State, length_of
 from restpoint._data.workers import Job, Workers, tell_epoch
 from restpoint._log import log
 
@@ -98,7 +98,7 @@ class Indexed(Source):
         return self._samplers.recipe(epoch, Order.seed_of(seed, epoch))
 
     def _resized(self, saved: Mapping[str, Any]) -> bool:
-        return bool(saved["ranks"] != world_size() or saved["replicas"] != self._samplers.replicas)
+        return bool(saved["ranks"] != self.ranks or saved["replicas"] != self._samplers.replicas)
 
     def _fits(self, saved: Mapping[str, Any]) -> bool:
         """Whether the saved count of batches means here what it meant there."""
@@ -135,10 +135,10 @@ class Indexed(Source):
         epoch, batches, order = saved["epoch"], saved["batches"], saved["order"]
         resized, unshared = self._resized(saved), saved["replicas"] == self._samplers.replicas == 1
         fits = self._fits(saved) and not (resized and saved["length"] != length_of(self._samplers.top))
-        if resized and unshared and world_size() > 1:
+        if resized and unshared and self.ranks > 1:
             # Every rank was given the first rank's state, and nothing but their seeds may set them apart.
             log.warning(
-                f"The number of ranks went from {saved['ranks']} to {world_size()}, and the sampler does not share "
+                f"The number of ranks went from {saved['ranks']} to {self.ranks}, and the sampler does not share "
                 f"the data out among them. Each keeps its own seed, so epoch {epoch} may repeat or skip samples."
             )
             self._place(self.seed, epoch, batches if fits else 0, None, {})

@@ -1,16 +1,27 @@
 """The loader that the user iterates."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from restpoint._data.source import Failure, Reading, Source, State
+from restpoint._data.source import Failure, Source, State
 from restpoint._errors import MismatchError
+from restpoint._log import log
 
 _FORMAT = 1
 _SHOWN = frozenset(
     {"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "num_workers", "pin_memory"}
 )
+
+
+Delivery = Generator[Any, None, None]
+
+
+def deliver(source: Source) -> Delivery:
+    """The rest of the epoch. The position moves as each batch is handed out."""
+    for batch, mark in source.read():
+        source.take(mark)
+        yield batch
 
 
 class Resumable:
@@ -19,10 +30,11 @@ class Resumable:
     It has one position, however many iterators there are, and they all follow a restore.
     """
 
-    def __init__(self, loader: Any, source: Source) -> None:
+    def __init__(self, loader: Any, source: Source, deliver: Callable[[Source], Delivery] = deliver) -> None:
         self._loader = loader
         self._source = source
-        self._reading: Reading | None = None
+        self._deliver = deliver
+        self._reading: Delivery | None = None
 
     @property
     def epoch(self) -> int:
@@ -33,6 +45,11 @@ class Resumable:
         """Go to the start of another epoch. Naming the epoch in progress changes nothing."""
         if epoch != self.epoch:
             _check_count("epoch", epoch)
+            if epoch < self.epoch:
+                log.warning(
+                    f"set_epoch({epoch}) takes the data back from epoch {self.epoch}. To go on where it was, "
+                    "count from its own epoch: for epoch in range(data.epoch, epochs)."
+                )
             self._stop_reading()
             self._source.begin(epoch)
 
@@ -96,18 +113,16 @@ class Resumable:
     def _next(self) -> list[Any]:
         """The next batch; or none, and then the next epoch has begun."""
         if self._reading is None:
-            self._reading = self._source.read()
+            self._reading = self._deliver(self._source)
         try:
-            found = next(self._reading, None)
-        except BaseException:
-            self._reading = None
-            raise
-        if found is None:
+            batch = next(self._reading)
+        except StopIteration:
             self._reading = None
             self._source.begin(self.epoch + 1)
             return []
-        batch, mark = found
-        self._source.take(mark)
+        except BaseException:
+            self._reading = None
+            raise
         if isinstance(batch, Failure):
             batch.throw()
         return [batch]

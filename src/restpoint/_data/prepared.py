@@ -1,56 +1,138 @@
-"""From a loader, plain or prepared by a framework, to its `Resumable`."""
+"""Loaders that Accelerate or Fabric has prepared.
 
+The user's loop goes on iterating the prepared object, so that object is made to iterate its `Resumable`. The
+framework's own iteration still runs in between: it moves batches to the device, and tells gradient accumulation
+where an epoch ends.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import chain, islice
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+from torch.utils.data import DataLoader
 
-from restpoint._data.indexed import Indexed
-from restpoint._data.position import Resumable
-from restpoint._data.source import Source
-from restpoint._data.streamed import Streamed
-from restpoint._log import log
+from restpoint._data.position import Delivery, Resumable, deliver
+from restpoint._data.source import Failure, Source
+
+_POSITION = "_restpoint_position"
 
 
-def resumable(loader: DataLoader[Any]) -> Resumable:
-    """Give a DataLoader an exact position, to put in a run's `state`. Iterate the result in its place.
-
-    The order and all random augmentation follow from one seed. It is drawn here, from the loader's `generator`,
-    or else from torch's global one.
-    """
-    if isinstance(loader, Resumable):
-        return loader
-    return Resumable(loader, _source(loader, _draw_seed(loader)))
+def _is(loader: object, module: str, name: str) -> bool:
+    return any(kind.__name__ == name and kind.__module__.endswith(module) for kind in type(loader).__mro__)
 
 
-def adopt(value: object, name: str = "") -> Resumable | None:
-    """The position of a loader that lies in a `state` under this name; None if it needs `resumable` first."""
-    return value if isinstance(value, Resumable) else None
+def _is_dispatcher(loader: object) -> bool:
+    return _is(loader, "accelerate.data_loader", "DataLoaderDispatcher")
 
 
-def _draw_seed(loader: Any) -> int:
-    owners = (
-        loader,
-        getattr(loader, "sampler", None),
-        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
-    )
-    generators = (getattr(owner, "generator", None) for owner in owners)
-    generator = next((found for found in generators if isinstance(found, torch.Generator)), torch.default_generator)
-    return int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
+def _is_accelerated(loader: object) -> bool:
+    return _is_dispatcher(loader) or _is(loader, "accelerate.data_loader", "DataLoaderShard")
 
 
-def _source(loader: Any, seed: int) -> Source:
-    if not isinstance(loader, DataLoader):
-        raise TypeError(f"resumable takes a torch DataLoader, not {type(loader).__name__}")
-    for method in ("__iter__", "_get_iterator"):
-        owner = next(kind for kind in type(loader).__mro__ if method in vars(kind))
-        if owner is not DataLoader and owner.__module__.partition(".")[0] != "torchdata":
+def accelerate_processes() -> int:
+    state = sys.modules.get("accelerate.state")
+    return state.PartialState().num_processes if state and state.is_initialized() else 1
+
+
+def loader_inside(loader: Any) -> Any:
+    """The DataLoader that a framework has wrapped, or None."""
+    if _is_accelerated(loader):
+        if loader.skip_batches or _is(loader.batch_sampler, "accelerate.data_loader", "SkipBatchSampler"):
             raise TypeError(
-                f"{owner.__name__} has its own {method}, which resumable would bypass. Give it a plain DataLoader, "
-                "and do the rest in collate_fn or in the training loop."
+                "This loader comes from skip_first_batches. Give the whole one: restpoint does the skipping."
             )
-    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
-        raise TypeError("resumable does not take DataPipes. Wrap the pipe in an IterableDataset that shards it.")
-    if loader.num_workers and not loader.in_order:
-        log.warning("in_order=False is ignored: an order that depends on timing cannot be resumed.")
-    return Streamed(loader, seed) if isinstance(loader.dataset, IterableDataset) else Indexed(loader, seed)
+        return loader.base_dataloader
+    return loader._dataloader if _is(loader, "fabric.wrappers", "_FabricDataLoader") else None
+
+
+def position_of(loader: object) -> Resumable | None:
+    return getattr(loader, "__dict__", {}).get(_POSITION)
+
+
+def take_over(loader: Any, source: Source) -> Resumable:
+    if _is_accelerated(loader):
+        _agree(loader, source)
+        data = Resumable(loader, source, partial(_through_accelerate, loader, type(loader)))
+        loader.base_dataloader.__class__ = _Fed
+    else:
+        data = Resumable(loader, source, partial(_through_fabric, loader, type(loader)))
+    setattr(loader, _POSITION, data)
+    # Accelerate hides `__class__` behind a property.
+    vars(object)["__class__"].__set__(loader, _rerouted(type(loader)))
+    return data
+
+
+def _agree(loader: Any, source: Source) -> None:
+    """Accelerate's processes deal out one order. Agree on it once, where Accelerate does so at every epoch."""
+    from accelerate.utils import broadcast_object_list, synchronize_rng_states
+
+    if _is_dispatcher(loader):
+        source.read_by_one_rank = True
+    elif accelerate_processes() > 1:
+        source.reseed(broadcast_object_list([source.seed])[0])
+        if loader.synchronized_generator is not None:
+            synchronize_rng_states(["generator"], loader.synchronized_generator)
+    loader.rng_types = None
+
+
+@cache
+def _rerouted(kind: type) -> type:
+    def iterate(loader: Any) -> Iterator[Any]:
+        return iter(vars(loader)[_POSITION])
+
+    def set_epoch(loader: Any, epoch: int) -> None:
+        vars(loader)[_POSITION].set_epoch(epoch)
+
+    # Accelerate counts epochs in `iteration`.
+    epoch = property(lambda loader: vars(loader)[_POSITION].epoch, lambda loader, value: None)
+    return type(kind.__name__, (kind,), {"__iter__": iterate, "set_epoch": set_epoch, "iteration": epoch})
+
+
+class _Fed(DataLoader[Any]):
+    """What Accelerate's iteration reads from."""
+
+    feed: Any
+
+    def __iter__(self) -> Any:
+        feed, self.feed = self.feed, None
+        return feed
+
+
+def _through_accelerate(loader: Any, kind: Any, source: Source) -> Delivery:
+    marks: deque[Any] = deque()
+    dispatches = _is_dispatcher(loader)
+
+    def read() -> Iterator[Any]:
+        for batch, mark in source.read():
+            if dispatches and isinstance(batch, Failure):
+                batch.throw()
+            marks.append(mark)
+            yield batch
+
+    feed, joined = read(), 1
+    if dispatches:
+        from accelerate.utils import broadcast_object_list
+
+        # The first process reads for all, and Accelerate takes an empty rest of an epoch for an error.
+        first = list(islice(feed, 1)) if loader.state.process_index == 0 else []
+        if not broadcast_object_list([bool(first)])[0]:
+            return
+        feed = chain(first, feed)
+        joined = 1 if loader.split_batches or loader.submesh_tp else loader.state.num_processes
+    loader.base_dataloader.feed = feed
+    try:
+        for batch in kind.__iter__(loader):
+            for _ in range(min(joined, len(marks))):
+                source.take(marks.popleft())
+            yield batch
+    finally:
+        loader.end()
+
+
+def _through_fabric(loader: Any, kind: type, source: Source) -> Delivery:
+    move = sys.modules[kind.__module__].move_data_to_device
+    for batch in deliver(source):
+        yield batch if loader.device is None or isinstance(batch, Failure) else move(batch, loader.device)

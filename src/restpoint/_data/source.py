@@ -12,10 +12,6 @@ State = dict[str, Any]
 Reading = Generator[tuple[Any, Any], None, None]
 
 
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
 def length_of(value: Any) -> int | None:
     try:
         return len(value)
@@ -46,6 +42,18 @@ class Source(ABC):
         self.epoch = 0
         self.batches = 0
         """How many of this epoch's were taken."""
+        self.read_by_one_rank = False
+        """Then the position is the same whatever the number of ranks."""
+
+    @property
+    def ranks(self) -> int:
+        distributed = dist.is_available() and dist.is_initialized()
+        return dist.get_world_size() if distributed and not self.read_by_one_rank else 1
+
+    def reseed(self, seed: int) -> None:
+        """Before the first read."""
+        self.seed = seed
+        self.begin(self.epoch)
 
     @abstractmethod
     def read(self) -> Reading:
@@ -58,7 +66,7 @@ class Source(ABC):
         self.epoch, self.batches = epoch, 0
 
     def state_at(self, epoch: int, batches: int) -> State:
-        return {"kind": self.kind, "seed": self.seed, "epoch": epoch, "batches": batches, "ranks": world_size()}
+        return {"kind": self.kind, "seed": self.seed, "epoch": epoch, "batches": batches, "ranks": self.ranks}
 
     def state(self) -> State:
         return self.state_at(self.epoch, self.batches)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restpoint._data.seeds import derive, seed_globals
-from restpoint._data.source import Reading, Source, State, world_size
+from restpoint._data.source import Reading, Source, State
 from restpoint._data.workers import Job, Workers, describe_worker, tell_epoch
 from restpoint._errors import MismatchError
 from restpoint._log import log
@@ -184,7 +184,7 @@ class Streamed(Source):
         return super().state() | {"cursors": [dict(vars(cursor)) for cursor in cursors], "turn": self._turn}
 
     def mismatches(self, saved: Mapping[str, Any]) -> list[str]:
-        if saved["ranks"] != world_size():
+        if saved["ranks"] != self.ranks:
             return []
         found = [
             f"{name} was {saved[name]} and is now {value}, which moves an iterable dataset's position"
@@ -200,9 +200,9 @@ class Streamed(Source):
         self._workers.dismiss()
         self.epoch, self.batches = saved["epoch"], 0
         self._cursors, self._turn, self._final, self._loaded = self._fresh(), 0, None, True
-        if saved["ranks"] != world_size():
+        if saved["ranks"] != self.ranks:
             log.warning(
-                f"The number of ranks went from {saved['ranks']} to {world_size()}, and an iterable dataset's "
+                f"The number of ranks went from {saved['ranks']} to {self.ranks}, and an iterable dataset's "
                 f"position cannot be shared out anew. Epoch {self.epoch} starts again, which repeats "
                 f"{saved['batches']:,} steps' samples."
             )

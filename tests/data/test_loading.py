@@ -1,0 +1,311 @@
+"""How `resumable` behaves as a loader, apart from resuming at every position."""
+
+import gc
+import multiprocessing
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
+from torch.utils.data.datapipes.iter import IterableWrapper
+
+import restpoint
+from restpoint._data import adopt
+from restpoint._data.samplers import same
+from support.loader_data import Noisy, Rewinding, Stream, indices, noise, trace, wrapped
+
+
+def seed_all():
+    torch.manual_seed(7)
+    random.seed(7)
+    np.random.seed(7)
+
+
+def test_each_epoch_has_every_sample_once_in_a_new_order_with_new_augmentation():
+    data = wrapped(Noisy(), batch_size=5, shuffle=True)
+    first, second = list(data), list(data)
+    assert len(data) == len(first) == 5
+    assert data.epoch == 2
+    assert sorted(indices(first)) == sorted(indices(second)) == list(range(22))
+    assert indices(first) != indices(second)
+    draws = torch.cat(first + second)[:, 1:]
+    assert len(draws.unique()) == draws.numel()
+
+
+def test_the_seed_follows_manual_seed_or_the_loaders_generator():
+    def first(seed, **options):
+        return next(iter(wrapped(Noisy(), seed, batch_size=8, shuffle=True, **options))).tolist()
+
+    assert first(1) == first(1) != first(2)
+    own = [first(seed, generator=torch.Generator().manual_seed(own)) for seed, own in ((1, 5), (2, 5), (2, 6))]
+    assert own[0] == own[1] != own[2]
+
+
+def test_two_loaders_of_one_size_are_shuffled_apart():
+    one, other = (restpoint.resumable(DataLoader(Noisy(), batch_size=5, shuffle=True)) for _ in range(2))
+    assert indices(one) != indices(other)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("dataset", [Noisy, Rewinding])
+def test_loading_saving_and_restoring_leave_the_global_rngs_alone(dataset, workers):
+    data = wrapped(dataset(), batch_size=4, shuffle=dataset is Noisy, num_workers=workers)
+    seed_all()
+    expected = [noise() for _ in range(9)]
+    seed_all()
+    drawn, batches = [], data.forever()
+    for step in range(9):
+        next(batches)
+        drawn.append(noise())  # One normal a step, so NumPy has a spare one at every other batch.
+        if step == 4:
+            data.load_state_dict(data.state_dict())
+    assert drawn == expected
+
+
+def test_skipped_samples_are_not_loaded():
+    dataset = Noisy()
+    data = wrapped(dataset, batch_size=5, shuffle=True)
+    data.load_state_dict(data.state_at(3, 4))
+    assert indices(data) == dataset.loaded
+    assert len(dataset.loaded) == 2
+
+
+def test_a_stream_with_a_state_dict_is_not_read_again():
+    _, states = trace(wrapped(Rewinding(), batch_size=4), 1)
+    dataset = Rewinding()
+    data = wrapped(dataset, batch_size=4)
+    data.load_state_dict(states[1])
+    assert indices(data) == [8]
+    assert dataset.loaded == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
+@pytest.mark.parametrize("dataset", [Noisy, Stream, Rewinding])
+def test_the_samples_and_their_order_are_the_bare_loaders(dataset, options):
+    bare = [batch[:, 0].tolist() for batch in DataLoader(dataset(), batch_size=4, **options)]
+    assert [batch[:, 0].tolist() for batch in wrapped(dataset(), batch_size=4, **options)] == bare
+
+
+@pytest.mark.parametrize("dataset", [Noisy, Stream, Rewinding])
+def test_state_at_is_the_position_that_was_counted(dataset):
+    events, _ = trace(wrapped(dataset(), batch_size=4, num_workers=2), 1)
+    data = wrapped(dataset(), batch_size=4, num_workers=2)
+    data.load_state_dict(data.state_at(0, 3))
+    assert trace(data, 1)[0] == events[3:]
+
+
+def test_ranks_augment_differently_unless_they_get_the_same_samples():
+    def draws(sampler):
+        return torch.cat(list(wrapped(Noisy(), batch_size=4, sampler=sampler)))[:, 1:]
+
+    first, twin, second = (draws(DistributedSampler(range(22), 2, rank)) for rank in (0, 0, 1))
+    assert torch.equal(first, twin)
+    assert not torch.isin(first, second).any()
+    assert not torch.isin(draws(range(0, 22, 2)), draws(range(1, 22, 2))).any()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_iterators_made_before_a_restore_follow_it(options):
+    events, states = trace(wrapped(Noisy(), batch_size=5, shuffle=True), 2)
+    data = wrapped(Noisy(), 1, batch_size=5, shuffle=True, **options)
+    untouched, used = iter(data), data.forever()
+    next(used)
+    data.load_state_dict(states[7])
+    assert [next(used).tolist(), next(untouched).tolist()] == events[8:10]
+
+
+def test_after_a_break_the_epoch_goes_on_unless_set_epoch_ends_it(said):
+    events, _ = trace(wrapped(Noisy(), batch_size=5, shuffle=True), 2)
+    data = wrapped(Noisy(), batch_size=5, shuffle=True)
+    assert next(iter(data)).tolist() == events[0]
+    data.set_epoch(0)
+    assert next(iter(data)).tolist() == events[1]
+    data.set_epoch(1)
+    assert next(iter(data)).tolist() == events[6]
+    assert not said()
+    data.set_epoch(0)
+    assert next(iter(data)).tolist() == events[0]
+    assert "back from epoch 1" in said()
+
+
+def test_a_spent_iterator_stays_spent():
+    batches = iter(wrapped(Noisy(), batch_size=11))
+    assert (len(list(batches)), list(batches)) == (2, [])
+
+
+class Seasonal(Noisy):
+    epoch = tag = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitems__(self, batch):
+        return [(self.epoch, len(batch), self.tag, get_worker_info().dataset is self)]
+
+
+def tag_dataset(worker):
+    get_worker_info().dataset.tag = f"worker {worker}"
+
+
+def test_workers_get_the_epoch_their_init_function_and_whole_batches():
+    options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": tag_dataset, "collate_fn": list}
+    data = wrapped(Seasonal(), batch_size=12, **options)
+    for epoch in range(2):
+        assert list(data) == [[(epoch, 12, "worker 0", True)], [(epoch, 10, "worker 1", True)]]
+
+
+class Prioritised:
+    """Training changes the weights; the next epoch's order uses them."""
+
+    def __init__(self):
+        self.weights = torch.ones(22)
+
+    def __iter__(self):
+        return iter(torch.multinomial(self.weights, 12).tolist())
+
+    def state_dict(self):
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+def test_what_training_did_to_a_sampler_comes_back():
+    def train(data, steps):
+        batches, seen = data.forever(), []
+        for _ in range(steps):
+            seen.append(indices([next(batches)]))
+            data.sampler.weights[seen[-1]] /= 50
+        return seen
+
+    unbroken, broken, resumed = (wrapped(Noisy(), batch_size=4, sampler=Prioritised()) for _ in range(3))
+    before = train(broken, 5)
+    resumed.load_state_dict(broken.state_dict())
+    assert before + train(resumed, 7) == train(unbroken, 12)
+
+
+def test_an_endless_sampler():
+    class Endless:
+        def __iter__(self):
+            while True:
+                yield from torch.randperm(22).tolist()
+
+    data, resumed = (wrapped(Noisy(), seed, batch_size=4, sampler=Endless()) for seed in (0, 1))
+    batches = iter(data)
+    for _ in range(20):
+        next(batches)
+    resumed.load_state_dict(data.state_dict())
+    assert torch.equal(next(iter(resumed)), next(batches))
+
+
+def test_a_sampler_that_cannot_repeat_its_order_is_noticed(said):
+    class Unrepeatable:
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(22), 22))
+
+    data = wrapped(Noisy(), batch_size=11, sampler=Unrepeatable())
+    next(iter(data))
+    data.load_state_dict(data.state_dict())
+    assert len(list(data)) == 1
+    assert "does not give the order" in said()
+
+
+def test_in_order_false_is_overruled_aloud(said):
+    assert indices(wrapped(Noisy(), batch_size=2, num_workers=2, in_order=False)) == list(range(22))
+    assert "in_order=False is ignored" in said()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_bad_sample_raises_and_can_be_passed_over(workers):
+    data = wrapped({0: 1, 2: 3, 3: 4}, num_workers=workers)
+    batches = iter(data)
+    assert next(batches) == 1
+    with pytest.raises(KeyError):
+        next(batches)
+    assert next(batches) == 3
+
+
+def test_forever_on_no_data_raises():
+    with pytest.raises(ValueError, match="no batch in a whole epoch"):
+        next(wrapped(Noisy(3), batch_size=4, drop_last=True).forever())
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("dataset", [Noisy, Stream])
+def test_workers_end_with_the_loader(dataset, persistent):
+    before = set(multiprocessing.active_children())
+    data = wrapped(dataset(), num_workers=1, persistent_workers=persistent)
+    next(iter(data))
+    (worker,) = set(multiprocessing.active_children()) - before
+    gc.disable()
+    try:
+        del data
+        assert worker.exitcode == 0
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        ((Noisy(), {}), (Noisy(23), {}), "had 22 samples and now has 23"),
+        ((Noisy(), {}), (Stream(), {}), "was map-style and is now iterable"),
+        ((Noisy(), {}), (Noisy(), {"sampler": Prioritised()}), "the sampler or the batch size"),
+        ((Stream(), {}), (Stream(), {"num_workers": 1}), "num_workers was 0 and is now 1"),
+        ((Stream(), {}), (Stream(), {"batch_size": 2}), "batch_size was 1 and is now 2"),
+        ((Rewinding(), {}), (Stream(), {}), "Stream cannot load one"),
+    ],
+)
+def test_a_position_in_other_data_is_refused(before, after, reason):
+    old, new = (wrapped(dataset, **options) for dataset, options in (before, after))
+    next(iter(old))
+    untouched = new.state_dict()
+    assert reason in " ".join(new.check_state(old.state_dict()))
+    with pytest.raises(restpoint.MismatchError, match=reason):
+        new.load_state_dict(old.state_dict())
+    assert same(new.state_dict(), untouched)
+
+
+def test_what_is_not_a_position_is_refused():
+    data = wrapped(Noisy())
+    good = data.state_dict()
+    assert data.check_state(good) == []
+    for bad in (None, {"step": 3}, good | {"format": 2}, good | {"epoch": -1}, {"format": 1, "kind": "map-style"}):
+        assert data.check_state(bad)
+
+
+def test_a_stream_that_has_become_shorter_is_refused():
+    data = wrapped(Stream(3))
+    data.load_state_dict(data.state_at(0, 5))
+    with pytest.raises(restpoint.MismatchError, match="now ends after 3"):
+        next(iter(data))
+
+
+def test_what_cannot_be_wrapped_is_refused():
+    class Prefetching(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    for loader, reason in (
+        ([1, 2], "not list"),
+        (Prefetching(Noisy()), "Prefetching has its own __iter__"),
+        (DataLoader(IterableWrapper([1])), "DataPipes"),
+    ):
+        with pytest.raises(TypeError, match=reason):
+            restpoint.resumable(loader)
+    assert adopt(DataLoader(Noisy())) is None
+
+
+@pytest.mark.parametrize("dataset", [Noisy, Rewinding])
+def test_torchdatas_loader(dataset, said):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def make():
+        return restpoint.resumable(StatefulDataLoader(dataset(), 4, shuffle=dataset is Noisy, num_workers=2))
+
+    events, states = trace(make(), 2)
+    resumed = make()
+    resumed.load_state_dict(states[2])
+    assert trace(resumed, 2)[0] == events[3:]
+    assert not said()
