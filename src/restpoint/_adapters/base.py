@@ -22,7 +22,7 @@ class _Record(msgspec.Struct):
     name: str | None = None
     revision: str | None = None
     quantised: bool = False
-    tensors: dict[str, tuple[str, Shape, str, str, int]] = {}
+    tensors: dict[str, tuple[str, Shape, str, str, int]] | None = None
     ties: dict[str, str] = {}
 
 
@@ -36,6 +36,8 @@ class Base:
     ties: dict[str, str] = field(default_factory=dict)
     """Further names of tensors in `prints`."""
     quantised: bool = False
+    fingerprinted: bool = False
+    """Whether `prints` came from a record that lists every frozen tensor, even if there were none."""
 
     def __str__(self) -> str:
         return f"{self.name or 'an unnamed base'}{f'@{self.revision[:12]}' if self.revision else ''}"
@@ -55,10 +57,10 @@ def recorded_base(entry: StoredEntry) -> Base | None:
     if "base" in entry.details:
         try:
             record = msgspec.convert(entry.details["base"], _Record)
-            prints = {name: Print.from_json(row) for name, row in record.tensors.items()}
+            prints = {name: Print.from_json(row) for name, row in (record.tensors or {}).items()}
         except (msgspec.ValidationError, ValueError) as error:
             raise DamagedError(f"The record of the base of {entry.name} is not valid ({error}).") from None
-        return Base(record.name, record.revision, prints, record.ties, record.quantised)
+        return Base(record.name, record.revision, prints, record.ties, record.quantised, record.tensors is not None)
     config = entry.details.get("config")
     if isinstance(config, dict) and isinstance(name := config.get("base_model_name_or_path"), str) and name:
         revision = config.get("revision")
@@ -143,12 +145,12 @@ def _verdict(expected: Base, found: Base, pairs: Mapping[str, tuple[Print, Print
         return Check("base", "failed", f"{wrong_base}: {count} differ by more than rounding ({which})")
     # A buffer that is not there is no news: libraries stop storing masks and position tables.
     unknown = [name for name in names["unknown"] if not (name in absent and expected.prints[name].buffer)]
-    if not total:
+    if not total and not expected.fingerprinted:
         other = f", and the one given is {found}" if found.name and found.name != expected.name else ""
         return Check("base", "not checked", f"no fingerprint of its base, {expected}, was recorded{other}")
-    if not agreed and not absent_is_wrong and not quantised:
+    if total and not agreed and not absent_is_wrong and not quantised:
         return Check("base", "failed", f"{wrong_base}: it has none of the {total:,} frozen tensors")
-    if not agreed and _named_apart(expected, found):
+    if total and not agreed and _named_apart(expected, found):
         return Check("base", "failed", f"{wrong_base} by its name or revision; their weights cannot be compared")
     if unknown:
         cause = "quantised" if quantised else "not there to read under a name and shape that we can match"

@@ -22,7 +22,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from restpoint._adapters.updates import MERGEABLE, Update, values_of
+from restpoint._adapters.updates import MERGEABLE, Update, read_values
 from restpoint._errors import MismatchError
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
@@ -40,11 +40,6 @@ _ALIASES = {
     "lora_embedding_A": "down",
     "lora_embedding_B": "up",
     "lora_magnitude_vector": "magnitude",
-    "lora_magnitude_vector.weight": "magnitude",
-    "lora.down.weight": "down",
-    "lora.up.weight": "up",
-    "lora_linear_layer.down.weight": "down",
-    "lora_linear_layer.up.weight": "up",
     "lora_down.weight": "down",
     "lora_up.weight": "up",
     "lora_mid.weight": "mid",
@@ -122,7 +117,7 @@ def split_key(key: str) -> tuple[str, str]:
 def plain_name(name: str) -> str:
     """A name from a PEFT file, as the base has it without an adapter."""
     name = name.removeprefix(PEFT_PREFIX) if name.startswith(PEFT_PREFIX) else name.removeprefix("base_model.")
-    return ".".join(part for part in name.split(".") if part != "base_layer")
+    return ".".join(part for part in name.split(".") if part not in ("base_layer", "original_module"))
 
 
 def read_adapters(entry: StoredEntry) -> list[Adapter]:
@@ -187,21 +182,25 @@ def _parse(name: str, config: dict[str, Any] | None, tensors: Mapping[str, Store
         if adapter.underscored:
             module, _, factor = key.partition(".")
             module = re.sub(r"^(lycoris|lora_unet|lora_transformer)_", "", module)
-        elif match := _FACTOR.fullmatch(_modern(plain_name(key) if layout == "peft" else key)):
+        elif match := _FACTOR.fullmatch(peft_spelling(plain_name(key) if layout == "peft" else key)):
             module, factor = match.groups()
         elif key.endswith(".alpha") and layout == "diffusers-lora":
             module, factor = key.removesuffix(".alpha"), "alpha"
         else:
-            adapter.replacements[plain_name(key)] = tensor
+            if ".original_module." not in key or plain_name(key) not in adapter.replacements:
+                adapter.replacements[plain_name(key)] = tensor
             continue
         update = modules.setdefault(module, Update(module, ""))
         update.factors[_ALIASES.get(factor, factor)] = tensor
         update.transposed |= factor.startswith("lora_embedding")
+    stored = {module: update.factors.pop("alpha") for module, update in modules.items() if "alpha" in update.factors}
+    alphas = dict(zip(stored, read_values(list(stored.values())), strict=True))
     for update in modules.values():
         known = (algorithm for start, algorithm in _BY_FACTOR if any(f.startswith(start) for f in update.factors))
         update.algorithm = next(known, kind or "unknown")
         try:
-            (_scale_lycoris if adapter.underscored else _scale_peft)(update, settings)
+            alpha = float(alphas[update.module].item()) if update.module in alphas else None
+            (_scale_lycoris if adapter.underscored else _scale_peft)(update, alpha, settings)
         except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, re.error) as error:
             raise MismatchError(f"The settings of the adapter give no scale for {update.module}: {error}.") from error
     adapter.updates = list(modules.values())
@@ -209,9 +208,11 @@ def _parse(name: str, config: dict[str, Any] | None, tensors: Mapping[str, Store
     return adapter
 
 
-def _modern(key: str) -> str:
-    """Diffusers once kept LoRAs in the attention processors."""
-    return _OLD_ATTENTION.sub(lambda m: f".{m[1]}{'.0' * (m[1] == 'to_out')}.lora.{m[2]}.weight", key)
+def peft_spelling(key: str) -> str:
+    """Diffusers has had three names of its own for a LoRA's factors, the first in its attention processors."""
+    key = _OLD_ATTENTION.sub(lambda m: f".{m[1]}{'.0' * (m[1] == 'to_out')}.lora.{m[2]}.weight", key)
+    key = re.sub(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$", lambda m: f".lora_{'AB'[m[1] == 'up']}.weight", key)
+    return key.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
 
 
 def _rank(update: Update) -> int | None:
@@ -219,17 +220,12 @@ def _rank(update: Update) -> int | None:
     return next((update.factors[name].shape[0] for name in names), None)
 
 
-def _stored_alpha(update: Update) -> float | None:
-    return float(values_of(update.factors.pop("alpha")).item()) if "alpha" in update.factors else None
-
-
-def _scale_peft(update: Update, settings: Mapping[str, Any]) -> None:
+def _scale_peft(update: Update, alpha: float | None, settings: Mapping[str, Any]) -> None:
     def setting(patterns: str, default: Any) -> Any:
         chosen = (settings.get(patterns) or {}).items()
         return next((value for key, value in chosen if re.match(rf"(.*\.)?({key})$", update.module)), default)
 
     rank = _rank(update) or setting("rank_pattern", settings.get("r"))
-    alpha = _stored_alpha(update)
     if update.algorithm not in MERGEABLE or not rank:
         return
     if alpha is None:
@@ -239,8 +235,8 @@ def _scale_peft(update: Update, settings: Mapping[str, Any]) -> None:
     update.transposed |= flat and bool(settings.get("fan_in_fan_out"))
 
 
-def _scale_lycoris(update: Update, settings: Mapping[str, Any]) -> None:
-    alpha, rank = _stored_alpha(update), _rank(update)
+def _scale_lycoris(update: Update, alpha: float | None, settings: Mapping[str, Any]) -> None:
+    rank = _rank(update)
     if alpha is not None and rank:
         update.scale = alpha / rank
     elif alpha is not None and update.algorithm == "lokr" and settings.get("rs_lora"):

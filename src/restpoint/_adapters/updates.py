@@ -1,7 +1,7 @@
 """What an adapter does to one module of its base, worked out in NumPy from its stored factors."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,14 +9,23 @@ import numpy as np
 from restpoint._adapters.prints import as_float32
 from restpoint._errors import MismatchError
 from restpoint._format.dtypes import Array
+from restpoint._format.spans import load_spans
 from restpoint._format.tensors import StoredTensor
 
 MERGEABLE = frozenset({"lora", "loha", "lokr", "full"})
 _BLOCK = 1 << 20
+_BATCH = 16 << 20
 
 
 def values_of(tensor: StoredTensor) -> Array:
-    return as_float32(tensor.read_bits(), tensor.dtype)
+    return read_values([tensor])[0]
+
+
+def read_values(tensors: Sequence[StoredTensor]) -> list[Array]:
+    """As float32. Small tensors share a checksummed block, which one call reads only once."""
+    targets = [np.empty(tensor.shape, tensor.dtype.bits) for tensor in tensors]
+    load_spans(span for tensor, bits in zip(tensors, targets, strict=True) for span in tensor.spans_into(bits))
+    return [as_float32(bits, tensor.dtype) for tensor, bits in zip(tensors, targets, strict=True)]
 
 
 @dataclass
@@ -43,13 +52,15 @@ class Update:
     def parameters(self) -> int:
         return sum(tensor.count for tensor in self.factors.values())
 
-    def blocks(self) -> Iterator[Array]:
+    def read(self) -> dict[str, Array]:
+        return dict(zip(self.factors, read_values(list(self.factors.values())), strict=True))
+
+    def blocks(self, factors: Mapping[str, Array]) -> Iterator[Array]:
         """The change to the weight, before DoRA and `multiplier`: runs of its rows, as outputs by all else.
 
         Only for MERGEABLE algorithms. Raises MismatchError if the factors do not fit one another.
         """
         try:
-            factors = {name: values_of(tensor) for name, tensor in self.factors.items()}
             for block in _BLOCKS[self.algorithm](factors):
                 yield block if self.scale == 1 else block * np.float32(self.scale)
         except (KeyError, ValueError, IndexError) as error:
@@ -62,8 +73,8 @@ class Update:
         result = np.array(base, np.float32, order="C")
         matrix = result.reshape(len(result), -1)
         share = 1.0 if "magnitude" in self.factors else self.multiplier
-        done = 0
-        for block in self.blocks():
+        done, factors = 0, self.read()
+        for block in self.blocks(factors):
             if block.shape[1] != matrix.shape[1] or done + len(block) > len(matrix):
                 raise self._misfit(weight)
             matrix[done : done + len(block)] += block if share == 1 else block * np.float32(share)
@@ -71,7 +82,7 @@ class Update:
         if done != len(matrix):
             raise self._misfit(weight)
         if "magnitude" in self.factors:
-            self._rescale(result)
+            self._rescale(result, factors["magnitude"])
         return np.ascontiguousarray(result.T) if self.transposed else result
 
     def bias_change(self) -> Array | None:
@@ -80,9 +91,8 @@ class Update:
             return None
         return values_of(self.factors["bias"]).reshape(-1) * np.float32(self.scale * self.multiplier)
 
-    def _rescale(self, weight: Array) -> None:
+    def _rescale(self, weight: Array, magnitude: Array) -> None:
         """DoRA: give each output's weights the learned length. LyCORIS can do so for each input instead."""
-        magnitude = values_of(self.factors["magnitude"])
         by_input = self.epsilon > 0 and magnitude.ndim > 1 and magnitude.shape[0] == 1 and magnitude.size > 1
         lines = weight.swapaxes(0, 1) if by_input else weight
         if magnitude.size != len(lines):
@@ -94,6 +104,22 @@ class Update:
     def _misfit(self, weight: Array) -> MismatchError:
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in self.factors.items())
         return MismatchError(f"The adapter of {self.module} ({shapes}) does not fit a weight of {list(weight.shape)}.")
+
+
+def with_factors(updates: Iterable[Update]) -> Iterator[tuple[Update, dict[str, Array]]]:
+    """Each update with its factors' values, which are read many at a time."""
+    batches: list[list[Update]] = []
+    size = _BATCH
+    for update in updates:
+        if size >= _BATCH:
+            batches.append([])
+            size = 0
+        batches[-1].append(update)
+        size += 4 * update.parameters
+    for batch in batches:
+        values = iter(read_values([tensor for update in batch for tensor in update.factors.values()]))
+        for update in batch:
+            yield update, {name: next(values) for name in update.factors}
 
 
 def _matrix(array: Array) -> Array:

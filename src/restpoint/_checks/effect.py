@@ -7,7 +7,7 @@ import numpy as np
 
 from restpoint._adapters.parts import LAYOUTS, Adapter, read_adapters
 from restpoint._adapters.prints import as_float32
-from restpoint._adapters.updates import MERGEABLE, Update, values_of
+from restpoint._adapters.updates import MERGEABLE, Update, with_factors
 from restpoint._errors import MismatchError
 from restpoint._format.dtypes import Array
 from restpoint._format.reader import Check, Reader, StoredEntry
@@ -123,8 +123,8 @@ def _verdict(name: str, entry: StoredEntry, adapter: Adapter, modules: list[Modu
 
 
 def _module_effects(entry: StoredEntry, adapter: Adapter) -> Iterator[ModuleEffect]:
-    for update in adapter.updates:
-        nonzero, largest, changed = _measure(update)
+    for update, factors in with_factors(adapter.updates):
+        nonzero, largest, changed = _measure(update, factors)
         if changed and adapter.shifts_base:
             changed = None
         yield ModuleEffect(
@@ -145,21 +145,21 @@ def _module_effects(entry: StoredEntry, adapter: Adapter) -> Iterator[ModuleEffe
         yield ModuleEffect(entry.name, adapter.name, module, "whole", count, nonzero, largest, moved, whole=True)
 
 
-def _measure(update: Update) -> tuple[float, float, bool | None]:
-    share, size = _figures(block for tensor in update.factors.values() for block in _blocks(tensor))
+def _measure(update: Update, factors: dict[str, Array]) -> tuple[float, float, bool | None]:
+    share, size = _figures(factors.values())
     if not np.isfinite(size) or not update.parameters:
         return share, size, None
     if update.algorithm in MERGEABLE:
         # DoRA's magnitudes start as the base's own lengths, so they are no sign of training.
-        bias = update.bias_change()
+        biases = [factors["bias"] * update.scale] if "bias" in factors else []
         with np.errstate(over="ignore", invalid="ignore"):
-            share, size = _figures(update.blocks(), () if bias is None else [bias])
+            share, size = _figures(update.blocks(factors), biases)
         size *= abs(update.multiplier)
         return share, size, size != 0
     gates = {name: rest for name, rest in _GATES.get(update.algorithm, {}).items() if name in update.factors}
     if not gates:
         return share, size, None
-    share, size = _figures(values_of(update.factors[name]) - rest for name, rest in gates.items())
+    share, size = _figures(factors[name] - rest for name, rest in gates.items())
     return share, size, size != 0
 
 

@@ -5,7 +5,6 @@
     restpoint.head      the version of these keys
     restpoint.base      the record of the base, as JSON
     restpoint.buffers   which tensors are not parameters, as JSON
-    restpoint.ties      names that are stored once, as another name, as JSON
     restpoint.xxh3      a checksum for each block of the data, which starts after the header
     restpoint.seal      a checksum of all other metadata, and of each tensor's name, type, shape and place
 """
@@ -17,17 +16,18 @@ from typing import Any
 import msgspec
 
 from restpoint._errors import CheckpointError
-from restpoint._format.blobs import BLOCK, Blob, Source, blob_at, checksum
+from restpoint._format.blobs import BLOCK, Blob, Source, blob_at, checksum, checksums_of
+from restpoint._format.dtypes import Array, DType
 from restpoint._format.reader import Check, Reader, StoredEntry
 from restpoint._format.spans import load_spans, whole_file
-from restpoint._format.tensorfile import read_tensor_file
+from restpoint._format.tensorfile import lay_out, read_tensor_file
 from restpoint._format.tensors import Shape, StoredTensor
 from restpoint._log import Advance
 from restpoint._stores import Store
 
 OURS = "restpoint."
 VERSION = "1"
-HEAD, BASE, BUFFERS, TIES, CHECKSUMS, SEAL = (OURS + key for key in ("head", "base", "buffers", "ties", "xxh3", "seal"))
+HEAD, BASE, BUFFERS, CHECKSUMS, SEAL = (OURS + key for key in ("head", "base", "buffers", "xxh3", "seal"))
 
 
 def is_head(metadata: Mapping[str, str]) -> bool:
@@ -35,13 +35,37 @@ def is_head(metadata: Mapping[str, str]) -> bool:
     return ours or "backbone" in metadata or "head/" in metadata.get("format", "")
 
 
-def seal(metadata: Mapping[str, str], places: Mapping[str, tuple[str, Shape, int]]) -> str:
+def encode_head(
+    tensors: Mapping[str, tuple[DType, Array]],
+    buffers: Iterable[str],
+    base: Mapping[str, Any],
+    metadata: Mapping[str, str],
+) -> bytes:
+    """The whole file. It depends on nothing but its content: not on the time, nor on any order."""
+    specs = {name: (tensors[name][0], tensors[name][1].shape) for name in sorted(tensors)}
+    if odd := [name for name, (dtype, _) in specs.items() if dtype.code in ("C32", "C128")]:
+        raise TypeError(f"A head file cannot hold {odd[0]}: safetensors has no {specs[odd[0]][0].name}.")
+    bare = lay_out(specs)
+    data = b"".join(tensors[name][1].tobytes() for name in bare.starts)
+    texts = {
+        "format": "pt",
+        **metadata,
+        HEAD: VERSION,
+        BASE: msgspec.json.encode(base).decode(),
+        BUFFERS: msgspec.json.encode(sorted(set(buffers) & specs.keys())).decode(),
+        CHECKSUMS: " ".join(checksums_of(data)),
+    }
+    places = {name: (dtype.code, shape, bare.starts[name] - len(bare.header)) for name, (dtype, shape) in specs.items()}
+    return lay_out(specs, {**texts, SEAL: _seal(texts, places)}).header + data
+
+
+def _seal(metadata: Mapping[str, str], places: Mapping[str, tuple[str, Shape, int]]) -> str:
     """`places` has each tensor's type, shape and first byte in the data."""
     sealed = {key: value for key, value in metadata.items() if key != SEAL}
     return checksum(msgspec.json.encode([sealed, places], order="sorted"))
 
 
-def places_of(tensors: Mapping[str, StoredTensor], data_start: int) -> dict[str, tuple[str, Shape, int]]:
+def _places(tensors: Mapping[str, StoredTensor], data_start: int) -> dict[str, tuple[str, Shape, int]]:
     return {name: (t.dtype.code, t.shape, t.pieces[0].start - data_start) for name, t in tensors.items()}
 
 
@@ -110,7 +134,7 @@ class HeadReader(Reader):
     def _checked(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """The same tensors, read through their checksums."""
         start = self._blob.size - sum(tensor.nbytes for tensor in tensors.values())
-        if seal(self.metadata, places_of(tensors, start)) != self.metadata.get(SEAL):
+        if _seal(self.metadata, _places(tensors, start)) != self.metadata.get(SEAL):
             raise self._blob.damaged("has a header that fails its checksum")
         if self.metadata.get(HEAD) != VERSION:
             raise CheckpointError(f"{self.location} is a head of a newer format. Upgrade restpoint to open it.")
@@ -119,7 +143,7 @@ class HeadReader(Reader):
             raise self._blob.damaged("has checksums that do not cover it")
         data = self._data = Blob(_Data(self.store, start), self._blob.key, size, checksums)
         buffers = self._json(BUFFERS, set[str])
-        checked = {
+        return {
             name: dataclasses.replace(
                 tensor,
                 pieces=[piece._replace(blob=data, start=piece.start - start) for piece in tensor.pieces],
@@ -127,10 +151,6 @@ class HeadReader(Reader):
             )
             for name, tensor in tensors.items()
         }
-        ties = self._json(TIES, dict[str, str])
-        if not checked.keys() >= set(ties.values()):
-            raise self._blob.damaged("ties a name to a tensor that it lacks")
-        return checked | {alias: checked[name] for alias, name in ties.items()}
 
     def _json(self, key: str, kind: Any) -> Any:
         try:
