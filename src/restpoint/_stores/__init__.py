@@ -1,7 +1,9 @@
 """Bytes by key. Nothing outside this package touches storage."""
 
 import os
+import re
 
+from restpoint._errors import StorageError
 from restpoint._stores.base import Claim, Listing, Store, folders_of, join
 from restpoint._stores.hub import HubStore, find_on_hub, hub_store
 from restpoint._stores.local import LocalStore
@@ -30,10 +32,18 @@ def store_at(location: Location) -> Store:
     text = os.fspath(location)
     if not text:
         raise ValueError("The location is empty; give a path or a URL.")
+    if re.match(r"(s3|gs|az):/(?!/)", text):
+        raise ValueError(f"{text} is a URL that has lost a slash, as pathlib does to it. Pass it as a string.")
     scheme, separator, _ = text.partition("://")
-    if separator:
-        raise ValueError(f"{text}: restpoint has no store for {scheme}://.")
-    return LocalStore(text)
+    if not separator:
+        return LocalStore(text)
+    if scheme not in ("s3", "gs", "az"):
+        raise ValueError(f"restpoint has no store for {scheme}://. Give a path, or an s3://, gs:// or az:// URL.")
+    try:
+        from restpoint._stores.cloud import cloud_store
+    except ModuleNotFoundError as error:
+        raise StorageError(f"{scheme}:// needs {error.name}: pip install 'restpoint[cloud]'") from error
+    return cloud_store(text)
 
 
 def source_at(spec: Location, revision: str | None = None) -> Store:

@@ -5,9 +5,11 @@ failure raises StorageError, so that an outage is never taken for an empty or da
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
+
+FolderMoves = Literal["none", "rename", "exchange"]
 
 
 @dataclass
@@ -25,10 +27,15 @@ class Claim(Protocol):
     def fenced(self) -> bool:
         """Whether earlier owners are surely gone. After a lease, one may wake and finish a write."""
 
-    def check(self) -> None:
-        """Raise BusyError if the claim has passed to another process. Cheap, and safe from any thread."""
+    def check(self, *, confirm: bool = True) -> None:
+        """Raise BusyError if the claim has passed to another process. Cheap, and safe from any thread.
 
-    def release(self) -> None: ...
+        A claim that is in doubt asks the storage, which can block and raise StorageError in an outage.
+        Without `confirm` it never asks: that is for steps that write nothing.
+        """
+
+    def release(self, *, remove: bool = False) -> None:
+        """With `remove`, the lock's file goes too."""
 
 
 class Store(ABC):
@@ -38,8 +45,10 @@ class Store(ABC):
     remote = False
     """Whether a request has enough latency that many should be made at once."""
 
-    appendable = False
-    """Whether `append` works."""
+    @property
+    def appendable(self) -> bool:
+        """Whether `append` works."""
+        return False
 
     @abstractmethod
     def child(self, key: str) -> "Store":
@@ -48,6 +57,10 @@ class Store(ABC):
     @abstractmethod
     def split(self) -> tuple["Store", str]:
         """The store above this one, and this one's name in it. The name is empty at the top."""
+
+    def resolved(self) -> "Store":
+        """The same store with symlinks followed, so that two locations can be compared."""
+        return self
 
     def locate(self, key: str) -> str:
         """Where a key lies, for messages."""
@@ -108,6 +121,25 @@ class Store(ABC):
     @abstractmethod
     def remove_folder(self, folder: str) -> None:
         """Remove a folder if it is there and empty."""
+
+    def folder_moves(self, name: str) -> FolderMoves:
+        """How the folder `name`, which need not exist, can be replaced by a sibling in one step.
+
+        The next three methods work only where this is not "none".
+        """
+        return "none"
+
+    def move_folder(self, source: str, target: str, *, exchange: bool = False) -> None:
+        """Durably rename a folder to a name that is free or an empty folder; with `exchange`, swap the two."""
+        raise NotImplementedError(f"{self.location} cannot move folders")
+
+    def link_tree(self, source: str, target: str, *, skip: Collection[str]) -> None:
+        """Durably link or copy into `target` all below `source` that it lacks, but for the keys in `skip`."""
+        raise NotImplementedError(f"{self.location} cannot link folders")
+
+    def remove_tree(self, folder: str) -> None:
+        """Delete a folder with all that it holds, following no symlink."""
+        raise NotImplementedError(f"{self.location} cannot remove folders")
 
     @abstractmethod
     def claim(self, key: str, subject: str) -> Claim:

@@ -1,7 +1,7 @@
 """Turns the operating system's errors into ours."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from restpoint._errors import NotFoundError, StorageError
@@ -10,10 +10,23 @@ UNSUPPORTED = frozenset({errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPE
 """How mounts say that they lack an operation."""
 
 
+class _SourceError(Exception):
+    """Carries an OSError that is not the store's own past `reporting`."""
+
+
+def passing_through(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    try:
+        yield from pieces
+    except OSError as error:
+        raise _SourceError(error) from None
+
+
 @contextmanager
 def reporting(action: str, path: str) -> Iterator[None]:
     try:
         yield
+    except _SourceError as carrier:
+        raise carrier.args[0] from carrier.args[0].__cause__
     except OSError as error:
         if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
             raise NotFoundError(f"There is no file {path}.") from error

@@ -1,38 +1,52 @@
-"""Disks and mounts. Rename, direct I/O and folder fsync are used where they work, and needed nowhere."""
+"""Disks and mounts. Rename, locks, links, direct I/O and folder fsync are used where they work, and needed nowhere."""
 
-import ctypes
+import copy
 import errno
-import fcntl
 import os
+import secrets
+import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import Self
 
-from restpoint._stores.base import Claim, Listing, Store
-from restpoint._stores.faults import UNSUPPORTED, reporting
-
-PAGE = 4096
-_DIRECT = getattr(os, "O_DIRECT", 0)
-_DIRECT_FROM = 1 << 20
+from restpoint._errors import NotFoundError
+from restpoint._stores import files, moves
+from restpoint._stores.base import Claim, FolderMoves, Listing, Store
+from restpoint._stores.faults import UNSUPPORTED, passing_through, reporting
+from restpoint._stores.files import File
+from restpoint._stores.mounts import Mount, mount_of
 
 
 class LocalStore(Store):
-    appendable = True
-
     def __init__(self, path: str) -> None:
         self.location = os.path.abspath(os.path.expanduser(path))
+        self._mount: Mount | None = None
 
-    def child(self, key: str) -> "LocalStore":
+    @property
+    def mount(self) -> Mount:
+        if self._mount is None:
+            self._mount = mount_of(self.location)
+        return self._mount
+
+    @property
+    def appendable(self) -> bool:
+        return self.mount.posix
+
+    def child(self, key: str) -> Self:
         return self._at(self.locate(key))
 
-    def split(self) -> tuple["LocalStore", str]:
+    def split(self) -> tuple[Self, str]:
         parent, name = os.path.split(self.location)
         return self._at(parent), name
 
-    def _at(self, path: str) -> "LocalStore":
+    def resolved(self) -> Self:
+        return self._at(os.path.realpath(self.location))
+
+    def _at(self, path: str) -> Self:
         """A store of the same kind and settings, at another root."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), location=path)
+        other = copy.copy(self)
+        other.location, other._mount = path, None
         return other
 
     def exists(self) -> bool:
@@ -73,7 +87,7 @@ class LocalStore(Store):
     def read_into(self, key: str, start: int, buffer: memoryview) -> int:
         path = self.locate(key)
         done = 0
-        with reporting("read", path), _File(path, os.O_RDONLY) as file:
+        with reporting("read", path), File(path, os.O_RDONLY) as file:
             while done < len(buffer) and (count := file.read_into(start + done, buffer[done:])):
                 done += count
         return done
@@ -81,41 +95,43 @@ class LocalStore(Store):
     def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         path = self.locate(key)
         with reporting("write", path):
-            self._make_folder(os.path.dirname(path))
-            _write_file(path, pieces)
+            files.make_folder(os.path.dirname(path))
+            files.write_file(path, passing_through(pieces))
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
         path = self.locate(key)
-        folder, name = os.path.split(path)
+        folder = os.path.dirname(path)
         with reporting("write", path):
             if not replace and os.path.lexists(path):
                 return False
-            self._make_folder(folder)
-            draft = os.path.join(folder, draft_name(name))
-            try:
-                _write_file(draft, [data])
-                renamed = _rename(draft, path)
-            except BaseException:
-                with suppress(OSError):  # The first error is the one to report.
-                    os.unlink(draft)
-                raise
-            if not renamed:
-                os.unlink(draft)
-                _write_file(path, [data])
-            _sync_folder(folder)
+            files.make_folder(folder)
+            if replace:
+                _replace(path, data)
+            elif not _create(path, data):
+                return False
+            files.sync_folder(folder)
         return True
 
     def append(self, key: str, data: bytes, *, durable: bool) -> None:
         path = self.locate(key)
-        with reporting("append to", path), _File(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as file:
-            file.write(memoryview(data))
-            if durable:
-                file.sync()
+        with reporting("append to", path):
+            try:
+                with File(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as file:
+                    file.write(memoryview(data))
+                    if durable:
+                        file.sync()
+                return
+            except OSError as error:
+                if error.errno not in UNSUPPORTED and error.errno != errno.ESPIPE:
+                    raise
+        with suppress(NotFoundError):  # A mount that passed for a disk.
+            data = self.read(key) + data
+        self.publish(key, data, replace=True)
 
     def sync(self, folders: Iterable[str]) -> None:
         for folder in folders:
             with reporting("sync", self.locate(folder)), suppress(FileNotFoundError):
-                _sync_folder(self.locate(folder))
+                files.sync_folder(self.locate(folder))
 
     def delete(self, key: str) -> None:
         path = self.locate(key)
@@ -131,116 +147,78 @@ class LocalStore(Store):
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                     raise
 
+    def folder_moves(self, name: str) -> FolderMoves:
+        path = self.locate(name)
+        if not self.mount.posix or os.path.ismount(path) or os.path.islink(path):
+            return "none"
+        with reporting("write to", self.location):
+            files.make_folder(self.location)
+        return moves.probe(self.location)
+
+    def move_folder(self, source: str, target: str, *, exchange: bool = False) -> None:
+        with reporting("move a folder to", self.locate(target)):
+            moves.move(self.locate(source), self.locate(target), exchange=exchange)
+
+    def link_tree(self, source: str, target: str, *, skip: Collection[str]) -> None:
+        with reporting("carry over the files of", self.locate(source)):
+            moves.link_tree(self.locate(source), self.locate(target), skip)
+
+    def remove_tree(self, folder: str) -> None:
+        path = self.locate(folder)
+        with reporting("remove", path):
+            if os.path.islink(path):
+                os.unlink(path)
+            elif os.path.lexists(path):
+                shutil.rmtree(path)
+
     def claim(self, key: str, subject: str) -> Claim:
-        from restpoint._stores.lock import FileClaim  # Readers are spared filelock's import time.
+        from restpoint._stores.lock import FileClaim, HostClaim  # Readers are spared filelock's import time.
 
         path = self.locate(key)
         with reporting("write to", subject):
-            self._make_folder(os.path.dirname(path))
-            return FileClaim(path, subject)
-
-    def _make_folder(self, path: str) -> None:
-        """Create a folder and those above it, each durably."""
-        if not os.path.isdir(path):
-            parent = os.path.dirname(path)
-            if not os.path.lexists(parent):
-                self._make_folder(parent)
-            os.makedirs(path, exist_ok=True)
-            _sync_folder(parent)
+            files.make_folder(os.path.dirname(path))
+            if self.mount.shares_locks:
+                try:
+                    return FileClaim(path, subject)
+                except OSError as error:
+                    if error.errno not in UNSUPPORTED and error.errno != errno.ENOLCK:
+                        raise
+            return HostClaim(self, key, subject)
 
 
 def draft_name(name: str) -> str:
-    """The name under which `publish` writes a file before it is renamed. A crash can leave one behind."""
+    """How the name starts under which `publish` first writes a file. A crash can leave one behind."""
     return f".{name}.draft"
 
 
-class _File:
-    """A descriptor that moves large page-aligned buffers past the page cache."""
-
-    def __init__(self, path: str, flags: int) -> None:
-        self._fd = os.open(path, flags, 0o666)
-        self._can_direct = bool(_DIRECT)
-        self._direct = False
-
-    def __enter__(self) -> "_File":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        os.close(self._fd)
-
-    def write(self, data: memoryview, position: int = 1) -> None:
-        while data:
-            direct = self._choose_direct(position, data)
-            try:
-                count = os.write(self._fd, data[: len(data) - len(data) % PAGE] if direct else data)
-            except OSError as error:
-                self._give_up_direct(error)
-                continue
-            data, position = data[count:], position + count
-
-    def read_into(self, position: int, buffer: memoryview) -> int:
-        while True:
-            direct = self._choose_direct(position, buffer)
-            try:
-                return os.preadv(self._fd, [buffer[: len(buffer) - len(buffer) % PAGE] if direct else buffer], position)
-            except OSError as error:
-                self._give_up_direct(error)
-
-    def sync(self) -> None:
-        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync alone leaves the data in the drive's cache.
-            with suppress(OSError):
-                fcntl.fcntl(self._fd, fcntl.F_FULLFSYNC)
-        os.fsync(self._fd)
-
-    def _choose_direct(self, position: int, buffer: memoryview) -> bool:
-        wanted = self._can_direct and len(buffer) >= _DIRECT_FROM and position % PAGE == 0 and _aligned(buffer)
-        if wanted != self._direct:
-            try:
-                fcntl.fcntl(self._fd, fcntl.F_SETFL, _DIRECT if wanted else 0)
-                self._direct = wanted
-            except OSError as error:
-                if self._direct or error.errno not in UNSUPPORTED:
-                    raise
-                self._can_direct = False
-        return self._direct
-
-    def _give_up_direct(self, error: OSError) -> None:
-        if not self._direct or error.errno not in UNSUPPORTED:
-            raise error
-        self._can_direct = False
+def _draft_of(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, draft_name(name))
 
 
-def _aligned(buffer: memoryview) -> bool:
-    return not buffer.readonly and ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % PAGE == 0
-
-
-def _write_file(path: str, pieces: Iterable[bytes | memoryview]) -> None:
-    with _File(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
-        position = 0
-        for piece in pieces:
-            file.write(memoryview(piece), position)
-            position += len(piece)
-        file.sync()
-
-
-def _rename(source: str, target: str) -> bool:
+def _replace(path: str, data: bytes) -> None:
+    draft = _draft_of(path)
     try:
-        os.replace(source, target)
-    except OSError as error:
-        if error.errno in UNSUPPORTED:
-            return False
-        # NFS can report a failure after it has done the rename.
-        if os.path.lexists(source) or not os.path.lexists(target):
-            raise
-    return True
+        files.write_file(draft, [data])
+        if files.rename_over(draft, path):
+            return
+    except BaseException:
+        with suppress(OSError):  # The first error is the one to report.
+            os.unlink(draft)
+        raise
+    files.write_file(path, [data])  # A kill can tear this, so the whole draft stays until it is done.
+    os.unlink(draft)
 
 
-def _sync_folder(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _create(path: str, data: bytes) -> bool:
+    draft = f"{_draft_of(path)}-{secrets.token_hex(4)}"  # Rivals for one name must not share a draft.
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
+        files.write_file(draft, [data])
+        if not files.link_new(draft, path):
+            files.write_file(path, [data], new=True)
+    except FileExistsError:
+        return False
     finally:
-        os.close(descriptor)
+        with suppress(OSError):  # A draft is only litter.
+            os.unlink(draft)
+    return True

@@ -1,0 +1,100 @@
+"""S3, Google Cloud Storage and Azure. There are no folders here, and a write is whole and durable when it returns."""
+
+import re
+from collections.abc import Iterable
+
+from restpoint._errors import NotFoundError
+from restpoint._stores.base import Claim, Listing, Store, folders_of, join
+from restpoint._stores.bucket import PART, Bucket
+from restpoint._stores.lease import Lease
+
+
+def cloud_store(url: str) -> "CloudStore":
+    scheme, _, rest = url.partition("://")
+    name, _, path = rest.partition("/")
+    if ("@" in rest and ":" in name) or "?" in rest or "@" in name:  # Not quoted: it may hold a secret.
+        raise ValueError(f"A location is {scheme}://BUCKET/PATH alone. Give credentials in the environment.")
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if not re.fullmatch(r"[\w.-]+", name) or ".." in parts or not path.isprintable():
+        raise ValueError(f"{url} is not a location of the form {scheme}://BUCKET/PATH.")
+    return CloudStore(Bucket(scheme, name, join(*parts)), join(*parts))
+
+
+class CloudStore(Store):
+    remote = True
+
+    def __init__(self, bucket: Bucket, root: str) -> None:
+        self._bucket = bucket
+        self._root = root
+        self.location = join(bucket.url, root)
+
+    def child(self, key: str) -> "CloudStore":
+        return CloudStore(self._bucket, self._path(key))
+
+    def split(self) -> tuple["CloudStore", str]:
+        parent, _, name = self._root.rpartition("/")
+        return CloudStore(self._bucket, parent), name
+
+    def list(self, folder: str = "") -> Listing:
+        path = self._path(folder)
+        sizes, folders = self._bucket.list(path)
+        return Listing(_below(path, sizes), sorted(name.rpartition("/")[2] for name in folders))
+
+    def walk(self, folder: str = "") -> dict[str, int]:
+        path = self._path(folder)
+        sizes = _below(path, self._bucket.walk(path))
+        folders = set(folders_of(sizes))  # Consoles and mounts make an empty object to stand for a folder.
+        return {key: size for key, size in sizes.items() if size or key not in folders}
+
+    def size(self, key: str) -> int | None:
+        try:
+            return self._bucket.size(self._path(key)) if self._path(key) else None
+        except NotFoundError:
+            return None
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        return bytes(self._get(key, start, length))
+
+    def read_into(self, key: str, start: int, buffer: memoryview) -> int:
+        data = self._get(key, start, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
+        if transient:
+            pieces = map(bytes, pieces)
+        if size <= PART // 2:
+            self._bucket.put(self._path(key), b"".join(pieces))
+        else:
+            self._bucket.upload(self._path(key), size, pieces)
+
+    def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
+        if not replace:
+            return self._bucket.put_if(self._path(key), data, None) is not None
+        self.write(key, len(data), [data])
+        return True
+
+    def sync(self, folders: Iterable[str]) -> None:
+        """There is nothing to do."""
+
+    def delete(self, key: str) -> None:
+        self._bucket.delete(self._path(key))
+
+    def remove_folder(self, folder: str) -> None:
+        """A folder is gone with its last file."""
+
+    def claim(self, key: str, subject: str) -> Claim:
+        return Lease(self._bucket, self._path(key), subject)
+
+    def _path(self, key: str) -> str:
+        return join(self._root, key)
+
+    def _get(self, key: str, start: int, length: int | None) -> memoryview:
+        if not self._path(key):
+            raise NotFoundError(f"{self.location} is a bucket, not a file.")
+        return self._bucket.get(self._path(key), start, 1 if length == 0 else length)[:length]
+
+
+def _below(folder: str, sizes: dict[str, int]) -> dict[str, int]:
+    prefix = f"{folder}/" if folder else ""
+    return {path.removeprefix(prefix): size for path, size in sizes.items() if path.startswith(prefix)}
