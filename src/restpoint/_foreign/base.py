@@ -212,7 +212,8 @@ class ForeignReader(Reader):
         folders = self.folders()
         if not self.whole_folder:
             return []
-        return [join(at, name) for at in folders for name in self.folder.list(at).files if not name.startswith(".")]
+        names = ((at, name) for at in folders for name in self.folder.list(at).files)
+        return [join(at, name) for at, name in names if name == ".metadata" or not name.startswith(".")]
 
 
 def unused(name: str, taken: Mapping[str, object]) -> str:

@@ -9,6 +9,7 @@ from restpoint._foreign.base import TENSOR_FILE, Folder, ForeignReader, natural
 from restpoint._foreign.cosmos import LATEST, announced
 from restpoint._foreign.detect import file_reader, folder_format, head_of, holds_tensors
 from restpoint._foreign.models import ModelReader
+from restpoint._foreign.weights import is_shard, main_files
 from restpoint._format.reader import Reader
 from restpoint._stores import Listing, Store, join
 
@@ -73,6 +74,8 @@ def _members(
     if latest is not None and latest not in (*listing.folders, *listing.files):
         yield join(at, latest[:200] or LATEST), folder.damaged(LATEST, f"names {latest[:200]!r}, which is missing")
     names = [*listing.folders, *(name for name in listing.files if TENSOR_FILE.fullmatch(name))]
+    if main_files(folder):  # They are one model, which the caller opens as a folder.
+        names = [name for name in names if name in listing.folders or (is_numbered(name) and not is_shard(name))]
     if numbered_only:
         names = [name for name in names if is_numbered(name) or _HOLDERS.fullmatch(name) or name == "final"]
     for name in sorted((name for name in names if not name.startswith(".")), key=natural):

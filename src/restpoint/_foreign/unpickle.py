@@ -83,7 +83,7 @@ def unpickle(
     try:
         value = machine.run(limit)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
-        if machine.position + 8 > len(data):
+        if isinstance(error, IndexError | struct.error) and machine.position + 8 > len(data):
             raise CutOffError("is cut off in its pickle") from None
         raise PickleError(f"has an invalid pickle near byte {machine.position:,} ({str(error)[:100]})") from None
     check_extent(value, limit)

@@ -141,6 +141,10 @@ def _read_shards(folder: Folder, key: str) -> tuple[dict[str, Any], dict[str, st
     at = key.rpartition("/")[0]
     if missing := sorted(join(at, file) for file in promised if not folder.has(join(at, file))):
         raise folder.damaged(listed(missing), f"{'is' if len(missing) == 1 else 'are'} missing, though {key} lists it")
+    if is_shard(first := next(iter(promised))):
+        siblings = {name for name in folder.list(at).files if _unnumbered(name) == _unnumbered(first)}
+        if unlisted := sorted(siblings - promised.keys()):
+            raise folder.damaged(key, f"does not list {listed(unlisted)}, which is one of its shards")
     state: dict[str, Any] = {}
     metadata: dict[str, str] = {}
     for file, names in sorted(promised.items()):
@@ -152,3 +156,7 @@ def _read_shards(folder: Folder, key: str) -> tuple[dict[str, Any], dict[str, st
         state |= part
         metadata |= own
     return state, metadata
+
+
+def _unnumbered(shard: str) -> str:
+    return re.sub(r"-\d{5}-of-", "-of-", shard)
