@@ -28,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     app.callback()(_restpoint)
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
-        app.command(name)(reporting_errors(getattr(import_module(f"{__name__}.{name}"), name)))
+        command = reporting_errors(getattr(import_module(f"{__name__}.{name}"), name))
+        # Once the command that a drill runs has begun, every option is that command's.
+        app.command(name, context_settings={"allow_interspersed_args": name != "drill"})(command)
     app(words, prog_name="restpoint")
 
 

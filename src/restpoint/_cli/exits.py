@@ -17,6 +17,7 @@ USAGE = 2
 """Wrong usage, or nothing found."""
 NOT_CHECKED = 3
 """A check that was asked for could not be made."""
+BY_OUTCOME = {"passed": FINE, "failed": FAILED, "not checked": NOT_CHECKED}
 
 _P = ParamSpec("_P")
 

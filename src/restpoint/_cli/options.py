@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+CHECKPOINT_HELP = "A run, a checkpoint or a file in one: a path, a URL or a Hub id."
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 Step = Annotated[
     str | None,

@@ -1,0 +1,1 @@
+"""Proves that a training script resumes exactly, by killing it."""
