@@ -1,4 +1,4 @@
-"""What an export can be asked for. Each option mirrors a flag of `restpoint export`; docs/export.md is the reference."""
+"""What an export can be asked for. Each option mirrors a flag of `restpoint export`: see docs/export.md."""
 
 import os
 import re

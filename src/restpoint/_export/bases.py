@@ -1,0 +1,48 @@
+"""The base of an export: which one it is, and whether it is the one that was trained on."""
+
+from collections.abc import Mapping
+
+from restpoint._adapters.base import check_stored_base, recorded_base
+from restpoint._errors import CheckpointError, MismatchError, NotFoundError
+from restpoint._export.folder import ModelFolder, open_folder
+from restpoint._export.options import Options
+from restpoint._format.reader import StoredEntry
+from restpoint._format.tensors import StoredTensor
+from restpoint._log import log
+from restpoint._stores import HubStore, LocalStore, source_at
+
+
+def find_base(entry: StoredEntry, options: Options, *, needed: bool) -> ModelFolder | None:
+    """The base that was given, or else the recorded one. Unless it is `needed`, that one may be out of reach."""
+    if options.base is not None:
+        return open_folder(options.base, options.revision)
+    recorded = recorded_base(entry)
+    if recorded is None or not recorded.name:
+        if options.revision:
+            raise ValueError("--revision is that of the base, and the checkpoint records none. Give --base too.")
+        return None
+    try:
+        # A model that was loaded from a folder of the Hub's cache has a commit too, but a path takes no revision.
+        is_path = LocalStore(recorded.name).exists()
+        return open_folder(source_at(recorded.name, options.revision or (None if is_path else recorded.revision)))
+    except CheckpointError as error:
+        if needed or options.revision:
+            kind = NotFoundError if isinstance(error, NotFoundError) else CheckpointError
+            raise kind(f"The checkpoint needs its base, {recorded}. {error} Name a copy of it with --base.") from error
+        log.warning(f"Going on without the base that the checkpoint recorded, {recorded}. {error}")
+        return None
+
+
+def check_fingerprint(entry: StoredEntry, base: ModelFolder, tensors: Mapping[str, StoredTensor]) -> str:
+    """Raise MismatchError if the base is proven to be another. Returns "passed" or "not checked"."""
+    recorded = recorded_base(entry)
+    hub = base.store if isinstance(base.store, HubStore) else None
+    if recorded is None:
+        log.info(f"The checkpoint records no base, so nothing shows that {base} is the one it was trained on.")
+        return "not checked"
+    check = check_stored_base(recorded, tensors, name=hub.repo_id if hub else str(base), revision=hub and hub.commit)
+    if check.outcome == "failed":
+        raise MismatchError(f"{entry.name} does not fit this base: {check.detail}. Nothing was written.")
+    if check.outcome == "not checked":
+        (log.warning if recorded.prints else log.info)(f"The base was not checked: {check.detail}.")
+    return check.outcome

@@ -1,0 +1,92 @@
+"""What a trial is asked, and what it finds."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from restpoint._log import listed
+
+
+class CannotCheckError(Exception):
+    """We cannot run this model, which says nothing against it."""
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: str
+    samples: str
+    base: str | None = None
+    device: str | None = None
+    trust_remote_code: bool = False
+
+    def chosen_device(self) -> Any:
+        import torch
+
+        try:
+            return torch.empty(0, device=self.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        except (RuntimeError, AssertionError) as error:
+            raise CannotCheckError(f"the device {self.device} cannot be used: {_first_line(error)}") from error
+
+    def need_trust(self) -> None:
+        if not self.trust_remote_code:
+            raise CannotCheckError("the model has code of its own, which runs only with --trust-remote-code")
+
+
+@dataclass
+class Findings:
+    samples: Path
+    checks: list[tuple[str, str, str]] = field(default_factory=list)
+    sample: str | None = None
+    sample_path: str | None = None
+
+    def add(self, name: str, outcome: str, detail: str) -> None:
+        self.checks.append((name, outcome, detail))
+
+    def judge(self, name: str, fault: str | None, detail: str) -> None:
+        self.add(name, "failed" if fault else "passed", fault or detail)
+
+    def add_text(self, text: str) -> None:
+        self.sample = text if self.sample is None else f"{self.sample}\n{text}"
+        self.sample_path = str(self.samples / "sample.txt")
+        Path(self.sample_path).write_text(self.sample + "\n", "utf-8")
+
+    @contextmanager
+    def attempt(self, name: str, *, sure: bool = True) -> Iterator[None]:
+        """An error is a failure, but for a lack of ours: a library, memory, or, unless `sure`, the right input."""
+        try:
+            yield
+        except CannotCheckError as error:
+            self.add(name, "not checked", str(error))
+        except Exception as error:
+            ours = isinstance(error, ImportError | MemoryError) or type(error).__name__ == "OutOfMemoryError"
+            ours = ours or any(text in str(error) for text in ("can't allocate memory", "\" not implemented for '"))
+            outcome = "failed" if sure and not ours else "not checked"
+            self.add(name, outcome, f"{type(error).__name__}: {_first_line(error)}")
+
+
+def loading_fault(info: Mapping[str, Iterable[Any]]) -> str | None:
+    """What a library's loading info says is wrong."""
+    kinds = {"missing_keys": "missing", "unexpected_keys": "unexpected", "mismatched_keys": "of the wrong shape"}
+    faults = []
+    for key, kind in kinds.items():
+        if names := sorted(item if isinstance(item, str) else item[0] for item in info.get(key, ())):
+            faults.append(f"tensors {kind}: {listed(names)}")
+    return "; ".join(faults) or None
+
+
+def picture(size: int) -> Any:
+    """A red disc on a blue and green gradient."""
+    from PIL import Image
+
+    y, x = np.mgrid[0 : 1 : size * 1j, 0 : 1 : size * 1j]  # type: ignore[misc]
+    pixels = np.stack([0.2 * x, 0.3 + 0.6 * y, 0.9 - 0.6 * y], axis=-1)
+    pixels[(x - 0.5) ** 2 + (y - 0.5) ** 2 < 0.09] = (0.9, 0.1, 0.1)
+    return Image.fromarray((pixels * 255).astype(np.uint8))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:500]

@@ -1,0 +1,135 @@
+"""Edits to the JSON files that ship: `--set`, the dtype, and the removal of local paths and secrets."""
+
+import copy
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from restpoint._errors import MismatchError
+from restpoint._format.blobs import Blob
+from restpoint._format.dtypes import DType
+from restpoint._log import listed, log
+
+Config = dict[str, Any]
+
+# Libraries note here where a thing was loaded from, and do not read it back.
+_ORIGIN_KEY = re.compile(r"\w*name_or_path|cache_dir|(tokenizer|vocab|merges|special_tokens_map|added_tokens)_file")
+_SECRET_KEY = re.compile(r"token|(.*_)?((auth|access|api|hf|hub)_?(token|key)|secret|password)", re.IGNORECASE)
+_SECRET = re.compile(r"hf_[A-Za-z0-9]{20,}|://[^/\s]+@|://\S+\?\S*(token|key|sig)", re.IGNORECASE)
+_PATH = re.compile(r"(^|[\s=:,'\"(\[])(/[\w.@~-][^/\n]*/|~[\w.-]*/|\.\.?/\w|[A-Za-z]:\\)|^/\w{2}|file://")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def read_config(blob: Blob) -> Config:
+    content = blob.json()
+    if not isinstance(content, dict):
+        raise blob.damaged("is not a JSON object")
+    return content
+
+
+def edited(config: Config, edits: Mapping[str, Any]) -> Config:
+    """A copy with each `key.path` set. Only the last key may be new, so that a typo on the way is not built."""
+    config = copy.deepcopy(config)
+    for path, value in edits.items():
+        *way, last = path.split(".")
+        place: Any = config
+        for depth, key in enumerate(way):
+            if not _has(place, key):
+                raise _no_such_key(path, way[: depth + 1], place)
+            place = place[int(key) if isinstance(place, list) else key]
+        if isinstance(place, dict):
+            if last not in place:
+                near = difflib.get_close_matches(last, place, 1, 0.8)
+                log.warning(f"--set adds the new key {path}." + (f" The config has {near[0]}." if near else ""))
+            place[last] = value
+        elif _has(place, last):
+            place[int(last)] = value
+        else:
+            raise _no_such_key(path, [*way, last], place)
+    return config
+
+
+def _has(place: object, key: str) -> bool:
+    if isinstance(place, list):
+        return key.isdecimal() and int(key) < len(place)
+    return isinstance(place, dict) and key in place
+
+
+def _no_such_key(path: str, way: list[str], place: object) -> MismatchError:
+    there = f" The keys at that level: {listed(place, 12)}." if isinstance(place, dict) else ""
+    return MismatchError(f"Cannot set {path}: the config has no {'.'.join(way)}.{there} Nothing was written.")
+
+
+def with_dtype(config: Config, dtype: DType | None, *, nested: bool = False) -> Config:
+    """A Transformers config that tells the truth about its weights: `from_pretrained` casts to what it says."""
+    if dtype is None:
+        return config
+    config = dict(config)
+    keys = [key for key in ("dtype", "torch_dtype") if isinstance(config.get(key), str)]
+    config |= dict.fromkeys(keys or ([] if nested else ["dtype"]), dtype.name)
+    for key, value in config.items():
+        if isinstance(value, dict) and "model_type" in value:
+            config[key] = with_dtype(value, dtype, nested=True)
+    return config
+
+
+def is_local(name: str) -> bool:
+    """Whether the name of a model is a path on this machine, rather than a Hub id."""
+    return bool(name) and (not _HUB_ID.fullmatch(name) or os.path.exists(name))
+
+
+def cleaned(config: Config, file: str) -> Config:
+    """A copy without secrets and notes of local origins. Other local paths may be needed: they stay, with a warning."""
+    removed: list[str] = []
+    kept: list[str] = []
+
+    def clean(value: Any, path: str) -> Any:
+        if isinstance(value, list):
+            return [clean(item, f"{path}.{index}") for index, item in enumerate(value)]
+        if isinstance(value, dict):
+            doomed = [key for key, item in value.items() if isinstance(item, str) and _must_go(key, item)]
+            removed.extend(f"{path}.{key}".lstrip(".") for key in doomed)
+            return {key: clean(item, f"{path}.{key}") for key, item in value.items() if key not in doomed}
+        if isinstance(value, str) and "\n" not in value and (_PATH.search(value) or _SECRET.search(value)):
+            kept.append(path.lstrip("."))
+        return value
+
+    result: Config = clean(config, "")
+    if removed:
+        log.info(f"Removed local paths or secrets from {file}: {listed(removed)}.")
+    if kept:
+        log.warning(f"{file} still holds what looks like a local path or a secret, in {listed(kept)}.")
+    return result
+
+
+def _must_go(key: str, value: str) -> bool:
+    if _ORIGIN_KEY.fullmatch(key):
+        return is_local(value) if key.endswith("name_or_path") else "/" in value
+    return bool(_SECRET_KEY.fullmatch(key) and _SECRET.search(value))
+
+
+def cleaned_file(blob: Blob, key: str) -> Blob | Config:
+    """The file itself, unless it is a config that something must be removed from."""
+    if not key.endswith(("config.json", "model_index.json")):
+        return blob
+    config = read_config(blob)
+    result = cleaned(config, key)
+    return blob if result == config else result
+
+
+def redacted(value: Any, key: str = "") -> Any:
+    """Plain data with nothing in it that could be a local path or a secret."""
+    if isinstance(value, Mapping):
+        return {redacted(str(name)): redacted(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redacted(item, key) for item in value]
+    if isinstance(value, float):
+        return repr(value)  # As text, like the manifest's metrics: JSON has no NaN.
+    if isinstance(value, str):
+        if _SECRET.search(value) or _SECRET_KEY.fullmatch(key.rpartition(".")[2]):
+            return "<secret>"
+        if _PATH.search(value) or ("/" in value and "://" not in value and is_local(value)):
+            return "<local path>"
+    return value

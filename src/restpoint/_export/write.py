@@ -1,0 +1,75 @@
+"""Writes a package's files, and the manifest that describes them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from restpoint._errors import CheckpointError
+from restpoint._export.destination import Site, last_to_write
+from restpoint._export.package import Model, Package
+from restpoint._export.stream import Part, Writer, copy_parts, tensor_parts, text_parts
+from restpoint._format.blobs import Blob
+from restpoint._format.manifest import Chunk, Contents, EntryRecord, FileRecord, TensorRecord
+from restpoint._format.tensorfile import index_file, read_tensor_file, shard
+from restpoint._log import Advance
+from restpoint._stores import Store, folders_of
+
+
+class Files:
+    """Each file of a package, in the order in which they are to be written."""
+
+    def __init__(self, package: Package, shard_limit: int) -> None:
+        self.not_finite: set[str] = set()
+        self._models = [(model, dict.fromkeys(model.copied, "")) for model in package.models]
+        files: list[tuple[str, list[Part]]] = []
+        texts = list(package.texts.items())
+        for model, prefixes in self._models:
+            for weights in model.weights:
+                sizes = weights.sizes()
+                shards = {weights.key: list(sizes)} if weights.whole else shard(weights.key, sizes, shard_limit)
+                files += [(key, tensor_parts(weights, names, self.not_finite)) for key, names in shards.items()]
+                texts += [index_file(weights.key, shards, sum(sizes.values()))] if len(shards) > 1 else []
+                prefixes |= dict.fromkeys(shards, weights.prefix)
+        files += [(key, copy_parts(blob)) for key, blob in package.copies.items()]
+        files += [(key, text_parts(data)) for key, data in texts]
+        self.parts = dict(sorted(files, key=lambda file: last_to_write(file[0])))
+        if len(self.parts) < len(files) or self.parts.keys() & folders_of(self.parts):
+            raise CheckpointError("Two parts of the export would write files of the same name. Nothing was written.")
+        self.size = sum(part.size for parts in self.parts.values() for part in parts)
+        self._records: dict[str, FileRecord] = {}
+
+    def write(self, site: Site, advance: Advance, *, loadable: bool) -> None:
+        """Write the files that make the folder `loadable`, or all the others."""
+
+        def advanced(count: int) -> None:
+            site.claim.check(confirm=False)
+            advance(count)
+
+        with Writer(site.store, advanced) as writer:
+            for key, parts in self.parts.items():
+                if any(last_to_write(key)) == loadable:
+                    site.claim.check()
+                    self._records[key] = writer.write(key, parts)
+        site.store.sync([*folders_of(self._records), ""])
+
+    def contents(self, store: Store, provenance: dict[str, Any]) -> Contents:
+        entries = [self._entry(store, model, prefixes) for model, prefixes in self._models]
+        return Contents(files=list(self._records.values()), entries=entries, provenance=provenance)
+
+    def _entry(self, store: Store, model: Model, prefixes: Mapping[str, str]) -> EntryRecord:
+        """From the headers as they were written, which serves for files that were copied too."""
+        numbers = {key: number for number, key in enumerate(self._records)}
+        buffers = {
+            w.prefix + name for w in model.weights for name, t in w.tensors.items() if getattr(t, "buffer", False)
+        }
+        records = []
+        for key, prefix in prefixes.items():
+            for name, tensor in read_tensor_file(Blob(store, key, self._records[key].size)).tensors.items():
+                chunks = [Chunk(numbers[key], piece.start, *piece.box) for piece in tensor.pieces if tensor.count]
+                encoded = msgspec.Raw(msgspec.json.encode(chunks))
+                name = prefix + name
+                records.append(TensorRecord(name, tensor.dtype.code, tensor.shape, encoded, buffer=name in buffers))
+        return EntryRecord(
+            model.name, "weights", records, layout=model.layout, folder=model.folder, details=model.details
+        )
