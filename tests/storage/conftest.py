@@ -4,6 +4,7 @@ import pytest
 
 from support.storage_minio import Minio
 from support.storage_mounts import rclone_mount
+from support.storage_proxy import Proxy
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +37,11 @@ def minio(server, aim):
 def rclone(server, tmp_path_factory):
     with rclone_mount(server, tmp_path_factory.mktemp("rclone") / "mount") as point:
         yield point
+
+
+@pytest.fixture
+def proxy(minio, aim):
+    """Stores that are made from now on go through it."""
+    with Proxy(minio.port) as proxy:
+        aim(proxy.environment)
+        yield proxy

@@ -115,7 +115,7 @@ class Bucket:
         raise StorageError(f"Could not write {self._locate(path)}: the server says both that it exists and not.")
 
     def upload(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
-        """In parallel parts that refer to the pieces' own memory. On an error, the upload is aborted.
+        """In parallel parts that refer to the pieces' own memory. If `pieces` fails, the upload is aborted.
 
         obstore runs on a thread of its own, as it cannot be called again from inside `pieces`, and a copy does that.
         """

@@ -14,18 +14,17 @@ _KINDS: dict[str, Any] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
 
 def find_settings(scheme: str) -> dict[str, Any]:
     """What obstore does not find in the environment by itself."""
-    if scheme == "s3":
-        return _aws_settings()
-    endpoint = _variable("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT") if scheme == "az" else None
-    return {"endpoint": endpoint} if endpoint else {}
+    return _aws_settings() if scheme == "s3" else {}
 
 
 def make_client(scheme: str, bucket: str, settings: dict[str, Any], *, patience: float, silence: float) -> Client:
     """A request is tried again for `patience` seconds, and one try ends after `silence` seconds with no answer."""
     # The default limit of 30 s on a whole request would fail large parts on a slow line.
     options: dict[str, Any] = {"timeout": timedelta(hours=1), "read_timeout": timedelta(seconds=silence)}
-    if settings.get("endpoint", "").startswith("http://"):
-        options["allow_http"] = True
+    options["allow_http"] = True  # Only an endpoint that the user has named can be plain HTTP.
+    if scheme == "s3" and (bundle := _variable("AWS_CA_BUNDLE")):
+        with open(bundle, "rb") as certificates:
+            options["root_certificate"] = certificates.read()
     retries = {
         "max_retries": 10_000,
         "retry_timeout": timedelta(seconds=patience),

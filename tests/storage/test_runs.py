@@ -1,0 +1,188 @@
+"""Whole runs, heads and exports on a real S3 server, a real FUSE mount, and a mount that lacks nearly everything."""
+
+import json
+import os
+import signal
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load
+
+import restpoint
+from restpoint._stores import store_at
+from support import processes
+from support import storage_jobs as jobs
+from support.cli import cli
+from support.storage_minio import SECRET, Minio, free_port, s3_environment, wait_until
+from support.storage_mounts import take_features_away
+from support.storage_proxy import Proxy
+
+parts = pytest.mark.parts
+REAL = [pytest.param(kind, marks=parts) for kind in ("s3", "rclone")]
+
+
+@pytest.fixture(params=["bare mount", *REAL])
+def root(request, tmp_path, monkeypatch):
+    if request.param == "s3":
+        return request.getfixturevalue("minio").url()
+    if request.param == "rclone":
+        return str(request.getfixturevalue("rclone") / tmp_path.name)
+    take_features_away(monkeypatch, tmp_path)
+    return str(tmp_path / "root")
+
+
+def steps_in(run):
+    return [checkpoint.step for checkpoint in restpoint.checkpoints(run)]
+
+
+def logged_steps(run):
+    return [json.loads(line)["step"] for line in store_at(run).read("metrics.jsonl").splitlines()]
+
+
+@pytest.mark.parametrize("root", REAL, indirect=True)
+def test_train_kill_resume_prune_verify_export(root, server):
+    run = f"{root}/run"
+    killed = processes.run(jobs.train_until_killed, server.environment, run, 10, "checkpoint-6/restpoint.json")
+    assert killed == -signal.SIGKILL
+    assert steps_in(run) == [2, 4]
+    weights, first = jobs.train(run, 10)
+    assert first == 4
+    assert jobs.same(weights, jobs.unbroken(10))
+    assert (steps_in(run), logged_steps(run)) == ([2, 4, 6, 8, 10], [*range(1, 11)])
+    for command in (["prune", run, "--keep", 2], ["verify", run], ["export", run, f"{root}/export"], ["ls", run]):
+        done = cli(*command)
+        assert done.code == 0, done
+    assert store_at(run).list().folders == [".restpoint", "checkpoint-10", "checkpoint-8"]
+    assert jobs.same(load(store_at(root).read("export/model.safetensors")), weights)
+    assert cli("diff", run, f"{root}/export").code == cli("verify", f"{root}/export").code == 0
+
+
+def test_a_run_resumes_and_thins_and_says_once_what_it_cannot_promise(root, said):
+    for total in (4, 8):
+        weights, first = jobs.train(root, total, keep=restpoint.Keep(last=3, full=1))
+    assert first == 4
+    assert jobs.same(weights, jobs.unbroken(8))
+    assert (steps_in(root), logged_steps(root)) == ([4, 6, 8], [*range(1, 9)])
+    assert {key.partition("/")[0] for key in store_at(root).walk() if "/state/" in key} == {"checkpoint-8"}
+    assert said().count("One writer cannot be guaranteed") == (not root.startswith("s3://"))
+
+
+def test_a_head_is_saved_again_and_loaded(root):
+    model, other = jobs.new_state()["model"], jobs.new_state()["model"]
+    for _ in range(2):
+        torch.nn.init.normal_(model[2].weight)
+        restpoint.save_head(f"{root}/head.safetensors", model, modules=["2"])
+    restpoint.load_head(f"{root}/head.safetensors", other)
+    assert jobs.same(other.state_dict(), model.state_dict())
+
+
+def test_an_export_is_replaced(root):
+    jobs.train(f"{root}/run", 4)
+    for step in (2, 4):
+        restpoint.open(f"{root}/run", step=step).export(f"{root}/export", overwrite=True)
+        assert jobs.same(load(store_at(root).read("export/model.safetensors")), jobs.unbroken(step))
+    assert cli("verify", f"{root}/export").code == 0
+
+
+@parts
+def test_a_save_outlasts_a_server_that_stops_in_mid_upload(tmp_path, aim):
+    with Minio(tmp_path) as minio, Proxy(minio.port) as proxy:
+        aim(proxy.environment)
+        stopped, refused = threading.Event(), threading.Semaphore(0)
+
+        def stop_at_second_part(request, forward):
+            if "partNumber=2" in request.path and not stopped.is_set():
+                stopped.set()
+                minio.kill()
+                for _ in range(3):
+                    refused.acquire(timeout=5)
+                minio.start()
+                return None
+            try:
+                return forward()
+            except OSError:
+                refused.release()
+
+        proxy.rule = stop_at_second_part
+        run = minio.url()
+        weights, _ = jobs.train(run, 2, width=1500, every=1, keep=1)
+        assert stopped.is_set()
+        assert steps_in(run) == [2]
+        assert cli("verify", run).code == 0
+        assert jobs.same(dict(restpoint.open(run).weights()), weights)
+
+
+@parts
+def test_a_long_outage_fails_the_run_and_is_taken_neither_for_emptiness_nor_damage(minio, proxy, monkeypatch):
+    monkeypatch.setenv("RESTPOINT_RETRY_SECONDS", "0.5")
+    run, working = minio.url(), proxy.rule
+    jobs.train(run, 4, keep=2)
+    before = {key: size for key, size in store_at(run).walk().items() if key.startswith("checkpoint-")}
+    for broken in ("list-type", "checkpoint-4/restpoint.json", "checkpoint-4/model.safetensors", "checkpoint-6/state"):
+        proxy.rule = lambda request, forward, broken=broken: (503, {}, b"") if broken in request.path else forward()
+        with pytest.raises(restpoint.StorageError, match="503"):
+            jobs.train(run, 6, keep=1)
+        proxy.rule = working
+        now = store_at(run).walk()
+        assert {key: size for key, size in now.items() if key.startswith(("checkpoint-2", "checkpoint-4"))} == before
+    weights, first = jobs.train(run, 6)
+    assert first == 4
+    assert jobs.same(weights, jobs.unbroken(6))
+
+
+@parts
+@pytest.mark.parametrize("cause", ["SignatureDoesNotMatch", "NoSuchBucket", "Connection refused"])
+def test_bad_input_fails_on_entering(minio, aim, monkeypatch, cause):
+    run = "s3://no-such-bucket/run" if cause == "NoSuchBucket" else minio.url()
+    if cause == "SignatureDoesNotMatch":
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET + "x")
+    if cause == "Connection refused":
+        aim(s3_environment(f"http://127.0.0.1:{free_port()}"))
+    with pytest.raises(restpoint.StorageError, match=cause):
+        jobs.train(run, 2, each=lambda run, step: pytest.fail("it trained"))
+    done = cli("ls", run)
+    assert (done.code, cause in done.err, SECRET in done.err) == (1, True, False)
+
+
+@parts
+def test_of_two_racing_writers_one_trains(minio):
+    run, barrier, results = minio.url(), processes.context.Barrier(2), processes.context.SimpleQueue()
+    racers = [processes.start(jobs.race, minio.environment, run, 4, barrier, results) for _ in range(2)]
+    assert [processes.finish(racer) for racer in racers] == [0, 0]
+    assert sorted(results.get() for _ in racers) == ["busy", "trained"]
+    assert steps_in(run) == [2, 4]
+
+
+@parts
+@pytest.mark.parametrize("total", [5, 6, 10])
+@pytest.mark.parametrize("frozen_at", ["checkpoint-6/restpoint.json", "checkpoint-6/restpoint.unfinished.json"])
+def test_an_old_owner_that_wakes_neither_outranks_nor_harms_the_new_one(minio, frozen_at, total):
+    run = minio.url()
+    ours, theirs = processes.context.Pipe()
+    old = processes.start(jobs.train_and_freeze, minio.environment, run, frozen_at, theirs)
+    try:
+        assert ours.poll(processes.TIMEOUT)
+        _, first = jobs.train(run, total)
+        assert first == 4
+        theirs_now = {checkpoint.location for checkpoint in restpoint.checkpoints(run)}
+        newest = restpoint.open(run).location
+        wait_until(lambda: os.kill(old.pid, signal.SIGCONT) or not old.is_alive(), "the old owner has stopped")
+        assert processes.finish(old) == 0
+    finally:
+        old.kill()
+    assert restpoint.open(run).location == newest
+    assert all(cli("verify", location).code == 0 for location in theirs_now)
+    assert logged_steps(run) == [*range(1, total + 1)]
+    weights, first = jobs.train(run, 12)
+    assert first == total
+    assert jobs.same(weights, jobs.unbroken(12))
+
+
+@parts
+def test_show_fetches_no_tensor_data(minio, proxy):
+    run = minio.url()
+    jobs.train(run, 1, width=1000)
+    proxy.requests.clear()
+    assert cli("show", run, "--json").json["bytes"] > 4_000_000
+    assert sum(request.answered for request in proxy.requests) < 200_000
