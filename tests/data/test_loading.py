@@ -309,3 +309,16 @@ def test_torchdatas_loader(dataset, said):
     resumed.load_state_dict(states[2])
     assert trace(resumed, 2)[0] == events[3:]
     assert not said()
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_numpys_state_is_kept_through_many_refills_of_its_generator(kind):
+    def normals(between):
+        np.random.set_bit_generator(kind(3))
+        return [(between(), np.random.standard_normal())[1] for _ in range(700)]
+
+    usual = np.random.get_bit_generator()
+    try:
+        assert normals(wrapped(Noisy()).forever().__next__) == normals(lambda: None)
+    finally:
+        np.random.set_bit_generator(usual)

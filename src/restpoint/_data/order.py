@@ -59,7 +59,7 @@ class Order:
                 if self._samplers.are_stock and self._draws:
                     self._draw()
                 else:
-                    with self._loan():
+                    with self._loan:
                         self._draw()
             if number - self._taken == len(self._waiting):
                 return
@@ -90,7 +90,7 @@ class Order:
         if saved.get("start"):
             self._samplers.load(saved["start"])
             self._just_loaded = True
-        with self._loan():
+        with self._loan:
             while self._draws < max(taken, saved.get("draws", 0)) and not self._ended:
                 self._draw()
                 if self._waiting and self._taken < taken:

@@ -1,8 +1,7 @@
 """Seeds that follow from a position, and lending the global RNGs to code that loads data."""
 
+import ctypes
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,8 @@ import torch
 import xxhash
 
 _WORD = 0xFFFFFFFF
+_TwisterState = ctypes.c_char * (624 * 4 + 4)
+"""MT19937's key and position."""
 
 
 def derive(*parts: int | str | bytes) -> int:
@@ -26,23 +27,39 @@ def seed_globals(seed: int) -> None:
 
 
 class Loan:
-    """Whatever is done to the global RNGs inside `with loan():` is undone on leaving."""
+    """Whatever is done to the global RNGs inside `with loan:` is undone on leaving.
+
+    Without workers this happens for every batch. Getting and setting NumPy's state would be most of the cost, so
+    its bit generator is swapped instead.
+    """
 
     def __init__(self) -> None:
         self._bits = np.random.MT19937(0)
 
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        python, cpu = random.getstate(), torch.default_generator.get_state()
-        numpy: Any = np.random.get_state(legacy=False)
-        # Swapping NumPy's generator is a hundred times quicker than setting its state, but drops its spare normal.
+    def __enter__(self) -> None:
         bits = np.random.get_bit_generator()
+        self._theirs = random.getstate(), torch.default_generator.get_state(), bits, _spare_normal(bits)
         np.random.set_bit_generator(self._bits)
-        try:
-            yield
-        finally:
-            np.random.set_bit_generator(bits)
-            if numpy["has_gauss"]:
-                np.random.set_state(numpy)
-            random.setstate(python)
-            torch.default_generator.set_state(cpu)
+
+    def __exit__(self, *_: object) -> None:
+        python, cpu, bits, spare = self._theirs
+        del self._theirs
+        np.random.set_bit_generator(bits)
+        if spare is not None:
+            np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare})
+        random.setstate(python)
+        torch.default_generator.set_state(cpu)
+
+
+def _spare_normal(bits: np.random.BitGenerator) -> float | None:
+    """NumPy makes normals in pairs and holds one back, which swapping its bit generator drops."""
+    if type(bits) is not np.random.MT19937:
+        state: Any = np.random.get_state(legacy=False)
+        return float(state["gauss"]) if state["has_gauss"] else None
+    memory = _TwisterState.from_address(bits.ctypes.state_address)
+    before = memory.raw
+    normal = np.random.standard_normal()
+    if memory.raw == before:
+        return normal
+    memory.raw = before
+    return None

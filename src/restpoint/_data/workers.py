@@ -22,7 +22,7 @@ class Job(Dataset[Any]):
         self._loan = Loan()
 
     def own_rngs(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.in_worker else self._loan()
+        return nullcontext() if self.in_worker else self._loan
 
     def enter_worker(self, worker: int) -> None:
         self.in_worker = True
