@@ -4,7 +4,10 @@ import contextlib
 import hashlib
 import json
 import os
+import runpy
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -34,7 +37,7 @@ def gpt2(seed=0, head="GPT2LMHeadModel", **settings):
     return getattr(transformers, head)(config).eval()
 
 
-def _text_sizes():
+def text_sizes():
     return {
         "vocab_size": 64,
         "hidden_size": 16,
@@ -50,7 +53,7 @@ def mixtral(seed=0):
     from transformers import MixtralConfig, MixtralForCausalLM
 
     torch.manual_seed(seed)
-    return MixtralForCausalLM(MixtralConfig(**_text_sizes(), num_local_experts=3)).eval()
+    return MixtralForCausalLM(MixtralConfig(**text_sizes(), num_local_experts=3)).eval()
 
 
 def llava(seed=0):
@@ -60,7 +63,7 @@ def llava(seed=0):
     vision = CLIPVisionConfig(
         hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
     )
-    config = LlavaConfig(vision_config=vision, text_config=LlamaConfig(**_text_sizes()), image_token_index=2)
+    config = LlavaConfig(vision_config=vision, text_config=LlamaConfig(**text_sizes()), image_token_index=2)
     return LlavaForConditionalGeneration(config).eval()
 
 
@@ -94,7 +97,7 @@ def text_encoder(seed=0):
     from transformers import CLIPTextConfig, CLIPTextModel
 
     torch.manual_seed(seed)
-    sizes = {key: value for key, value in _text_sizes().items() if key != "num_key_value_heads"}
+    sizes = {key: value for key, value in text_sizes().items() if key != "num_key_value_heads"}
     return CLIPTextModel(CLIPTextConfig(**sizes, max_position_embeddings=16, bos_token_id=0, eos_token_id=1)).eval()
 
 
@@ -209,3 +212,19 @@ def failing_at(number, fail, moves=None):
 def export_and_die(number, moves, source, destination, options):
     with failing_at(number, lambda: os.kill(os.getpid(), signal.SIGKILL), moves):
         export(source, destination, **options)
+
+
+def make_repository(folder):
+    """A git repository with a script that saves a checkpoint. Returns its commit."""
+    folder.mkdir()
+    script = "import restpoint, sys, torch\nrestpoint.save(sys.argv[1], {'model': torch.nn.Linear(2, 2)})\n"
+    (folder / "train.py").write_text(script)
+    git = ["git", "-C", folder, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Train"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    return subprocess.run([*git, "rev-parse", "HEAD"], check=True, capture_output=True, text=True).stdout.strip()
+
+
+def run_script(path, *arguments):
+    sys.argv = [str(path), *map(str, arguments)]
+    runpy.run_path(str(path), run_name="__main__")

@@ -130,6 +130,6 @@ def redacted(value: Any, key: str = "") -> Any:
     if isinstance(value, str):
         if _SECRET.search(value) or _SECRET_KEY.fullmatch(key.rpartition(".")[2]):
             return "<secret>"
-        if _PATH.search(value) or ("/" in value and "://" not in value and is_local(value)):
+        if _PATH.search(value) or (re.fullmatch(r"[\w.@~ -]+(/[\w.@~ -]*)+", value) and is_local(value)):
             return "<local path>"
     return value

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from restpoint._errors import MismatchError
@@ -14,13 +15,16 @@ class Differences(NamedTuple):
     surplus: list[str]
     reshaped: Mapping[str, tuple[Shape, Shape]]
     """The shape here, and the one that is needed."""
+    parted: Mapping[str, str] = MappingProxyType({})
+    """Tensors that differ from the one that the config ties them to."""
 
     def __bool__(self) -> bool:
-        return bool(self.missing or self.surplus or self.reshaped)
+        return bool(self.missing or self.surplus or self.reshaped or self.parted)
 
     def error(self, subject: str, target: str, advice: str = "") -> MismatchError:
         shapes = [f"{name} is {list(here)}, not {list(there)}" for name, (here, there) in self.reshaped.items()]
         kinds = {"missing": self.missing, "unexpected": self.surplus, "of another shape": shapes}
+        kinds["tied by the config, yet different"] = [f"{name} and {other}" for name, other in self.parted.items()]
         lines = [f"{subject} does not fit {target}. Nothing was written."]
         lines += [f"  {len(names):,} {kind}: {listed(names)}" for kind, names in kinds.items() if names]
         return MismatchError("\n".join([*lines, f"Likely cause: {self.cause()}", advice]).rstrip())
@@ -32,6 +36,8 @@ class Differences(NamedTuple):
             return _shape_cause(*next(iter(self.reshaped.items())))
         if self.reshaped:
             return "another size or kind of model."
+        if self.parted:
+            return "they were trained apart. To keep both, give --set tie_word_embeddings=false."
         if not self.surplus:
             return "it holds only a part of the model. If the rest was frozen, --merge takes that from the base."
         if not self.missing:

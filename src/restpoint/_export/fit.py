@@ -1,12 +1,11 @@
 """Checks, in both directions, that tensors are what a config and a base call for."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from restpoint._errors import MismatchError
 from restpoint._export.configs import Config
 from restpoint._export.declared import Declared, declared_by
 from restpoint._export.differences import Differences
@@ -76,19 +75,21 @@ def _against_base(tensors: Mapping[str, Tensor], config: Config, base: Mapping[s
         for key in (mine.keys() ^ theirs.keys() if base else ())
         if is_ignored(key) and not {f"{key.rpartition('.')[0]}.weight"} & {*mine, *theirs}
     }
-    kept, places = _stored_once(tensors, {name: key for key, name in mine.items() if key not in stale}, ties)
-    kept, places = _under_sources(kept, places, {plain(source): source for source in declared.ties.values()}, plain)
+    places = {name: key for key, name in mine.items() if key not in stale}
+    kept, places, parted = _stored_once(tensors, places, ties, {plain(name): name for name in declared.ties.values()})
     if not base:
-        return Fit(kept, {}, Differences([], [], {}))
+        return Fit(kept, {}, Differences([], [], {}, parted))
     names = {ties.get(plain(name), plain(name)): name for name in base}
+    filled = {*places.values(), *stale}
     differences = Differences(
-        [names[key] for key in theirs if key not in stale and key not in {*places.values()}],
-        [name for name, key in places.items() if key not in theirs],
+        [names[key] for key in theirs if key not in filled],
+        [name for name, key in places.items() if key not in theirs and name not in parted],
         {
             name: (kept[name].shape, theirs[key].shape)
             for name, key in places.items()
             if key in theirs and kept[name].shape != theirs[key].shape
         },
+        parted,
     )
     return Fit(kept, _dtypes(places, {key: tensor.dtype for key, tensor in theirs.items()}, base), differences)
 
@@ -97,8 +98,7 @@ def _against_skeleton(
     tensors: Mapping[str, Tensor], skeleton: Skeleton, base: Mapping[str, StoredTensor], spare: Collection[str]
 ) -> Fit:
     routes = skeleton.routes(tensors)
-    kept, places = _stored_once(tensors, routes.renamed, skeleton.ties)
-    kept, places = _under_sources(kept, places, {name: name for name in skeleton.ties.values()}, routes.renamed.get)
+    kept, places, parted = _stored_once(tensors, routes.renamed, skeleton.ties, {})
     shapes = {live: kept[name].shape for name, live in places.items()}
     shapes |= {live: tensor.shape for live, tensor in routes.converted.items()}
     differences = Differences(
@@ -109,6 +109,7 @@ def _against_skeleton(
             for live, shape in shapes.items()
             if (needed := skeleton.shapes.get(live, shape)) != shape
         },
+        {} if parted and skeleton.always_ties else parted,
     )
     stock = skeleton.routes(base)
     dtypes = {live: base[name].dtype for name, live in stock.renamed.items()}
@@ -117,29 +118,31 @@ def _against_skeleton(
     return Fit(kept, _dtypes(places | {name: name for name in routes.parts}, dtypes, base), differences)
 
 
+class _Placed(NamedTuple):
+    tensors: dict[str, Tensor]
+    places: dict[str, str]
+    """The place in the model that each one fills."""
+    parted: dict[str, str]
+    """Those that should be tied, but differ from the tensor named here. They are kept."""
+
+
 def _stored_once(
-    tensors: Mapping[str, Tensor], places: Mapping[str, str], ties: Mapping[str, str]
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors that `places` has, each tied one once, and the place that each then fills."""
+    tensors: Mapping[str, Tensor], places: Mapping[str, str], ties: Mapping[str, str], spelling: Mapping[str, str]
+) -> _Placed:
+    """The tensors that have `places`, each tied one once: under its first name, where every loader looks for it."""
     owners = {place: name for name, place in places.items() if place not in ties}
+    placed = _Placed({}, {}, {})
     for name, place in places.items():
-        if place in ties and not same_values(tensors[name], tensors[owner := owners.setdefault(ties[place], name)]):
-            raise MismatchError(
-                f"The config ties {name} to {owner}, but their values differ. Nothing was written. "
-                "To keep both, give --set tie_word_embeddings=false."
-            )
-    kept = {
-        name: ties.get(place, place) for name, place in places.items() if place not in ties or name in owners.values()
-    }
-    return {name: tensors[name] for name in kept}, kept
-
-
-def _under_sources(
-    kept: dict[str, Tensor], places: dict[str, str], sources: Mapping[str, str], own_place: Callable[[str], str | None]
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A tied tensor that was stored only under its second name gets its first, where every loader looks for it."""
-    names = {name: name if own_place(name) == place else sources[place] for name, place in places.items()}
-    return {names[name]: kept[name] for name in kept}, {names[name]: places[name] for name in places}
+        tensor = tensors[name]
+        if place in ties and ties[place] not in owners:
+            owners[ties[place]] = name
+            name, place = spelling.get(ties[place], ties[place]), ties[place]
+        elif place in ties:
+            if same_values(tensor, tensors[owners[ties[place]]]):
+                continue
+            placed.parted[name] = owners[ties[place]]
+        placed.tensors[name], placed.places[name] = tensor, place
+    return placed
 
 
 def _dtypes(

@@ -11,7 +11,7 @@ from restpoint._export.destination import CONFIG_ONLY, Destination, refuse_overl
 from restpoint._export.options import ExportOptions, Options
 from restpoint._export.plan import Plan
 from restpoint._export.provenance import provenance
-from restpoint._export.source import check_crcs, check_finished, starts_of
+from restpoint._export.source import check_crcs, check_finished, places_of, starts_of
 from restpoint._export.trial import Trial, run_folder
 from restpoint._export.write import Files
 from restpoint._format.manifest import MANIFEST, Code, Contents, Manifest, Summary, encode_manifest
@@ -56,8 +56,7 @@ def export(
     target = store_at(destination)
     name = CONFIG_ONLY if chosen.config_only else MANIFEST
     place = Destination(target, overwrite=chosen.overwrite, manifest=name)
-    folder, key = reader.store, reader.location.removeprefix(reader.store.location).lstrip("/")
-    refuse_overlap(target, [folder.child(key) if key else folder])
+    refuse_overlap(target, places_of(reader))
     place.survey()  # Before anything is downloaded. It is done again under the claim.
     check_finished(reader)
     plan = Plan(reader, chosen)

@@ -37,12 +37,18 @@ class Routes(NamedTuple):
 
 
 class Skeleton:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, config: Config) -> None:
         self._model = model
+        self._config = config
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         self.ties: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", None) or {})
         optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
         self.required = [n for n in self.shapes if n not in self.ties and not any(re.search(p, n) for p in optional)]
+
+    @property
+    def always_ties(self) -> bool:
+        """Whether no setting unties its embeddings. The loader of such a model keeps two that differ."""
+        return untied(self._config) == self._config
 
     def routes(self, stored: Mapping[str, Tensor]) -> Routes:
         from restpoint._state.hub_names import live_names, live_tensors
@@ -79,8 +85,8 @@ def skeleton_of(config: Config) -> Skeleton | None:
         try:
             with torch.device("meta"):
                 if "_class_name" in config:
-                    return Skeleton(model_class.from_config(config))
-                return Skeleton(model_class._from_config(_parsed(config), attn_implementation="eager"))
+                    return Skeleton(model_class.from_config(config), config)
+                return Skeleton(model_class._from_config(_parsed(config), attn_implementation="eager"), config)
         except ImportError:
             return None
         except Exception as error:

@@ -102,7 +102,7 @@ def _merged_bias(update: Update, stored: StoredTensor) -> Array:
 def _replacements(adapter: Adapter, ties: Mapping[str, str]) -> dict[str, StoredTensor]:
     """A tensor that was trained in place changed under all its names. One that PEFT copied first did not."""
     settings = adapter.config or {}
-    copied = () if settings.get("ensure_weight_tying") else settings.get("modules_to_save") or ()
+    copied = () if settings.get("modules_to_tie") else settings.get("modules_to_save") or ()
     result = dict(adapter.replacements)
     for name, tensor in adapter.replacements.items():
         if not any(f"{module}." in name for module in copied):

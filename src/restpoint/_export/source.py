@@ -6,16 +6,26 @@ from collections.abc import Iterable
 
 from restpoint._foreign.archive import Crcs
 from restpoint._foreign.base import ForeignReader
+from restpoint._foreign.models import ModelReader
 from restpoint._format.blobs import Blob
 from restpoint._format.reader import Reader
 from restpoint._format.spans import load_spans
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
+from restpoint._stores import Store
 
 
 def check_finished(reader: Reader) -> None:
     if isinstance(reader, ForeignReader):
         reader.check_finished()
+
+
+def places_of(reader: Reader) -> list[Store]:
+    """Where the checkpoint lies. Bare weights do not make the folder around them theirs."""
+    key = reader.location.removeprefix(reader.store.location).lstrip("/")
+    if isinstance(reader, ModelReader) and not any(name.endswith("config.json") for name in reader.folder.blobs):
+        return [reader.store.child(name) for name in reader.folder.blobs]
+    return [reader.store.child(key) if key else reader.store]
 
 
 def starts_of(tensors: Iterable[StoredTensor]) -> dict[Blob, list[int]]:

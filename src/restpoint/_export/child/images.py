@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ def try_pipeline(request: Request, findings: Findings) -> None:
     specs = {f"{name}.{key}": (t.dtype, t.shape) for name, part in models.items() for key, t in part.tensors.items()}
     # Diffusers would load float32, and so hide activations that overflow the type that was shipped.
     dtype = getattr(torch, found.name) if (found := main_dtype(specs)) else torch.float32
+    warnings.filterwarnings("ignore", ".*torch_dtype")  # The one name for it that every release takes.
     loaded, faults, unchecked = {}, [], []
     for name, part in models.items():
         if (model_class := _class_of(*index[name], part, request)) is None:

@@ -197,7 +197,7 @@ def _fault_in(outputs: Any) -> str | None:
     for name, value in outputs.items():
         # Some models rule a token out with a logit of minus infinity.
         if torch.is_tensor(value) and value.numel() and not torch.isfinite(value.float().amax(dim=-1)).all():
-            return f"{name} hold NaN or Inf, in {str(value.dtype).removeprefix('torch.')}"
+            return f"{name} hold NaN or Inf"
     return None
 
 

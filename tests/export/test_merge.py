@@ -1,0 +1,203 @@
+"""Adapters: merged, where the forward pass is the judge, and alone."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import restpoint
+from support import export_models as models
+from support.cli import cli
+from support.export_models import contents, export, loaded, logits, provenance, read_json
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def train(model):
+    torch.manual_seed(5)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def adapted(base, config, kind=transformers.AutoModelForCausalLM, **options):
+    return train(peft.get_peft_model(kind.from_pretrained(base, **options), config))
+
+
+def lora(**settings):
+    return peft.LoraConfig(**{"r": 2, "lora_alpha": 5, "target_modules": ["c_attn"]} | settings)
+
+
+def assert_behaves_as(folder, model):
+    torch.testing.assert_close(logits(loaded(folder)), logits(model), atol=2e-4, rtol=1e-4)
+
+
+VARIANTS = {
+    "plain": {},
+    "rslora": {"use_rslora": True},
+    "dora": {"use_dora": True},
+    "patterns": {"rank_pattern": {"h.1.attn.c_attn": 3}, "alpha_pattern": {"h.0.attn.c_attn": 11}},
+    "bias": {"bias": "all"},
+    "lora_bias": {"lora_bias": True},
+    "saved norm": {"modules_to_save": ["ln_f"]},
+    "tied embedding": {"target_modules": ["wte", "c_attn"]},
+    "tied head": {"target_modules": ["lm_head"]},
+    "saved tied head": {"modules_to_save": ["lm_head"]},
+    "saved tied embedding": {"modules_to_save": ["wte"]},
+    "asked in vain to keep the tie": {"modules_to_save": ["wte"], "ensure_weight_tying": True},
+}
+
+
+@pytest.mark.parametrize("writer", ["peft", "restpoint"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_merged_lora_computes_what_the_adapted_model_did(variant, writer, base, tmp_path, out):
+    model = adapted(base, lora(**VARIANTS[variant]))
+    if writer == "peft":
+        model.save_pretrained(tmp_path / "adapter")
+    else:
+        restpoint.save(tmp_path / "adapter", {"model": model})
+    export(tmp_path / "adapter", out, merge=True)
+    assert_behaves_as(out, model)
+    assert not torch.allclose(logits(model), logits(models.gpt2()), atol=0.01)
+    assert "adapter_config.json" not in contents(out) and "tokenizer.json" in contents(out)
+
+
+@pytest.mark.parametrize("make", [models.mixtral, models.llava])
+def test_a_lora_finds_its_modules_under_the_hubs_names(make, tmp_path, out):
+    stock = models.publish(make(), tmp_path / "base")
+    model = adapted(stock, lora(target_modules=["q_proj"]), type(make()))
+    model.save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", out, merge=True, no_processor=True)
+    assert_behaves_as(out, model)
+    assert models.tensors_in(out).keys() == models.tensors_in(stock).keys()
+
+
+def test_trained_experts_replace_those_that_the_base_stores_apart(tmp_path, out):
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.publish(models.mixtral(), tmp_path / "base"))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = "gate_up_proj" in name
+    restpoint.save(tmp_path / "checkpoint", {"model": restpoint.trainable(train(model))})
+    export(tmp_path / "checkpoint", out, merge=True)
+    assert_behaves_as(out, model)
+
+
+@pytest.mark.parametrize("where", ["modules_to_save", "target_modules"])
+def test_an_adapter_that_keeps_the_tie(where, tmp_path, out):
+    config = transformers.LlamaConfig(**models.text_sizes(), tie_word_embeddings=True)
+    stock = models.publish(transformers.LlamaForCausalLM(config), tmp_path / "base")
+    model = adapted(stock, lora(**{"target_modules": ["q_proj"], where: ["embed_tokens"]}, ensure_weight_tying=True))
+    model.save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", out, merge=True)
+    assert_behaves_as(out, model)
+
+
+def test_untying_leaves_the_arithmetic_alone(tmp_path, out):
+    config = transformers.T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    stock = models.publish(transformers.T5ForConditionalGeneration(config), tmp_path / "base")
+    model = adapted(stock, lora(target_modules=["lm_head"]), transformers.T5ForConditionalGeneration).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", out, merge=True)
+    ids = {"input_ids": torch.tensor([[3, 4]]), "decoder_input_ids": torch.tensor([[0, 5]])}
+    torch.testing.assert_close(loaded(out)(**ids).logits, model(**ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_new_head_changes_the_class_and_the_labels(base, tmp_path, out):
+    model = adapted(base, lora(task_type="SEQ_CLS"), transformers.AutoModelForSequenceClassification, num_labels=5)
+    model.save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", out, merge=True)
+    assert read_json(out / "config.json")["architectures"] == ["GPT2ForSequenceClassification"]
+    assert_behaves_as(out, model)
+
+
+@pytest.mark.parametrize("settings", [{}, {"decompose_both": True, "dora_wd": True}])
+def test_a_merged_lokr_computes_what_the_adapted_model_did(settings, tmp_path, out):
+    from lycoris import LycorisNetwork, create_lycoris
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**models.text_sizes() | {"hidden_size": 64})
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    stock = models.publish(model, tmp_path / "base")
+    LycorisNetwork.apply_preset({"target_module": [], "target_name": [".*q_proj", ".*up_proj"]})
+    network = create_lycoris(model, 1.0, linear_dim=2, linear_alpha=1, algo="lokr", **settings)
+    network.apply_to()
+    train(network).save_weights(str(tmp_path / "lokr_weights.safetensors"), torch.float32, {})
+    export(tmp_path / "lokr_weights.safetensors", out, base=stock, merge=True)
+    torch.testing.assert_close(logits(loaded(out)), logits(model), atol=2e-3, rtol=1e-3)
+    assert not torch.allclose(logits(model), logits(loaded(stock)), atol=0.1)
+
+
+@pytest.mark.parametrize("writer", ["trainable", "head", "torch"])
+def test_trained_layers_merge_and_ties_hold(writer, base, tmp_path, out):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = "h.1." in name or "wte" in name
+    source = tmp_path / "source.safetensors"
+    train(model)
+    if writer == "trainable":
+        restpoint.save(source := tmp_path / "source", {"model": restpoint.trainable(model)})
+    elif writer == "head":
+        restpoint.save_head(source, model)
+    else:
+        source = models.saved({n: p.data for n, p in model.named_parameters() if p.requires_grad}, tmp_path / "last.pt")
+        assert "--merge" in cli("export", source, out, "--base", base).err
+    export(source, out, base=base, merge=True)
+    models.assert_same_weights(loaded(out), model)
+    assert models.tensors_in(out).keys() == models.tensors_in(base).keys()
+
+
+def test_a_merge_keeps_the_bases_type(tmp_path, out):
+    stock = models.publish(models.gpt2().bfloat16(), tmp_path / "base")
+    model = adapted(stock, lora(), dtype=torch.float32)
+    restpoint.save(tmp_path / "adapter", {"model": model})
+    export(tmp_path / "adapter", out, merge=True)
+    torch.testing.assert_close(loaded(out).state_dict(), model.merge_and_unload().bfloat16().state_dict())
+
+
+def test_another_base_is_refused(base, tmp_path, out):
+    restpoint.save(tmp_path / "adapter", {"model": adapted(base, lora())})
+    other = models.publish(models.gpt2(seed=9), tmp_path / "other")
+    for flags in (["--merge"], []):
+        done = cli("export", tmp_path / "adapter", out, "--base", other, *flags)
+        assert done.code == 1 and "another base" in done.err and not out.exists()
+    export(tmp_path / "adapter", out, merge=True)
+    assert provenance(out)["base"]["fingerprint"] == "passed"
+
+
+def test_an_adapter_for_other_modules_or_sizes_is_refused(base, tmp_path, out):
+    adapted(base, lora()).save_pretrained(tmp_path / "adapter")
+    for name, settings in {"fewer": {"n_layer": 1}, "wider": {"n_embd": 32}}.items():
+        other = models.publish(models.gpt2(**settings), tmp_path / name)
+        with pytest.raises(restpoint.MismatchError, match=r"c_attn"):
+            export(tmp_path / "adapter", out, base=other, merge=True)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (peft.IA3Config(target_modules=["c_attn"], feedforward_modules=[]), "ia3"),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "prompt_tuning"),
+        (lora(init_lora_weights="pissa"), "pissa"),
+    ],
+)
+def test_a_variant_that_cannot_be_merged_is_refused_by_name(config, name, base, tmp_path, out):
+    adapted(base, config).save_pretrained(tmp_path / "adapter")
+    done = cli("export", tmp_path / "adapter", out, "--merge")
+    assert done.code == 1 and name in done.err and not out.exists()
+    assert cli("export", tmp_path / "adapter", out).code == 0
+
+
+def test_an_adapter_alone_is_final_and_still_bound_to_its_base(base, tmp_path, out):
+    model = adapted(base, lora(use_dora=True))
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1)
+    restpoint.save(tmp_path / "checkpoint", {"model": model, "optimizer": optimizer})
+    export(tmp_path / "checkpoint", out)
+    assert contents(out).keys() == {"adapter_model.safetensors", "adapter_config.json", "restpoint.json"}
+    assert read_json(out / "adapter_config.json")["inference_mode"] is True
+    assert not any(str(base).encode() in file.read_bytes() for file in out.iterdir())
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(loaded(base), out)), logits(model))
+    with pytest.raises(restpoint.MismatchError, match="another base"):
+        export(out, tmp_path / "wrong", base=models.publish(models.gpt2(seed=9), tmp_path / "other"), merge=True)
+    export(out, tmp_path / "merged", base=base, merge=True)
+    assert_behaves_as(tmp_path / "merged", model)

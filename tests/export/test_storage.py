@@ -1,0 +1,154 @@
+"""Sources and destinations that are not a disk: the Hub, a bucket, and mounts."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import stat
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import save_file
+
+import restpoint
+from restpoint._stores import store_at
+from support import export_models as models
+from support.cli import cli
+from support.export_models import contents, export, provenance
+from support.storage_minio import Minio
+from support.storage_mounts import rclone_mount, take_features_away
+from support.storage_proxy import Proxy
+
+COMMIT = "ab" * 20
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A Hub on loopback that serves tmp_path/repo as org/name. Call it for the files that were downloaded."""
+    repo = tmp_path / "repo"
+
+    def answer(request, forward):
+        path = request.path.partition("?")[0]
+        if "/revision/" in path:
+            return 200, {}, json.dumps({"id": "org/name", "sha": COMMIT}).encode()
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": k, "size": (repo / k).stat().st_size, "oid": "0"} for k in contents(repo)]
+            return 200, {}, json.dumps(tree).encode()
+        data = (repo / path.partition(f"/resolve/{COMMIT}/")[2]).read_bytes()
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", "")):
+            headers["Content-Range"] = f"bytes {span[1]}-{span[2]}/{len(data)}"
+            return 206, headers, data[int(span[1]) : int(span[2]) + 1]
+        return 200, headers, data
+
+    with Proxy() as server:
+        server.rule = answer
+        settings = {
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "ENDPOINT": server.endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.chdir(tmp_path)
+        yield lambda: contents(tmp_path / "hub" / "models--org--name" / "snapshots" / COMMIT).keys()
+
+
+def test_the_hub_is_pinned_and_only_what_ships_is_downloaded(hub, tmp_path, out):
+    repo = models.publish(models.gpt2(n_positions=100_000), tmp_path / "repo", None)
+    models.tokenizer().save_pretrained(repo / "words")
+    (repo / "tower").mkdir()
+    save_file({"w": torch.ones(2, 2)}, repo / "tower" / "model.safetensors")
+    for unneeded in ("pytorch_model.bin", "tf_model.h5", "README.md", "tower/pytorch_model.bin"):
+        (repo / unneeded).write_text("not needed")
+    source = models.saved(models.gpt2(seed=1, n_positions=100_000), tmp_path / "last.pt")
+    flags = ["--base", "org/name", "--revision", "main", "--processor", "org/name@main:words"]
+    assert cli("export", source, out, *flags, "--bundle", "tower=org/name@main:tower").code == 0
+    assert hub() <= {
+        "config.json",
+        "generation_config.json",
+        "words/tokenizer.json",
+        "words/tokenizer_config.json",
+        "tower/model.safetensors",
+    }
+    record, pinned = provenance(out), {"repository": "org/name", "commit": COMMIT}
+    assert record["base"] == pinned | {"bundled": False}
+    assert record["processor"] == pinned | {"bundled": True, "from": "--processor", "subfolder": "words"}
+    assert record["bundles"]["tower"].items() > pinned.items()
+    assert not any(file.is_symlink() for file in out.rglob("*"))
+
+
+def test_a_mount_without_rename_or_locks(trained, base, tmp_path, monkeypatch):
+    out = tmp_path / "mount" / "out"
+    out.parent.mkdir()
+    take_features_away(monkeypatch, out.parent)
+    export(trained, out, base=base, max_shard_size="20kB")
+    with pytest.raises(restpoint.CheckpointError, match="cannot swap"):
+        export(trained, out, base=base, overwrite=True)
+    monkeypatch.undo()
+    models.assert_same_weights(models.loaded(out), models.gpt2(seed=1))
+    assert not [name for name in os.listdir(out) if name.startswith(".")] and cli("verify", out).code == 0
+
+
+def test_files_get_the_users_umask(trained, base, out):
+    before = os.umask(0o027)
+    try:
+        export(trained, out, base=base)
+    finally:
+        os.umask(before)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (out, *out.iterdir())} == {0o750, 0o640}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as minio:
+        yield minio
+
+
+@pytest.fixture
+def minio(server, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return server
+
+
+@pytest.mark.parts
+def test_from_a_bucket_to_a_bucket_and_back(minio, base, out):
+    model = models.gpt2(seed=1, n_positions=700_000)  # Several parts of a multipart upload.
+    source, destination = minio.url(), minio.url()
+    restpoint.save(source, {"model": model, "tokenizer": models.tokenizer()})
+    done = cli("export", source, destination, "--verify")
+    assert done.code == 0 and "writes text" in done.out
+    assert store_at(destination).walk().keys() == contents(base).keys() | {"restpoint.json"}
+    assert cli("verify", destination).code == 0
+    assert "already exists" in cli("export", source, destination).err
+    assert "cannot swap" in cli("export", source, destination, "--overwrite").err
+    assert "must not change" in cli("export", source, f"{source}/inner").err
+    export(destination, out)
+    models.assert_same_weights(models.loaded(out), model)
+
+
+@pytest.mark.parts
+def test_a_failed_export_leaves_a_bucket_empty(minio, tmp_path):
+    state = {"fine": torch.ones(4_000, 4_000), "huge": torch.full((2, 2), 7e4)}
+    source, destination = models.saved(state, tmp_path / "last.pt"), minio.url()
+    assert "overflows" in cli("export", source, destination, "--dtype", "fp16", "--max-shard-size", "1MB").err
+    assert store_at(destination).walk() == {}
+    assert cli("export", source, destination).code == 0
+
+
+@pytest.mark.parts
+def test_an_rclone_mount(minio, trained, base, tmp_path, out):
+    with rclone_mount(minio, tmp_path / "mount") as point:
+        assert cli("export", trained, point / "export", "--base", base, "--max-shard-size", "20kB").code == 0
+        assert "cannot swap" in cli("export", trained, point / "export", "--overwrite").err
+        shutil.copytree(point / "export", out)
+    assert cli("verify", f"s3://{minio.bucket}/export").code == 0
+    models.assert_same_weights(models.loaded(out), models.gpt2(seed=1))
