@@ -114,7 +114,7 @@ def _require_input_gradients(owner: Any) -> None:
 
 
 def _drop_cache(model: nn.Module) -> str | None:
-    configs = [vars(module).get("config") for module in model.modules()]
+    configs: list[Any] = [vars(module).get("config") for module in model.modules()]
     caching = [config for config in configs if hasattr(config, "use_cache")]
     for config in caching:
         config.use_cache = False

@@ -120,7 +120,7 @@ def _homes(expected: Base, tensors: Mapping[str, StoredTensor]) -> dict[str, str
     shortened = {key.partition(".")[2]: key for key in tensors}
     homes: dict[str, str] = {}
     for alias, name in [*((name, name) for name in expected.prints), *expected.ties.items()]:
-        for key in (alias, alias.partition(".")[2], shortened.get(alias)):
+        for key in (alias, alias.partition(".")[2], shortened.get(alias, "")):
             if name in expected.prints and key in tensors and (key == alias or key not in expected.prints):
                 homes.setdefault(name, key)
     return homes

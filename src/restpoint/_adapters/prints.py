@@ -107,7 +107,8 @@ def _mixed(indices: Array, salt: int) -> Array:
     state: Array = indices.astype(np.uint32) + np.uint32((0x9E3779B9 * (salt + 1)) & 0xFFFFFFFF)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         state = (state ^ (state >> shift)) * np.uint32(factor)
-    return state ^ (state >> 16)
+    state ^= state >> 16
+    return state
 
 
 class _LazyDigests(Mapping[str, int]):

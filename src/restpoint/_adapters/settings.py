@@ -59,7 +59,7 @@ def peft_adapters(
     A lone adapter may have been renamed: PEFT's files do not hold its name.
     """
     others = saved.details.get("adapters") or {}
-    top = saved.details.get("adapter")
+    top = str(saved.details.get("adapter"))
     top = top if others and top in live else main
     configs = {top: saved.details.get("config"), **others}
     files: dict[str, dict[str, StoredTensor]] = {}

@@ -35,7 +35,9 @@ def capture_head(model: nn.Module, modules: Iterable[str] | None, backbone: str 
     found = None if names is None else tuple(present(_checked(model), names))
     if names is not None and not found:
         raise ValueError(f"The head would be empty: {type(model).__name__} has none of the modules {list(names)}.")
-    capture = TrainableEntry("model", Trainable(_checked(model), found)).capture()
+    entry = TrainableEntry("model", Trainable(_checked(model), found))
+    entry.subject = "The head"
+    capture = entry.capture()
     tensors = {name: tensor for name, tensor in capture.tensors.items() if not name.startswith("/")}
     owners = {name.rpartition(".")[0] for name in tensors if name not in capture.buffers}
     if lost := [name for name in _extra_state(model) if name.rpartition(".")[0] in owners]:

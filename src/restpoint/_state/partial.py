@@ -69,6 +69,7 @@ class PartialEntry(Entry):
     def __init__(self, name: str, module: nn.Module, base: nn.Module, history: History | None = None) -> None:
         super().__init__(name)
         refuse_other_engines(name, module)
+        self.subject = f"state[{name!r}]"
         self.module: Any = module
         self.base = base
         self._owns_history = history is None
@@ -147,7 +148,8 @@ class PartialEntry(Entry):
             for name, known in expected.prints.items()
         )
         cast, plan.cast = plan.cast, plan.cast or recast
-        plan.match(self.name, *({self.label(name): t for name, t in side.items()} for side in (tensors, live)))
+        labelled = {self.label(name): tensor for name, tensor in tensors.items()}
+        plan.match(self.name, labelled, {self.label(name): tensor for name, tensor in live.items()})
         plan.cast = cast
         self._plan_extra(saved, split, plan)
         plan.lastly(lambda: self._check_base(expected, split, plan))
@@ -181,8 +183,8 @@ class PartialEntry(Entry):
     def _look(self, split: Split) -> None:
         tensors = split.own | {split.stored[name]: tensor for name, tensor in split.base.items()}
         for name, tensor in tensors.items():
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
-                raise TypeError(f"state[{self.name!r}] cannot be saved at {self.label(name)}: {unsavable(tensor)}.")
+            if nn.parameter.is_lazy(tensor):
+                raise TypeError(f"{self.subject} cannot be saved at {self.label(name)}: {unsavable(tensor)}.")
         self._history.watch.look(tensors)
 
     def _to_save(self, split: Split) -> list[str]:
@@ -203,15 +205,15 @@ class PartialEntry(Entry):
     def _refuse_unfit(self, tensors: Mapping[str, torch.Tensor], buffers: set[str]) -> None:
         if tensors.keys() <= buffers:
             raise CheckpointError(
-                f"state[{self.name!r}] has no tensors to save: none of its parameters needs gradients. Nothing was "
+                f"{self.subject} has no tensors to save: none of its parameters needs gradients. Nothing was "
                 "written. Unfreeze the part that should train, or name it with modules=[...]."
             )
         for name, tensor in tensors.items():
             if cause := unsavable(tensor):
-                raise TypeError(f"state[{self.name!r}] cannot be saved at {self.label(name)}: {cause}.")
+                raise TypeError(f"{self.subject} cannot be saved at {self.label(name)}: {cause}.")
             if not tensor.numel() and name not in buffers:
                 raise CheckpointError(
-                    f"state[{self.name!r}] cannot be saved: {self.label(name)} is empty, with shape "
+                    f"{self.subject} cannot be saved: {self.label(name)} is empty, with shape "
                     f"{list(tensor.shape)}, as a sharding engine leaves a parameter. Nothing was written. "
                     "Gather the parameters first, or use FSDP2 (fully_shard)."
                 )

@@ -84,7 +84,7 @@ class PeftEntry(PartialEntry):
 
     def computed(self, split: Split) -> dict[str, torch.Tensor]:
         assert self._names is not None
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for adapter, keys in self._names.computed.items():
             written = self._ask_peft(adapter, self.state_of(self.module)[0])
             found |= {self._stored(adapter, key): written[key].detach() for key in keys}

@@ -1,0 +1,164 @@
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import restpoint
+from restpoint._adapters.parts import read_adapters
+from restpoint._adapters.updates import values_of
+from restpoint._checks.effect import effects
+from restpoint._locate import open_reader
+from support import processes
+from support.adapters import (
+    Classifier,
+    Convolutional,
+    adam,
+    behaviour,
+    gpt2,
+    lora,
+    lycoris,
+    train_step,
+    trained,
+    unet,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def judged(location, value=None):
+    if value is not None:
+        restpoint.save(location, {"model": value})
+    (effect,) = effects(open_reader(location))
+    return effect
+
+
+def with_peft(config):
+    return peft.get_peft_model(Convolutional(), config), None
+
+
+def with_lycoris(*args, **settings):
+    base = Convolutional()
+    return base, lycoris(base, *args, **settings)
+
+
+LAYERS = ["conv", "block.0"]
+MERGEABLE = {
+    "lora": lambda: (lora(target_modules=["c_attn", "wpe"], alpha_pattern={"h.1.attn.c_attn": 9}), None),
+    "dora": lambda: (lora(target_modules=["c_attn", "wpe"], use_dora=True, use_rslora=True), None),
+    "lora bias": lambda: (lora(lora_bias=True, bias="all", modules_to_save=["ln_f"]), None),
+    "conv dora": lambda: with_peft(peft.LoraConfig(r=2, target_modules=LAYERS, use_dora=True)),
+    "peft loha": lambda: with_peft(peft.LoHaConfig(r=2, alpha=6, target_modules=LAYERS, use_effective_conv2d=True)),
+    "peft lokr": lambda: with_peft(peft.LoKrConfig(r=2, alpha=6, target_modules=LAYERS)),
+    "lokr": lambda: with_lycoris(linear_alpha=6, multiplier=0.5, train_norm=True),
+    "lokr full": lambda: with_lycoris(linear_alpha=6, full_matrix=True),
+    "lokr tucker": lambda: with_lycoris(use_tucker=True, decompose_both=True, linear_dim=1, linear_alpha=3),
+    "lokr dora": lambda: with_lycoris(dora_wd=True, multiplier=0.5, use_scalar=True),
+    "locon": lambda: with_lycoris("locon", use_tucker=True, dora_wd=True, wd_on_output=False),
+    "loha": lambda: with_lycoris("loha", linear_alpha=6),
+}
+OTHERS = {
+    "ia3": lambda: with_peft(peft.IA3Config(target_modules=["block.0"], feedforward_modules=[])),
+    "oft": lambda: with_peft(peft.OFTConfig(oft_block_size=4, target_modules=["block.0"])),
+    "lycoris ia3": lambda: with_lycoris("ia3"),
+    "glora": lambda: with_lycoris("glora"),
+}
+
+
+@pytest.mark.parametrize("kind", MERGEABLE | OTHERS)
+def test_untrained_fails_and_trained_passes(tmp_path, kind):
+    model, network = (MERGEABLE | OTHERS)[kind]()
+    check = judged(tmp_path / "before", network or model).check
+    assert (check.outcome, check.detail[:9]) == ("failed", "no effect")
+    trained(model, network)
+    assert judged(tmp_path / "after", network or model).check.outcome == "passed"
+    (adapter,) = read_adapters(open_reader(tmp_path / "after").weight_set())
+    assert (adapter.unmergeable is None) == (kind in MERGEABLE)
+
+
+@pytest.mark.parametrize("kind", MERGEABLE)
+def test_the_parsed_factors_compute_what_the_library_does(tmp_path, kind):
+    model, network = MERGEABLE[kind]()
+    trained(model, network, steps=5)
+    restpoint.save(tmp_path / "c", {"model": network or model})
+    (adapter,) = read_adapters(open_reader(tmp_path / "c").weight_set())
+    base = gpt2() if kind in ("lora", "dora", "lora bias") else Convolutional()
+    untouched, tensors = behaviour(base), base.state_dict()
+    for name, stored in adapter.replacements.items():
+        tensors[name].copy_(torch.from_numpy(values_of(stored)))
+    for update in adapter.updates:
+        module = update.module.replace("_", ".") if adapter.underscored else update.module
+        tensors[f"{module}.weight"].copy_(torch.from_numpy(update.merged(tensors[f"{module}.weight"].numpy())))
+        if (change := update.bias_change()) is not None:
+            tensors[f"{module}.bias"] += torch.from_numpy(change)
+    torch.testing.assert_close(behaviour(base), behaviour(model), atol=2e-5, rtol=1e-4)
+    assert (behaviour(base) - untouched).abs().max() > 1e-3
+
+
+def test_figures_for_each_module(tmp_path):
+    model = trained(lora())
+    first, second = (block.attn.c_attn for block in model.transformer.h)
+    first.lora_B.default.weight.data[12:] = 0
+    second.lora_B.default.weight.data.zero_()
+    effect = judged(tmp_path / "c", model)
+    assert [(m.module, m.parameters, m.nonzero, m.changed) for m in effect.modules] == [
+        ("transformer.h.0.attn.c_attn", 128, 0.25, True),
+        ("transformer.h.1.attn.c_attn", 128, 0.0, False),
+    ]
+    assert effect.modules[0].largest == pytest.approx(first.get_delta_weight("default").abs().max().item())
+    assert effect.check.outcome == "passed"
+    assert "leaves 1 unchanged: transformer.h.1.attn.c_attn" in effect.check.detail
+
+
+@pytest.mark.parametrize("fault", ["NaN", "Inf", "no tensors", "config is missing", "empty", "do not make"])
+def test_faults_in_another_tools_folder(tmp_path, fault):
+    model = trained(lora())
+    model.save_pretrained(tmp_path)
+    tensors = peft.get_peft_model_state_dict(model)
+    first = next(iter(tensors))
+    if fault == "config is missing":
+        (tmp_path / "adapter_config.json").unlink()
+    elif fault in ("NaN", "Inf"):
+        tensors[first][0, 0] = float(fault)
+    elif fault == "empty":
+        tensors = {name: torch.empty(0) for name in tensors}
+    else:
+        tensors = {} if fault == "no tensors" else {name: t for name, t in tensors.items() if name != first}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    check = judged(tmp_path).check
+    assert check.outcome == "failed"
+    assert fault in check.detail
+
+
+def test_what_cannot_be_worked_out_is_not_passed(tmp_path):
+    prompt = peft.get_peft_model(gpt2(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert judged(tmp_path / "prompt", prompt).check.outcome == "not checked"
+    assert judged(tmp_path / "pissa", lora(init_lora_weights="pissa")).check.outcome == "not checked"
+
+
+def test_diffusers_files_are_judged_too(tmp_path):
+    model = unet()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))
+    assert judged(tmp_path / "before", model).check.outcome == "failed"
+    trained(model).save_lora_adapter(tmp_path / "after")
+    assert judged(tmp_path / "after").check.outcome == "passed"
+
+
+@pytest.mark.parametrize("kind", ["lora", "trainable"])
+@pytest.mark.parametrize("rate", [0.0, 0.01])
+def test_a_run_warns_once_of_an_adapter_that_does_not_learn(tmp_path, said, kind, rate):
+    model = lora(modules_to_save=["ln_f"]) if kind == "lora" else Classifier()
+    optimizer = adam(model)
+    optimizer.param_groups[0]["lr"] = rate
+    state = {"model": model if kind == "lora" else restpoint.trainable(model), "optimizer": optimizer}
+    with restpoint.Run(tmp_path, state, every=1, progress=False) as run:
+        for _ in run.steps(3):
+            train_step(model, optimizer)
+    assert said().count("still has no effect") == (rate == 0)
+    assert judged(tmp_path / "checkpoint-3").check.outcome == ("passed" if rate else "failed")
+
+
+def test_the_command_fails_an_untrained_adapter(tmp_path):
+    lora().save_pretrained(tmp_path)
+    done = processes.restpoint_command("verify", tmp_path)
+    assert done.returncode == 1
+    assert "no effect" in done.stdout and "transformer.h.1.attn.c_attn" in done.stdout
