@@ -14,7 +14,7 @@ from restpoint._checkpoint.starts import HOME
 from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError
 from restpoint._foreign.base import Folder, ForeignReader
 from restpoint._foreign.cosmos import LATEST
-from restpoint._foreign.detect import file_reader, folder_format, names_weights
+from restpoint._foreign.detect import file_reader, folder_format, names_weights, pointed_at
 from restpoint._foreign.models import ModelReader
 from restpoint._foreign.runs import ForeignRun, is_numbered, survey_foreign
 from restpoint._format.manifest import MANIFEST
@@ -233,6 +233,8 @@ def _at_file(store: Store, key: str) -> Found:
         return _single(reader)
     if key in (METRICS, LATEST):
         return find(store)
+    if target := pointed_at(folder, key):
+        return find(store.child(target))
     kind = None if any(map(folder.has, _OURS)) else folder_format(folder)
     reader = _foreign_around(store, key, only=None)
     if not names_weights(folder, key):

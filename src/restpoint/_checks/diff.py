@@ -15,7 +15,7 @@ from restpoint._log import Advance, listed, no_progress
 _BATCH = 64 << 20
 """Bytes of both sides that are in memory at once."""
 _SLAB = 16 << 20
-_BLOCK = 1 << 16
+_BLOCK = 1 << 17
 """Values that are widened at once, so that they stay in the processor's cache."""
 
 _Pair = tuple[StoredTensor, StoredTensor]
@@ -112,7 +112,7 @@ def bytes_to_diff(old: Reader, new: Reader, *, weights: str | None = None, new_w
 def _match(old: Reader, new: Reader, weights: str | None, new_weights: str | None) -> tuple[Diff, dict[str, _Pair]]:
     result = Diff()
     old_sets, new_sets = old.weight_sets(), new.weight_sets()
-    chosen = weights or new_weights or getattr(old, "default_set", None) or getattr(new, "default_set", None)
+    chosen = weights or new_weights or old.default_set or new.default_set
     if not chosen and min(len(old_sets), len(new_sets)) > 1 and old_sets.keys() & new_sets.keys():
         nothing = StoredEntry("", "weights")
         sides = [(f"{n}.", old_sets.get(n, nothing), new_sets.get(n, nothing)) for n in old_sets | new_sets]
@@ -196,36 +196,51 @@ def _batches(pairs: Iterable[_Pair]) -> Iterator[list[tuple[_Pair, Box]]]:
 
 def _compare(total: TensorChange, pair: _Pair, arrays: list[Array]) -> None:
     (a, b), (old_bits, new_bits) = pair, (array.reshape(-1) for array in arrays)
+    is_narrow = all(tensor.dtype.kind == "float" and tensor.dtype.size <= 4 for tensor in pair)
     for first in range(0, len(old_bits), _BLOCK):
-        x, y = old_bits[first : first + _BLOCK], new_bits[first : first + _BLOCK]
-        part = TensorChange("", len(x))
+        sides = (old_bits[first : first + _BLOCK], a.dtype), (new_bits[first : first + _BLOCK], b.dtype)
         with np.errstate(all="ignore"):
-            old = _widened(x, a.dtype)
-            part.old_norm = _norm(old)
-            if not math.isfinite(part.old_norm):
-                part.old_norm = _norm(old[np.isfinite(old)])
-            if a.dtype == b.dtype:
-                differs = x != y if a.dtype.size <= 8 else (x.view("u8") != y.view("u8")).reshape(-1, 2).any(1)
-            else:
-                new = _widened(y, b.dtype)
-                differs = (old != new) & ~(np.isnan(old) & np.isnan(new))
-            part.differing = int(np.count_nonzero(differs))
-            if part.differing:
-                change = np.abs(_widened(y, b.dtype) - old)
-                if not math.isfinite(change.max()):
-                    change = np.where(differs, np.where(np.isnan(change), math.inf, change), 0.0)
-                part.largest, part.change_norm = float(change.max()), _norm(change)
+            part = _compare_block(*sides, np.float32) if is_narrow else None
+            # Single precision is twice as fast, but its squares overflow and underflow early.
+            if part is None or not all(1e-15 < norm < 1e15 for norm in _norms_that_matter(part)):
+                part = _compare_block(*sides, np.float64)
         total.add(part)
 
 
-def _widened(bits: Array, dtype: DType) -> Array:
-    if dtype.code == "BF16":  # Spares the import of ml_dtypes.
-        return (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+def _norms_that_matter(part: TensorChange) -> list[float]:
+    return [part.old_norm, part.change_norm] if part.differing else [part.old_norm]
+
+
+def _compare_block(before: tuple[Array, DType], after: tuple[Array, DType], precision: type) -> TensorChange:
+    (x, dtype), (y, new_dtype) = before, after
+    old = _widened(*before, precision)
+    part = TensorChange("", len(x), old_norm=_norm(old))
+    if not math.isfinite(part.old_norm):
+        part.old_norm = _norm(old[np.isfinite(old)])
+    if dtype == new_dtype:
+        differs = x != y if dtype.size <= 8 else (x.view("u8") != y.view("u8")).reshape(-1, 2).any(1)
+    else:
+        new = _widened(*after, precision)
+        differs = (old != new) & ~(np.isnan(old) & np.isnan(new))
+    part.differing = int(np.count_nonzero(differs))
+    if part.differing:
+        change = np.abs(_widened(*after, precision) - old)
+        if not math.isfinite(change.max()):
+            change = np.where(differs, np.where(np.isnan(change), math.inf, change), 0.0)
+        part.largest, part.change_norm = float(change.max()), _norm(change)
+    return part
+
+
+def _widened(bits: Array, dtype: DType, precision: type) -> Array:
     if dtype.kind == "complex":
         return bits.view(COMPONENT[dtype.code].numpy).astype(np.float64).view(np.complex128)
-    return bits.view(dtype.numpy).astype(np.float64)
+    # Shifting bfloat16 spares the import of ml_dtypes.
+    values = (
+        np.left_shift(bits, 16, dtype=np.uint32).view(np.float32) if dtype.code == "BF16" else bits.view(dtype.numpy)
+    )
+    return values.astype(precision, copy=False)
 
 
 def _norm(values: Array) -> float:
-    parts = values.view(np.float64)
+    parts = values.view(np.float64) if values.dtype.kind == "c" else values
     return math.sqrt(np.einsum("i,i->", parts, parts))

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from restpoint._errors import DamagedError
 from restpoint._foreign.base import Folder, ForeignReader
-from restpoint._foreign.contents import state_entry
+from restpoint._foreign.contents import role_of, state_entry, weights_entry
 from restpoint._foreign.dcp import Dcp, is_dcp
 from restpoint._foreign.values import plain
 from restpoint._foreign.weights import read_weights, sets_below, sets_in
@@ -18,7 +20,6 @@ _STATE_FILES: dict[str, tuple[str, Role]] = {
     r"scheduler(_\d+)?\.bin": ("scheduler", "scheduler"),
     r"scaler\.pt": ("scaler", "scaler"),
     r"dl_state_dict(_\d+)?\.bin": ("data", "data"),
-    r"custom_checkpoint_\d+\.pkl": ("custom", "object"),
 }
 
 
@@ -53,6 +54,7 @@ class AccelerateReader(ForeignReader):
         yield from sets
         for pattern, (name, role) in _STATE_FILES.items():
             yield from (file_entry(folder, key, name, role) for key in folder.matching(pattern))
+        yield from (_custom_entry(folder, key) for key in folder.matching(r"custom_checkpoint_\d+\.pkl"))
         yield from rng_entries(folder, _RANDOM_STATES)
 
     @property
@@ -65,6 +67,15 @@ class AccelerateReader(ForeignReader):
 def file_entry(folder: Folder, key: str, name: str, role: Role) -> StoredEntry:
     folder.blob(key)
     return state_entry(name, role, lambda: folder.torch_file(key).value)
+
+
+def _custom_entry(folder: Folder, key: str) -> StoredEntry:
+    """What `register_for_checkpointing` was given: often a scheduler, or an average of the weights."""
+    role = None
+    with suppress(DamagedError):  # check_files reports it.
+        state = folder.torch_file(key).value
+        role = role_of(state, "custom") if isinstance(state, dict) else None
+    return weights_entry("custom", state) if role == "weights" else file_entry(folder, key, "custom", role or "object")
 
 
 def rng_entries(folder: Folder, pattern: str) -> Iterator[StoredEntry]:

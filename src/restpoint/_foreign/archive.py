@@ -3,9 +3,10 @@
 import io
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
+
+from zlib_ng import zlib_ng as zlib  # Its CRC is many times faster than a disk; the standard library's is not.
 
 from restpoint._foreign.unpickle import SIZE_LIMIT
 from restpoint._format.blobs import Blob
@@ -13,7 +14,6 @@ from restpoint._format.spans import Span
 
 MAGIC = b"PK\x03\x04"
 _EDGE = 4096
-_POLYNOMIAL = 0xEDB88320
 
 
 class Archive:
@@ -64,7 +64,7 @@ class Archive:
         if self.is_compressed(name):
             try:
                 data = zlib.decompressobj(-15).decompress(data, info.file_size + 1)
-            except zlib.error as error:
+            except zlib.error as error:  # type: ignore[misc]
                 raise self.blob.damaged(f"has a {name} that does not unpack ({error})") from None
         if self.has_crcs and zlib.crc32(data) != info.CRC:
             raise self.blob.damaged(f"fails the zip CRC of {name}")
@@ -100,32 +100,13 @@ class Crcs:
         for name, parts in self._parts.items():
             crc = 0
             for _, size, part in sorted(parts):
-                crc = (crc and _multiply(crc, _shift(size))) ^ part
+                crc = zlib.crc32_combine(crc, part, size)
             if crc != self._archive.members[name].CRC:
                 yield name
 
 
 def _note(parts: list[tuple[int, int, int]], start: int, data: memoryview) -> None:
     parts.append((start, len(data), zlib.crc32(data)))
-
-
-def _multiply(a: int, b: int) -> int:
-    """The product of two polynomials modulo CRC-32's, with x**0 in the top bit."""
-    product = 0
-    for bit in range(31, -1, -1):
-        if a >> bit & 1:
-            product ^= b
-        b = b >> 1 ^ (_POLYNOMIAL if b & 1 else 0)
-    return product
-
-
-@lru_cache(maxsize=1024)
-def _shift(size: int) -> int:
-    """x**(8 * size): what a CRC is multiplied by when `size` more bytes follow."""
-    if size <= 1:
-        return 1 << (31 - 8 * size)
-    power = 1 << (size - 1).bit_length() - 1
-    return _multiply(_shift(power), _shift(size - power))
 
 
 class _Range(io.RawIOBase):

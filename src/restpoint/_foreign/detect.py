@@ -1,5 +1,7 @@
 """Which format a folder or a file is in."""
 
+import re
+
 from restpoint._errors import NotFoundError
 from restpoint._foreign.accelerate import AccelerateReader
 from restpoint._foreign.acestep import AceStepReader
@@ -19,6 +21,7 @@ from restpoint._format.blobs import Blob, impostor
 from restpoint._format.reader import Reader
 from restpoint._stores import Store
 
+_POINTER = re.compile(rb'\{"restpoint": ?"(\w[\w.-]*)"')
 # The more particular first: each of the others holds a model folder, or is one.
 _FOLDER_FORMATS = (PipelineReader, CosmosReader, TrainerReader, AceStepReader, AccelerateReader, DcpReader, ModelReader)
 
@@ -30,6 +33,12 @@ def folder_format(folder: Folder) -> type[ForeignReader] | None:
 
 def head_of(folder: Folder, key: str) -> bytes:
     return folder.store.read(key, 0, 256)
+
+
+def pointed_at(folder: Folder, key: str) -> str | None:
+    """The folder beside it that a .ckpt file of our Lightning plugin stands for."""
+    match = _POINTER.match(head_of(folder, key)) if key.endswith(".ckpt") else None
+    return match[1].decode() if match else None
 
 
 def holds_tensors(head: bytes) -> bool:

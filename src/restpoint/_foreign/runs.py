@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from restpoint._errors import CheckpointError, DamagedError, StorageError
 from restpoint._foreign.base import TENSOR_FILE, Folder, ForeignReader, natural
 from restpoint._foreign.cosmos import LATEST, announced
-from restpoint._foreign.detect import file_reader, folder_format, head_of, holds_tensors
+from restpoint._foreign.detect import file_reader, folder_format, head_of, holds_tensors, pointed_at
 from restpoint._foreign.models import ModelReader
 from restpoint._foreign.weights import is_shard, main_files
 from restpoint._format.reader import Reader
@@ -104,6 +104,8 @@ def _members(
 
 def _file_member(folder: Folder, name: str) -> Reader | None:
     """A .bin or .pkl may be anything, and a .pt may hold a data set."""
+    if pointed_at(folder, name):
+        return None
     if not name.endswith(_SURELY_TENSORS) and not holds_tensors(head := head_of(folder, name)):
         return None
     if not name.endswith(_SURELY_TENSORS) and head.startswith(b"PK") and b"data.pkl" not in head:

@@ -1,0 +1,186 @@
+"""Another tool's optimizer, scheduler and RNG state, in our form."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from restpoint._format.tensors import StoredTensor
+from restpoint._format.tree import Tagged
+from restpoint._log import listed
+from restpoint._state.optimizers import OptimizerEntry
+from restpoint._state.plan import RestorePlan
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, np.generic, StoredTensor)
+# How a step is computed, which is the script's choice and no part of the state.
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+# Settings that torch's optimizers have gained over the releases.
+_LATER = (*_IMPLEMENTATION, "maximize", "amsgrad", "decoupled_weight_decay", "nesterov", "centered")
+# Each belongs to one algorithm, or to few.
+_TELLING = ("betas", "momentum", "momentum_decay", "amsgrad", "alpha", "rho", "lr_decay", "etas", "lambd", "ns_steps")
+
+Group = dict[str, Any]
+
+
+def as_plain(value: Any, path: str, plan: RestorePlan) -> Any:
+    """A placeholder must never reach a live object."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return type(value)({as_plain(k, path, plan): as_plain(v, f"{path}.{k}", plan) for k, v in value.items()})
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value)(as_plain(item, f"{path}.{index}", plan) for index, item in enumerate(value))
+    name = getattr(value, "name", "")
+    if name.startswith("torch.") and isinstance(vars(torch).get(name.removeprefix("torch.")), torch.dtype):
+        return Tagged("dtype", name.removeprefix("torch."))
+    return plan.mismatch(f"{path} is a pickled {name or type(value).__name__}, which restpoint does not rebuild")
+
+
+def optimizer_by_name(
+    entry: OptimizerEntry, saved: Any, prefixes: Mapping[str, str], plan: RestorePlan
+) -> dict[str, Any] | None:
+    """`prefixes` has what was taken off the names of each module's weights."""
+    live = entry.named_groups()
+    parameters = {name: parameter for group in live for name, parameter in group.items()}
+    known = _aliases(parameters, prefixes)
+    if isinstance(saved, dict) and "param_groups" not in saved:
+        saved = _unflattened(saved, live, known)
+    if not _is_optimizer_state(saved):
+        plan.mismatch(f"{entry.name}: what the checkpoint holds is not the state of these parameters' optimizer")
+        return None
+    groups: list[Group] = saved["param_groups"]
+    keys = [key for group in groups for key in group["params"]]
+    labels = [label for group in groups for label in group.get("param_names") or group["params"]]
+    if all(isinstance(key, str) for key in keys) or (len(labels) == len(keys) and all(str(n) in known for n in labels)):
+        names = {key: known.get(str(label), str(label)) for key, label in zip(keys, labels, strict=True)}
+        how = "name"
+    elif (there := [len(group["params"]) for group in groups]) == (here := [len(group) for group in live]):
+        names, how = dict(zip(keys, parameters, strict=True)), "position and shape, since the checkpoint has no names"
+    else:
+        hint = ". The Trainer makes two: with weight decay, then biases and norms" if len(there) == 2 else ""
+        plan.mismatch(f"{entry.name} has groups of {there} parameters in the checkpoint, and {here} here{hint}")
+        return None
+    by_text = {str(key): name for key, name in names.items()}  # DCP turns the keys of a dict into text.
+    state = {by_text.get(str(key), key): item for key, item in saved.get("state", {}).items()}
+    problems = [*_setting_problems(groups, entry.optimizer), *_shape_problems(state, parameters, entry.optimizer, plan)]
+    for problem in problems[:5]:
+        plan.mismatch(f"{entry.name}: {problem}")
+    plan.note(f"The state of {entry.name} was matched to its parameters by {how}.")
+    own = {
+        name: group for names_here, group in zip(live, entry.optimizer.param_groups, strict=True) for name in names_here
+    }
+    converted = []
+    for group in groups:
+        members = [names[key] for key in group["params"]]
+        script = own.get(members[0], {}) if members else {}
+        settings = {key: value for key, value in group.items() if key not in (*_IMPLEMENTATION, "param_names")}
+        converted.append({key: script[key] for key in _LATER if key in script} | settings | {"params": members})
+    return {**saved, "state": state, "param_groups": converted}
+
+
+def _aliases(parameters: Mapping[str, torch.Tensor], prefixes: Mapping[str, str]) -> dict[str, str]:
+    """Our "entry.name", by each name that another tool may have for it, unless two could be meant."""
+    meant: dict[str, set[str]] = {}
+    for name in parameters:
+        owner = next((owner for owner in prefixes if name.startswith(f"{owner}.")), None)
+        if owner is not None:
+            for prefix in ("", prefixes[owner]):
+                meant.setdefault(prefix + name.removeprefix(f"{owner}."), set()).add(name)
+    return {alias: names.pop() for alias, names in meant.items() if len(names) == 1}
+
+
+def _unflattened(saved: dict[Any, Any], live: list[dict[str, torch.Tensor]], known: Mapping[str, str]) -> Any:
+    """DCP's flat form has state.NAME.FIELD and param_groups.NAME.SETTING, and no groups: we take the live ones."""
+    parts: dict[str, dict[str, Group]] = {"state": {}, "param_groups": {}}
+    for key, value in saved.items():
+        top, _, rest = str(key).partition(".")
+        name, _, field = rest.rpartition(".")
+        parts.get(top, {}).setdefault(name, {})[field] = value
+    settings = parts["param_groups"]
+    aliases = {known.get(name): name for name in settings}
+    if aliases.keys() != {name for group in live for name in group}:
+        return None
+    members = [[aliases[name] for name in group] for group in live if group]
+    if any(settings[name] != settings[group[0]] for group in members for name in group):
+        return None
+    return {"state": parts["state"], "param_groups": [settings[group[0]] | {"params": group} for group in members]}
+
+
+def _is_optimizer_state(saved: Any) -> bool:
+    if not isinstance(saved, dict) or not isinstance(saved.get("state", {}), dict):
+        return False
+    groups = saved.get("param_groups")
+    return isinstance(groups, list) and all(
+        isinstance(group, dict)
+        and isinstance(group.get("params"), list)
+        and isinstance(group.get("param_names", []), list)
+        and len(group.get("param_names") or group["params"]) == len(group["params"])
+        and all(isinstance(key, int | str) for key in group["params"])
+        for group in groups
+    )
+
+
+def _setting_problems(groups: list[Group], optimizer: torch.optim.Optimizer) -> Iterator[str]:
+    """The checkpoint does not name its optimizer's class, but the settings give another algorithm away."""
+    kind = type(optimizer).__name__
+    for group in groups[:1]:
+        missing = [key for key in optimizer.defaults if key not in group and key not in _LATER]
+        surplus = [key for key in _TELLING if key in group and key not in optimizer.param_groups[0]]
+        if missing or surplus:
+            yield f"the checkpoint is of another optimizer than {kind}: only one has {listed(missing + surplus)}"
+        elif len({g.get("decoupled_weight_decay") for g in (group, optimizer.param_groups[0])} - {None}) > 1:
+            yield f"the checkpoint is of another optimizer than {kind}: only one decouples weight decay, as AdamW does"
+
+
+def _shape_problems(
+    state: Mapping[Any, Any], parameters: Mapping[str, torch.Tensor], optimizer: object, plan: RestorePlan
+) -> Iterator[str]:
+    if isinstance(optimizer, torch.optim.LBFGS):  # Its state is of all parameters at once.
+        return
+    for name, parameter in parameters.items():
+        fields = state.get(name)
+        if not isinstance(fields, dict) or (plan.skip and plan.skips(*name.split(".", 1))):
+            continue
+        shapes = {key: item.shape for key, item in fields.items() if isinstance(item, StoredTensor) and item.shape}
+        shape = tuple(parameter.shape)
+        # Adafactor keeps a mean for each row and for each column.
+        factored = {"row": math.prod(shape[:-1]), "col": math.prod(shape[:-2] + shape[-1:])}
+        factors = [
+            math.prod(s) == size for key, s in shapes.items() for word, size in factored.items() if word in str(key)
+        ]
+        if shapes and not (all(factors) if factors else shape in shapes.values()):
+            key = next(iter(shapes))
+            yield f"{name} has shape {list(shape)}, but the {key} in its place has {list(shapes[key])}"
+
+
+def scheduler_problems(saved: Any, scheduler: Any) -> Iterator[str]:
+    live, kind = scheduler.state_dict(), type(scheduler).__name__
+    if not isinstance(saved, dict):
+        yield "what the checkpoint holds is not the state of a scheduler"
+    elif odd := sorted(str(key) for key in saved.keys() ^ live.keys() if str(key)[:1] != "_" and key != "verbose"):
+        yield f"the checkpoint is of another scheduler than {kind}: only one has {listed(odd)}"
+    elif isinstance(rates := saved.get("base_lrs"), list) and len(rates) != len(live["base_lrs"]):
+        yield f"it schedules {len(rates)} groups in the checkpoint, and {len(live['base_lrs'])} here"
+
+
+def global_rngs(ranks: list[Any], plan: RestorePlan) -> dict[str, Any] | None:
+    """From a file for each rank, in Accelerate's or the Trainer's words. With other ranks, no stream can go on."""
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank, count = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
+    if len(ranks) != count or not isinstance(ranks[rank], dict):
+        return None
+    saved = as_plain(ranks[rank], "the RNG state", plan)
+    words = {
+        "python": ("python", "random_state"),
+        "numpy": ("numpy", "numpy_random_seed"),
+        "torch": ("cpu", "torch_manual_seed"),
+    }
+    states = {name: saved[key] for name, keys in words.items() for key in keys if key in saved}
+    for kind in ("cuda", "xpu", "mps"):
+        if (devices := saved.get(kind, saved.get(f"torch_{kind}_manual_seed"))) is not None:
+            states["devices"] = {kind: list(devices) if isinstance(devices, list | tuple) else [devices]}
+    return states
