@@ -47,13 +47,13 @@ def flip_a_bit(path):
 
 def on_writes(monkeypatch, hook):
     """`hook` is called with each file's path before it is written."""
-    for name in ("write", "publish"):
+    for real in (LocalStore.write, LocalStore.publish):
 
-        def call(store, key, *args, real=getattr(LocalStore, name), **options):
+        def call(store, key, *args, real=real, **options):
             hook(store.locate(key))
             return real(store, key, *args, **options)
 
-        monkeypatch.setattr(LocalStore, name, call)
+        monkeypatch.setattr(LocalStore, real.__name__, call)
 
 
 def test_a_run_is_copied_byte_for_byte_and_trains_on(run, dest):

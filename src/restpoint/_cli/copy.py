@@ -31,7 +31,7 @@ def copy(
         output.print_json(report)
     else:
         output.line(f"{report.source} -> {report.destination}")
-        rows = [
+        rows: list[list[output.Cell]] = [
             [
                 one.name,
                 output.Styled(one.result, _STYLES[one.result]),
