@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+_DAMAGED = "damaged: kept for you to look at, and not counted"
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ def _require_count(name: str, value: object, hint: str = "") -> None:
         raise ValueError(f"Keep's {name} must be at least 1; got {value}.{hint}")
 
 
-def as_keep(keep: Keep | int | None) -> Keep | None:
-    return keep if keep is None or isinstance(keep, Keep) else Keep(last=keep)
+def as_keep(keep: "Keep | Policy | int | None") -> "Keep | Policy | None":
+    return keep if keep is None or isinstance(keep, Keep) or callable(keep) else Keep(last=keep)
 
 
 def metrics_needed(keep: Keep) -> list[str]:
@@ -70,8 +72,14 @@ class Verdict:
     reasons: tuple[str, ...]
 
 
-def judge(keep: Keep | None, candidates: Sequence[Candidate]) -> list[Verdict]:
+Policy = Callable[[Sequence[Candidate]], Sequence[Verdict]]
+"""A framework's own rules, in place of a Keep."""
+
+
+def judge(keep: Keep | Policy | None, candidates: Sequence[Candidate]) -> list[Verdict]:
     """A verdict for each candidate. They are given, and returned, oldest first."""
+    if callable(keep):
+        return _overrule(keep(candidates), candidates)
     good = [candidate for candidate in candidates if not candidate.damaged]
     # A later save at the same step stands in for an earlier one.
     newest_at = {candidate.step: candidate for candidate in good}
@@ -96,7 +104,7 @@ def judge(keep: Keep | None, candidates: Sequence[Candidate]) -> list[Verdict]:
     for candidate in candidates:
         name = candidate.name
         if candidate.damaged:
-            verdicts.append(Verdict(name, "keep", ("damaged: kept for you to look at, and not counted",)))
+            verdicts.append(Verdict(name, "keep", (_DAMAGED,)))
         elif keep is None:
             verdicts.append(Verdict(name, "keep", ("no rule deletes anything",)))
         elif reasons[name]:
@@ -106,6 +114,12 @@ def judge(keep: Keep | None, candidates: Sequence[Candidate]) -> list[Verdict]:
             reason = f"step {candidate.step} was saved again" if replaced else "no rule keeps it"
             verdicts.append(Verdict(name, "delete", (reason,)))
     return verdicts
+
+
+def _overrule(verdicts: Sequence[Verdict], candidates: Sequence[Candidate]) -> list[Verdict]:
+    safe = _safety_net([candidate for candidate in candidates if not candidate.damaged])
+    safe |= {candidate.name: _DAMAGED for candidate in candidates if candidate.damaged}
+    return [Verdict(v.name, "keep", (safe[v.name],)) if v.name in safe and v.action != "keep" else v for v in verdicts]
 
 
 def _safety_net(good: Sequence[Candidate]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from restpoint._log import Advance, listed
 if TYPE_CHECKING:
     from restpoint._stores import Store
 
-Role = Literal["weights", "optimizer", "scheduler", "scaler", "data", "generator", "rng", "object", "value"]
+Role = Literal["weights", "optimizer", "scheduler", "scaler", "data", "generator", "rng", "object", "value", "files"]
 
 RNG_ENTRY = "restpoint.rng"
 """The entry that holds the global RNGs."""
@@ -59,6 +59,8 @@ class Reader:
     location: str
     """The checkpoint's folder, or its one file."""
     step: int | None = None
+    default_set: str | None = None
+    """The set of weights that the opened path pointed at, such as `checkpoint-500/ema`."""
     native = False
     """Whether restpoint wrote it. If not, entry names are ours to guess, and optimizer state goes by position."""
 
@@ -92,6 +94,7 @@ class Reader:
 
     def weight_set(self, name: str | None = None) -> StoredEntry:
         """The named set of weights; by default the only one, or the one called "model"."""
+        name = name or self.default_set
         sets = self.weight_sets()
         if not sets:
             raise NotFoundError(f"{self.location} holds no weights.")

@@ -1,0 +1,207 @@
+"""Plain data to JSON and back, with its types. Decoding builds only the types listed here, and runs no code.
+
+JSON's own types stand for themselves. Any other value is an object with its tag under "$" and its content
+under "v". Tensors and NumPy arrays are stored apart, and the tree holds their names.
+"""
+
+import base64
+import datetime
+import math
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PosixPath, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from restpoint._format.dtypes import BY_NAME, Array
+from restpoint._format.tensors import StoredTensor
+
+MAX_DEPTH = 100
+
+
+class Tagged(NamedTuple):
+    """A value of one of torch's types, which this layer cannot build."""
+
+    tag: str
+    content: Any
+
+
+TORCH_TAGS = ("dtype", "device", "size", "sparse", "parameter")
+
+
+def _text(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+# tag: (type, to JSON, from JSON)
+_SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "int": (int, hex, lambda text: int(text, 16)),
+    "float": (float, lambda x: struct.pack(">d", x).hex(), lambda text: struct.unpack(">d", bytes.fromhex(text))[0]),
+    "str": (
+        str,
+        lambda text: _text(text.encode(errors="surrogatepass")),
+        lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
+    ),
+    "bytes": (bytes, _text, base64.b64decode),
+    "bytearray": (bytearray, _text, lambda text: bytearray(base64.b64decode(text))),
+    "complex": (
+        complex,
+        lambda x: struct.pack(">dd", x.real, x.imag).hex(),
+        lambda text: complex(*struct.unpack(">dd", bytes.fromhex(text))),
+    ),
+    "range": (range, lambda x: [hex(x.start), hex(x.stop), hex(x.step)], lambda v: range(*(int(n, 16) for n in v))),
+    "decimal": (Decimal, str, Decimal),
+    "fraction": (
+        Fraction,
+        lambda x: [hex(n) for n in x.as_integer_ratio()],
+        lambda v: Fraction(*(int(n, 16) for n in v)),
+    ),
+    "path": (PosixPath, str, PosixPath),
+    "pure path": (PurePosixPath, str, PurePosixPath),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "timedelta": (datetime.timedelta, lambda x: [x.days, x.seconds, x.microseconds], lambda v: datetime.timedelta(*v)),
+}
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, bool, list, dict, set, tuple, deque)}
+_FACTORIES["none"] = None
+_TAGS = {row[0]: tag for tag, row in _SCALARS.items()} | {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+
+
+class Encoder:
+    """Subclasses say where arrays go, and encode the types that this module does not know."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def keep_array(self, array: Array, path: str) -> str:
+        """Store an array of a type that safetensors has, and return its name."""
+        raise NotImplementedError
+
+    def encode_other(self, value: object, path: str, depth: int) -> Any:
+        raise self.refusal(
+            path,
+            f"a {type(value).__module__}.{type(value).__qualname__} is not plain data. Convert it to numbers, "
+            "strings, tensors, lists or dicts, or wrap it in an object with state_dict() and load_state_dict()",
+        )
+
+    def refusal(self, path: str, cause: str) -> TypeError:
+        where = f" at {path.lstrip('/')}" if path else ""
+        return TypeError(f"state[{self.label!r}] cannot be saved{where}: {cause}.")
+
+    def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
+        kind = type(value)
+        if (
+            value is None
+            or kind is bool
+            or (kind is int and -(2**63) <= value < 2**63)
+            or (kind is float and math.isfinite(value))
+            or _is_plain_text(value)
+        ):
+            return value
+        if depth > MAX_DEPTH:
+            raise self.refusal(path[:80], f"it contains itself, or nests more than {MAX_DEPTH} levels deep")
+        depth += 1
+        if kind is list:
+            return self._items(value, path, depth)
+        if kind is dict and "$" not in value and all(map(_is_plain_text, value)):
+            return {key: self.encode(item, f"{path}/{key}", depth) for key, item in value.items()}
+        tag = _TAGS.get(kind)
+        if tag in _SCALARS:
+            return {"$": tag, "v": _SCALARS[tag][1](value)}
+        if tag in _SEQUENCES:
+            items = self._items(value, path, depth)
+            return {"$": tag, "v": items if kind is tuple else sorted(items, key=repr)}
+        if tag in _MAPPINGS:
+            return {"$": tag, "v": self._pairs(value, path, depth)}
+        if kind is deque:
+            return {"$": "deque", "v": self._items(value, path, depth), "maxlen": value.maxlen}
+        if kind is defaultdict:
+            factory = next((name for name, known in _FACTORIES.items() if known is value.default_factory), None)
+            if factory is None:
+                raise self.refusal(path, "a defaultdict's factory must be a built-in type, such as list or int")
+            return {"$": "defaultdict", "v": self._pairs(value, path, depth), "factory": factory}
+        if kind is np.ndarray or isinstance(value, np.generic):
+            return self._numpy(value, path)
+        return self.encode_other(value, path, depth)
+
+    def _items(self, items: Any, path: str, depth: int) -> list[Any]:
+        return [self.encode(item, f"{path}/{index}", depth) for index, item in enumerate(items)]
+
+    def _pairs(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Any]:
+        pairs = []
+        for index, (key, item) in enumerate(mapping.items()):
+            below = f"{path}/{key if _is_plain_text(key) or (type(key) is int and abs(key) < 2**63) else index}"
+            pairs.append([self.encode(key, below, depth), self.encode(item, below, depth)])
+        return pairs
+
+    def _numpy(self, value: Any, path: str) -> Any:
+        array = np.asarray(value)
+        if array.dtype.hasobject or array.dtype.kind == "T":
+            raise self.refusal(path, "a NumPy array of objects is not plain data. Convert it to a list")
+        known = array.dtype.name in BY_NAME and array.dtype.isnative
+        dtype = array.dtype.name if known else repr(np.lib.format.dtype_to_descr(array.dtype))
+        if isinstance(value, np.generic):
+            return {"$": "scalar", "v": _text(array.tobytes()), "dtype": dtype}
+        stored = array if known and array.dtype.isbuiltin == 1 else np.frombuffer(bytearray(array.tobytes()), np.uint8)
+        return {"$": "array", "v": self.keep_array(stored, path), "dtype": dtype, "shape": list(array.shape)}
+
+
+def _is_plain_text(value: Any) -> bool:
+    """A string with no lone surrogates, which UTF-8 cannot hold."""
+    return type(value) is str and (value.isascii() or value == value.encode(errors="replace").decode())
+
+
+def decode_tree(tree: Any, tensors: Mapping[str, StoredTensor]) -> Any:
+    """The value, with a StoredTensor for each tensor. Raises ValueError if the tree is not one of ours."""
+    try:
+        return _decode(tree, tensors)
+    except (LookupError, TypeError, SyntaxError, ArithmeticError, RecursionError, struct.error) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from error
+
+
+def _decode(tree: Any, tensors: Mapping[str, StoredTensor]) -> Any:
+    if isinstance(tree, list):
+        return [_decode(item, tensors) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if "$" not in tree:
+        return {key: _decode(item, tensors) for key, item in tree.items()}
+    tag, content = tree["$"], tree["v"]
+    if tag == "tensor":
+        return tensors[content]
+    if tag in _SCALARS:
+        return _SCALARS[tag][2](content)
+    if tag == "scalar":
+        return np.ndarray((), _numpy_dtype(tree["dtype"]), base64.b64decode(content))[()]
+    if tag == "array":
+        bits = tensors[content].read_bits().reshape(-1)
+        return np.ndarray(tree["shape"], _numpy_dtype(tree["dtype"]), bits.data)
+    content = _decode(content, tensors)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](content)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(content))
+    if tag == "deque":
+        return deque(content, tree["maxlen"])
+    if tag == "defaultdict":
+        return defaultdict(_FACTORIES[tree["factory"]], content)
+    if tag in TORCH_TAGS:
+        return Tagged(tag, content)
+    raise ValueError(f"unknown tag {tag!r}")
+
+
+def _numpy_dtype(text: str) -> np.dtype[Any]:
+    if text in BY_NAME:
+        return BY_NAME[text].numpy
+    import ast
+
+    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(ast.literal_eval(text))
+    if dtype.hasobject:  # Its bytes would be taken for pointers.
+        raise ValueError("an array of objects")
+    return dtype

@@ -1,0 +1,140 @@
+"""Finds where a run goes on from, and restores it on every rank."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from restpoint._api import Checkpoint, reader_of
+from restpoint._checkpoint.catalog import Catalog, step_in_name
+from restpoint._checkpoint.native import NativeReader
+from restpoint._checkpoint.restore import cause_of, is_partial, restore
+from restpoint._errors import CheckpointError, DamagedError
+from restpoint._format.reader import Reader
+from restpoint._locate import continuable, open_reader
+from restpoint._log import listed, log
+from restpoint._ranks.team import Team
+from restpoint._state.entry import Entry
+from restpoint._state.plan import RESERVED
+from restpoint._stores import Location, Store
+
+Source = Checkpoint | Location
+
+
+class Beginning(NamedTuple):
+    step: int
+    reader: Reader | None
+    """What was restored in full."""
+    is_own: bool
+    """Whether that lies in this run, so that its step needs no new save."""
+    skipped: list[str]
+    damage: dict[str, str]
+    """The cause, for each of the run's folders that was proven damaged on the way."""
+
+
+class _Choices(NamedTuple):
+    keys: list[str]
+    """Newest first, from the run's folder."""
+    native: bool
+    skipped: list[str]
+    damage: dict[str, str]
+
+
+def begin(
+    store: Store,
+    catalog: Catalog | None,
+    entries: Mapping[str, Entry],
+    team: Team,
+    *,
+    init: Source | None,
+    resume_from: Source | None,
+    skip: Sequence[str],
+) -> Beginning:
+    """`catalog` is rank 0's. Changes nothing in the run's folder."""
+    source = resume_from if init is None else init
+    choices = team.channel().lead(lambda: _choose(catalog, has_source=source is not None))
+    if choices.keys:
+        if source is not None and team.leads:
+            log.info("%s is not used, since the run has checkpoints.", "resume_from" if init is None else "init")
+        return _resume(store, choices, entries, team, skip)
+    if source is None:
+        return Beginning(0, None, False, [], {})
+    with team.channel().together():
+        reader = reader_of(source)
+    if init is not None:
+        restore(reader, entries, team, scope="weights", skip=skip)
+        if team.leads:
+            log.info("Starting from the weights of %s.", reader.location)
+        return Beginning(0, None, False, list(skip), {})
+    if reader.step is None:
+        raise CheckpointError(
+            f"{reader.location} does not record its step, so a run cannot go on from it. To start from its weights, "
+            "pass it as init; to take its other entries too, call restpoint.open(...).restore(state) before the Run."
+        )
+    restore(reader, entries, team, scope="everything", skip=skip)
+    return Beginning(reader.step, reader, False, list(skip), {})
+
+
+def _choose(catalog: Catalog | None, *, has_source: bool) -> _Choices:
+    assert catalog is not None
+    where = catalog.store.location
+    for error in catalog.unreadable.values():
+        if not isinstance(error, DamagedError):  # A newer format is no damage: going back past it would lose work.
+            raise error
+    readers = catalog.own or ([] if has_source else catalog.checkpoints)
+    full = [reader for reader in reversed(readers) if not reader.thinned]
+    damage = {name: str(error) for name, error in catalog.unreadable.items()}
+    if full:
+        for name, cause in damage.items():
+            if name not in catalog.recorded_damaged or (step_in_name(name) or 0) >= (full[0].step or 0):
+                log.warning("%s It is kept, and passed over.", cause)
+        return _Choices([reader.name for reader in full], True, full[0].summary.skipped, damage)
+    if readers or damage:
+        causes = [*damage.values(), *(f"{reader.name} keeps only weights." for reader in readers)]
+        raise _no_way_on(where, causes, partial=False)
+    if not has_source and (lost := [reader.name for reader in catalog.users if reader.step is not None]):
+        raise CheckpointError(
+            f"{where} has no checkpoint under its own name, but holds {listed(lost)}. To go on from one, pass it as "
+            "resume_from. To start from zero, use another location."
+        )
+    others = [] if has_source else continuable(catalog.store)
+    return _Choices([reader.location.removeprefix(where).strip("/") for reader in reversed(others)], False, [], {})
+
+
+def _resume(
+    store: Store, choices: _Choices, entries: Mapping[str, Entry], team: Team, skip: Sequence[str]
+) -> Beginning:
+    # The same script is started again after every kill, and what it skipped once has been trained since.
+    anew = [pattern for pattern in skip if pattern not in choices.skipped or pattern == RESERVED[1]]
+    damage, partial = dict(choices.damage), False
+    for key in choices.keys:
+        try:
+            reader = _open(store, key, choices.native, team)
+            restore(reader, entries, team, scope="everything", skip=anew)
+        except DamagedError as error:
+            damage[key] = cause_of(error)
+            partial = partial or is_partial(error)
+            if team.leads and key != choices.keys[-1]:
+                log.warning(
+                    "%s\nIt is kept. Falling back to an older checkpoint; the steps after that are redone.", damage[key]
+                )
+            continue
+        assert reader.step is not None
+        if anew and team.leads:
+            log.warning("As skip asks, this starts fresh: %s.", listed(anew))
+        return Beginning(reader.step, reader, choices.native, list(skip), damage if choices.native else {})
+    raise _no_way_on(store.location, list(damage.values()), partial=partial)
+
+
+def _open(store: Store, key: str, native: bool, team: Team) -> Reader:
+    with team.channel().together():
+        folder = store.child(key) if key else store
+        return NativeReader(folder) if native else open_reader(folder)
+
+
+def _no_way_on(where: str, causes: list[str], *, partial: bool) -> DamagedError:
+    return DamagedError(
+        f"{where} has checkpoints, but can resume from none of them:\n"
+        + "".join(f"  {cause}\n" for cause in causes[:20])
+        + ("The state is now partly overwritten; do not train on it. " if partial else "")
+        + f"Nothing was deleted. To check the whole run: restpoint verify {where}\n"
+        + "To start from zero, use another location."
+    )

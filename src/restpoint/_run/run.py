@@ -1,0 +1,383 @@
+"""Run: the life of a training loop."""
+
+import operator
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from restpoint._api import Checkpoint, skip_patterns
+from restpoint._checkpoint.saver import Saver
+from restpoint._checkpoint.single import require_shared
+from restpoint._checkpoint.writing import Outcome
+from restpoint._errors import CheckpointError, Preempted
+from restpoint._format.manifest import Summary
+from restpoint._keep import Keep, as_keep
+from restpoint._log import log
+from restpoint._ranks.team import TIMEOUT, Wishes, join_team
+from restpoint._run.journal import Journal, Trackers
+from restpoint._run.progress import Progress
+from restpoint._run.quantities import bytes_in, seconds_in
+from restpoint._run.resume import begin
+from restpoint._run.schedule import Schedule
+from restpoint._run.signals import SecondInterrupt, Signals
+from restpoint._run.steward import Steward
+from restpoint._state.binding import Binding
+from restpoint._stores import Location, store_at
+
+_GRACE = 2.0
+
+
+class Run:
+    """A training run. Entering claims `location` and resumes; a clean exit saves what is unsaved, and waits.
+
+    state: a dict of all that training changes: modules, optimizers, anything with `state_dict`, plain data.
+    every: save every so many steps, or after a duration (a timedelta, or "15m").
+    keep: a `Keep`, or how many of the newest to keep. None deletes nothing.
+    init, resume_from: while the run is empty, starting weights, or a checkpoint to continue in full.
+    skip: entries or tensors that start fresh, once.
+    overlap: copy weights and optimizer state behind the next forward and backward pass.
+    trackers: TensorBoard writers, or anything with `log(metrics, step=)`.
+    on_commit: called with each checkpoint once it is durable, on rank 0's background thread.
+    snapshot_memory: the most that a rank may use to hold a save ("4GB"). By default, half of what is free.
+    timeout: how long ranks wait for one that gives no sign of life.
+    """
+
+    __module__ = "restpoint"
+
+    def __init__(
+        self,
+        location: Location,
+        state: MutableMapping[str, Any],
+        *,
+        every: int | str | timedelta | None = None,
+        keep: Keep | int | None = None,
+        init: Checkpoint | Location | None = None,
+        resume_from: Checkpoint | Location | None = None,
+        skip: Iterable[str] = (),
+        overlap: bool = False,
+        trackers: Iterable[Any] = (),
+        progress: bool = True,
+        signals: bool = True,
+        on_commit: Callable[[Checkpoint], object] | None = None,
+        snapshot_memory: int | str | None = None,
+        timeout: str | timedelta = timedelta(seconds=TIMEOUT),
+    ) -> None:
+        if init is not None and resume_from is not None:
+            raise ValueError("Pass init (starting weights) or resume_from (a checkpoint to continue), not both.")
+        if on_commit is not None and not callable(on_commit):
+            raise TypeError(f"on_commit must be a function; got {on_commit!r}.")
+        self._steward = Steward(store_at(location), as_keep(keep), on_commit)
+        self._binding = Binding(state, rng=True)
+        self._schedule = Schedule(every)
+        self._trackers = Trackers(trackers)
+        self._init, self._resume_from, self._skip = init, resume_from, skip_patterns(skip)
+        self._overlap, self._shows_progress, self._catches_signals = overlap, progress, signals
+        self._memory = None if snapshot_memory is None else bytes_in("snapshot_memory", snapshot_memory)
+        self._timeout = seconds_in("timeout", timeout)
+        self._journal = Journal()
+        self._signals = Signals()
+        self._progress: Progress | None = None
+        self._chores: list[Future[None]] = []
+        self._stack: ExitStack | None = None
+        self._entered = False
+        self._step = self._first_step = self._saved_step = 0
+        self._resumed_from: Checkpoint | None = None
+        self._in_step = self._wants_save = self._wants_stop = self._stopped = self._half_updated = False
+        self._unsound = False
+        self._save_seconds = 0.0
+
+    @property
+    def step(self) -> int:
+        """Completed optimizer steps."""
+        return self._step
+
+    @property
+    def resumed_from(self) -> Checkpoint | None:
+        return self._resumed_from
+
+    def __enter__(self) -> Self:
+        if self._entered:
+            raise CheckpointError("A Run can be entered once. Make a new one to go on.")
+        self._entered = True
+        with ExitStack() as stack:
+            self._open(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        assert self._stack is not None
+        try:
+            with self._stack:
+                try:
+                    if error is None:
+                        self._leave_cleanly()
+                    elif isinstance(error, SecondInterrupt):
+                        self._hurry()
+                    else:
+                        self._leave_after(error)
+                except SecondInterrupt:
+                    self._hurry()
+                    raise
+        finally:
+            self._stack = None
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Yield the number of each step to do, up to `total`. Saves when due, and after the last."""
+        total = operator.index(total)
+        self._require_open()
+        self._settle_break()
+        if self._step >= total and self._team.leads:
+            log.info("Step %d is already reached: the run is at step %d. There is nothing to train.", total, self._step)
+        elif self._progress is not None:
+            self._progress.aim(total)
+        return self._steps(total)
+
+    def advance(self) -> None:
+        """For a loop of your own: one more step is complete. Saves when due."""
+        self._require_open()
+        if self._in_step:
+            raise CheckpointError("advance() is for loops of your own; steps() already counts this step.")
+        self._end_step(last=False)
+
+    def stop(self) -> None:
+        """End `steps()` after the current step, which is saved."""
+        self._wants_stop = self._in_step
+        self._stopped = not self._in_step
+
+    def save(self) -> None:
+        """Save in the background: now, or in the body of `steps()` when that step ends."""
+        self._require_open()
+        self._raise_failures()
+        if self._in_step:
+            self._wants_save = True
+        else:
+            self._save(finished=False)
+
+    def wait(self) -> None:
+        """Block until all that was saved is durable."""
+        self._require_open()
+        if self._in_step and self._wants_save:
+            raise CheckpointError(
+                f"The save of step {self._step + 1} starts when that step ends, so wait() would return too early. "
+                "Call it in the next step, or after the loop."
+            )
+        self._pass_on_metrics(flush=True)
+        with self._stalling():
+            self._saver.wait()
+            while self._chores:
+                self._chores.pop(0).result()
+
+    def log(self, metrics: Mapping[str, Any] | None = None, /, *, step: int | None = None, **named: Any) -> None:
+        """Record numbers or one-element tensors for the step in progress, or else for `run.step`."""
+        self._require_open()
+        self._raise_failures()
+        current = self._step + self._in_step
+        number = current if step is None else operator.index(step)
+        self._journal.add(number, {**(metrics or {}), **named})
+        if number <= self._saved_step:  # Its checkpoint may be ranked by this, and a kill can come at any time.
+            self._pass_on_metrics()
+
+    def _open(self, stack: ExitStack) -> None:
+        steward = self._steward
+        team = self._team = stack.enter_context(closing(join_team(self._timeout)))
+        stack.callback(self._binding.close)
+        self._saver = Saver(team, memory=self._memory, overlap=self._overlap)
+        self._grace: float | None = None
+        stack.callback(lambda: self._saver.close(self._grace))
+        self._saver.rehearse(self._binding, warm=False)
+        # The claim goes only once the background thread has stopped writing under it.
+        stack.callback(lambda: self._saver.background.submit(steward.release))
+        channel = team.channel()
+        channel.lead(steward.claim)
+        require_shared(steward.store, team)
+        catalog = steward.ledger.catalog if steward.ledger else None
+        sources = {"init": self._init, "resume_from": self._resume_from}
+        beginning = begin(steward.store, catalog, self._binding.entries(), team, skip=self._skip, **sources)
+        channel.lead(lambda: steward.begin(beginning, team.size))
+        self._step = self._first_step = self._saved_step = beginning.step
+        self._skipped = beginning.skipped
+        if beginning.reader is not None:
+            self._resumed_from = Checkpoint(beginning.reader)
+            if team.leads:
+                log.info("Resumed from %s, at step %d.", beginning.reader.location, beginning.step)
+        self._saver.rehearse(self._binding, warm=True)
+        if self._shows_progress and team.leads:
+            self._progress = stack.enter_context(closing(Progress(self._step)))
+        if self._catches_signals:
+            self._signals.install()
+            stack.callback(self._signals.restore)
+        self._schedule.start(self._step)
+
+    def _steps(self, total: int) -> Iterator[int]:
+        try:
+            while self._step < total and not self._stopped:
+                self._in_step = True
+                yield self._step + 1
+                self._in_step = False
+                self._end_step(last=self._step + 1 == total)
+        except GeneratorExit:
+            # Left by break or by an exception. Which of the two shows only at the next call, or on leaving.
+            self._half_updated, self._in_step = self._in_step, False
+        self._stopped = False
+
+    def _settle_break(self) -> None:
+        """A step that was left counts as complete only if save() was called in it."""
+        if self._in_step or self._half_updated:
+            self._in_step = self._half_updated = False
+            if self._wants_save:
+                self._wants_save, self._step = False, self._step + 1
+                if self._progress is not None:
+                    self._progress.advance(self._step)
+                self._save(finished=False)
+            else:
+                self._unsound = True
+                log.warning(
+                    "Step %d was left before its end, so the state may be half updated, and is not saved. The last "
+                    "save was at step %d. To end a loop with a save, call run.stop(), or run.save() before break.",
+                    self._step + 1,
+                    self._saved_step,
+                )
+
+    def _end_step(self, *, last: bool) -> None:
+        self._step += 1
+        self._unsound = False
+        if self._progress is not None:
+            self._progress.advance(self._step)
+        failed = self._saver.failed or any(chore.done() and chore.exception() for chore in self._chores)
+        due = self._team.leads and self._schedule.time_is_due()
+        granted = self._team.vote(Wishes(self._wants_save, self._wants_stop, due, self._signals.received, failed))
+        if granted.failed:
+            self._raise_failures(everywhere=True)
+        if self._steward.ledger is not None:
+            self._steward.ledger.claim.check(confirm=False)
+        self._wants_save &= not granted.save
+        self._wants_stop &= not granted.stop
+        self._stopped = granted.stop
+        scheduled = granted.due or self._schedule.step_is_due(self._step)
+        if last or scheduled or granted.save or granted.stop or granted.signal:
+            self._save(finished=last or granted.stop, scheduled=scheduled)
+        elif self._step == self._first_step + 1:
+            with self._stalling():  # Only now does the optimizer have its state.
+                self._saver.rehearse(self._binding, warm=True)
+        if self._journal.is_due():
+            self._pass_on_metrics()
+        if granted.signal and not last:
+            self._preempt(granted.signal)
+        if not last:
+            self._pause_for_drill()
+
+    def _save(self, *, finished: bool, scheduled: bool = False) -> None:
+        with self._stalling():
+            start = time.perf_counter()
+            self._saver.wait()
+            if scheduled and self._team.leads:
+                self._schedule.waited(self._step, time.perf_counter() - start, self._save_seconds)
+            self._pass_on_metrics()
+            summary = Summary(kind="checkpoint", step=self._step, finished=finished, skipped=self._skipped)
+            self._saver.save(self._binding, self._steward, summary, self._committed)
+        self._saved_step, self._unsound = self._step, False
+        self._schedule.saved(self._step)
+
+    def _committed(self, outcome: Outcome) -> None:
+        self._save_seconds = outcome.seconds
+        if self._team.leads:
+            self._steward.committed(outcome)
+
+    def _pass_on_metrics(self, *, flush: bool = False) -> None:
+        rows, step = self._journal.take(), self._step
+        if not self._team.leads:
+            return
+        self._chores = [chore for chore in self._chores if not chore.done() or chore.exception()]
+        if rows:
+            self._chores.append(self._saver.background.submit(lambda: self._steward.record(rows, step)))
+        self._trackers.send(rows, flush=flush)
+        if self._progress is not None:
+            groups = (group for entry in self._binding.optimizers() for group in entry.optimizer.param_groups)
+            rate = next((group["lr"] for group in groups if isinstance(group.get("lr"), float)), None)
+            self._progress.show(step, {name: value for row in rows.values() for name, value in row.items()}, rate)
+
+    def _raise_failures(self, *, everywhere: bool = False) -> None:
+        """Alone, at any call. With more ranks, only where all of them raise at once, so that none is left waiting."""
+        if self._team.size == 1 or everywhere:
+            with (channel := self._team.channel()).together():
+                if self._saver.failed or everywhere:
+                    self._saver.wait()
+                for chore in [chore for chore in self._chores if chore.done() and chore.exception()]:
+                    self._chores.remove(chore)
+                    chore.result()
+                channel.lead(list)
+
+    def _preempt(self, number: int) -> None:
+        self.wait()
+        if self._team.leads:
+            log.warning("%s: stopping. Step %d is saved.", signal.Signals(number).name, self._saved_step)
+        raise Preempted(number, self._saved_step)
+
+    def _leave_cleanly(self) -> None:
+        self._settle_break()
+        channel = self._team.channel()
+        with channel.together():
+            if (self._step > self._saved_step or self._wants_save) and not self._unsound:
+                self._save(finished=not self._signals.received)
+            self._finish()
+        if number := channel.agree(self._signals.received, max):
+            self._preempt(number)
+
+    def _leave_after(self, error: BaseException) -> None:
+        """The save in flight finishes, and no other starts. Its failure must not hide the error that ended the loop."""
+        self._in_step = self._half_updated = False
+        try:
+            self._finish()
+        except Exception as second:
+            if str(second) != str(error):
+                if isinstance(error, SystemExit):
+                    raise
+                error.add_note(f"While leaving the Run, this failed too: {second}")
+                log.warning("While leaving the run: %s", second)
+
+    def _finish(self) -> None:
+        try:
+            self.wait()
+        finally:
+            if self._progress is not None:
+                self._progress.close()
+        if self._team.leads:
+            self._saver.background.submit(self._steward.finish).result()
+            if self._schedule.saves:
+                self._schedule.report(self._saver.guard.held_seconds)
+
+    def _hurry(self) -> None:
+        self._grace = _GRACE
+        self._saver.abandon()
+
+    def _pause_for_drill(self) -> None:
+        """`restpoint drill` kills a run at a known point: past a checkpoint, with a step that it must redo."""
+        if (pause := os.environ.get("RESTPOINT_DRILL_PAUSE")) and self._first_step < int(pause) <= self._saved_step:
+            if self._step > self._saved_step or self._schedule.step_is_due(self._step + 1):
+                self.wait()
+                Path(os.environ["RESTPOINT_DRILL_FLAG"]).touch()
+                threading.Event().wait()
+
+    def _require_open(self) -> None:
+        if self._stack is None:
+            raise CheckpointError("This Run is not open. Use it inside `with restpoint.Run(...) as run:`.")
+        if self._half_updated:
+            self._settle_break()
+
+    @contextmanager
+    def _stalling(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._schedule.stalled += time.perf_counter() - start

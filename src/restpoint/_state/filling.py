@@ -1,0 +1,70 @@
+"""Brings stored values into live tensors, a checked block at a time, with no second copy of them."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from restpoint._format.blobs import aligned_buffer
+from restpoint._format.dtypes import Array, DType
+from restpoint._format.spans import Span, load_spans
+from restpoint._format.tensors import ArraySink, Sink, StoredTensor, piece_spans
+from restpoint._log import Advance
+from restpoint._state.tensors import TORCH_DTYPES, as_bits, from_bits, local, overlaps
+
+Fill = tuple[StoredTensor, torch.Tensor]
+_HUGE_PAGE = 2 << 20
+
+
+class _TorchSink(Sink):
+    """For a tensor on a device, or of another dtype."""
+
+    def __init__(self, target: torch.Tensor, dtype: DType) -> None:
+        self._target = target
+        self._dtype = dtype
+        self.flat = target.is_contiguous()
+
+    def put(self, where: slice | tuple[slice, ...], bits: Array) -> None:
+        target = self._target.view(-1) if isinstance(where, slice) else self._target
+        target[where].copy_(from_bits(bits, self._dtype))
+
+
+def spans_for(fills: Iterable[Fill]) -> Iterator[Span]:
+    for stored, target in fills:
+        part = local(target).detach()
+        plain = part.is_cpu and part.dtype == TORCH_DTYPES[stored.dtype] and not (part.is_conj() or part.is_neg())
+        bits = as_bits(part) if plain else None
+        for piece, box, inside in overlaps(stored, target):
+            sink = (
+                _TorchSink(part[inside.slices], stored.dtype)
+                if bits is None
+                else ArraySink(bits[(*inside.slices, ...)])
+            )
+            yield from piece_spans(piece, stored.dtype, box, sink)
+
+
+def fill(fills: Sequence[Fill], spans: Sequence[Span], advance: Advance) -> None:
+    devices = {local(target).device for _, target in fills if not local(target).is_cpu}
+    # The reading threads copy on each device's default stream, which need not be the caller's.
+    _synchronize(devices)
+    pinned = any(device.type == "cuda" for device in devices)
+    load_spans(spans, advance=advance, allocate=_pinned_buffer if pinned else aligned_buffer)
+    _synchronize(devices)
+
+
+def advise_huge_pages(tensor: torch.Tensor) -> None:
+    """Filling new memory is mostly page faults; huge pages make 512 times fewer. Only advice, so it may fail."""
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
+        first = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+
+
+def _pinned_buffer(size: int) -> memoryview:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().data
+
+
+def _synchronize(devices: Iterable[torch.device]) -> None:
+    for device in devices:
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,141 @@
+"""Entries whose state is a tree: anything with `state_dict`, and plain data."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from restpoint._format.reader import Role, StoredEntry
+from restpoint._log import listed
+from restpoint._state.entry import Capture, Entry
+from restpoint._state.plan import RestorePlan
+from restpoint._state.trees import encode_tree
+from restpoint._state.wrappers import is_instance
+
+# A scheduler's keys that move as it steps; the other numbers are its settings.
+_PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
+
+
+class ObjectEntry(Entry):
+    def __init__(self, name: str, value: Any, role: Role = "object") -> None:
+        super().__init__(name)
+        self.value = value
+        self.role = role
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return self.capture().tensors if self.role == "object" else {}
+
+    def capture(self) -> Capture:
+        tree, tensors = encode_tree(self.value.state_dict(), self.name)
+        return Capture(self.name, self.role, tensors, tree, details={"class": type(self.value).__name__})
+
+    def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
+        live, stored = self.value.state_dict(), saved.value()
+        before = len(plan.problems)
+        for problem in self._problems(saved, stored, live):
+            plan.mismatch(f"{self.name}: {problem}")
+        if len(plan.problems) > before:
+            return
+        if self.role == "scheduler" and isinstance(stored, Mapping):
+            settings = {key: value for key, value in live.items() if key not in _PROGRESS and key[:1] != "_"}
+            note_overrides(plan, self.name, stored, settings)
+        built = plan.build(self.name, stored, live)
+        plan.then(self.name, lambda: self.value.load_state_dict(built))
+
+    def _problems(self, saved: StoredEntry, stored: Any, live: Any) -> Iterator[str]:
+        kind, saved_kind = type(self.value).__name__, saved.details.get("class")
+        if self.role == "scheduler" and saved_kind not in (None, kind):
+            yield f"the checkpoint has a {saved_kind}, and this is a {kind}"
+        elif self.role == "scaler" and live and not stored:
+            yield "it is enabled here, and was disabled in the checkpoint"
+        elif self.role == "data" and hasattr(self.value, "check_state"):
+            yield from self.value.check_state(stored)
+        elif isinstance(live, Mapping) and isinstance(stored, Mapping):
+            missing = [key for key, item in live.items() if isinstance(item, torch.Tensor) and key not in stored]
+            if missing:
+                yield f"not in the checkpoint: {listed(missing)}"
+
+
+def role_of(value: object) -> Role:
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler) or is_instance(value, "timm", "Scheduler"):
+        return "scheduler"
+    return "scaler" if isinstance(value, torch.amp.GradScaler) else "object"
+
+
+def note_overrides(plan: RestorePlan, label: str, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    """Say which of the script's settings the checkpoint replaces."""
+
+    def is_setting(value: object) -> bool:
+        if isinstance(value, tuple):
+            return all(map(is_setting, value))
+        return isinstance(value, bool | int | float | str) and value == value
+
+    changed = [
+        f"{key} is {saved[key]!r}, not {value!r}"
+        for key, value in live.items()
+        if key in saved and is_setting(value) and is_setting(saved[key]) and saved[key] != value
+    ]
+    if changed:
+        plan.note(f"The checkpoint overrode settings of {label}: {'; '.join(changed)}.")
+
+
+class ValueEntry(Entry):
+    """Plain data. It is looked up at each use, since the user replaces it in the dict."""
+
+    role = "value"
+
+    def __init__(self, name: str, state: MutableMapping[str, Any]) -> None:
+        super().__init__(name)
+        self._state = state
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return self.capture().tensors
+
+    def capture(self) -> Capture:
+        tree, tensors = encode_tree(self._state[self.name], self.name)
+        return Capture(self.name, self.role, tensors, tree)
+
+    def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
+        live = self._state[self.name]
+        built = plan.build(self.name, saved.value(), live)
+        if isinstance(live, torch.Tensor) and built is not live:
+            plan.note(f"state[{self.name!r}] could not be filled in place, so it was replaced in the dict.")
+
+        def put() -> None:
+            self._state[self.name] = _merge(live, built, set())
+
+        plan.then(self.name, put)
+
+
+def _merge(live: Any, saved: Any, used: set[int]) -> Any:
+    """`saved`, moved into the live containers where they are of its type, so that other references see it."""
+    if type(live) is not type(saved) or id(live) in used:
+        return saved
+    used.add(id(live))
+    if isinstance(live, dict):
+        items = {key: _merge(live.get(key), item, used) for key, item in saved.items()}
+        live.clear()
+        for key, item in items.items():  # Not update(): a Counter would add.
+            live[key] = item
+    elif isinstance(live, list | tuple):
+        merged = [_merge(live[i] if i < len(live) else None, item, used) for i, item in enumerate(saved)]
+        if isinstance(live, tuple):
+            return tuple(merged) if type(live) is tuple else saved
+        live[:] = merged
+    elif isinstance(live, set):
+        live.clear()
+        live.update(saved)
+    elif isinstance(live, deque) and live.maxlen == saved.maxlen:
+        live.clear()
+        live.extend(saved)
+    elif isinstance(live, np.ndarray) and (live.shape, live.dtype) == (saved.shape, saved.dtype) and _owns(live):
+        live[...] = saved
+    else:
+        return saved
+    return live
+
+
+def _owns(array: Any) -> bool:
+    return bool(array.flags.writeable and array.flags.owndata)

@@ -1,0 +1,241 @@
+"""A restore, worked out in full before anything changes."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import torch
+
+from restpoint._errors import CheckpointError, MismatchError
+from restpoint._format.reader import RNG_ENTRY
+from restpoint._format.tensors import StoredTensor, slabs
+from restpoint._format.tree import Tagged
+from restpoint._log import listed
+from restpoint._state.filling import Fill, advise_huge_pages
+from restpoint._state.tensors import TORCH_DTYPES, identity, is_sharded, local, read_tensor, unsavable
+
+RESERVED = (RNG_ENTRY, "restpoint.base")
+"""Names that `skip` always takes: the global RNGs, and the check of an adapter's base."""
+_MOST_PROBLEMS = 30
+
+
+class RestorePlan:
+    """Entries add to it. Then it is checked, the tensors are filled, and the actions run in order."""
+
+    def __init__(self, location: str, *, skip: Iterable[str] = (), cast: bool = False) -> None:
+        self.location = location
+        self.cast = cast
+        """Whether floats may come from another precision, as starting weights may."""
+        self.skip = tuple(skip)
+        self.skips_used: set[str] = set()
+        self.problems: list[str] = []
+        self.notes: list[str] = []
+        self.fills: list[Fill] = []
+        self._actions: list[tuple[str, Callable[[], object]]] = []
+        self._sources: dict[Hashable, tuple[str, StoredTensor]] = {}
+        self._storages: set[int] = set()
+        self._built: dict[StoredTensor, torch.Tensor] = {}
+        self._casts: set[str] = set()
+        self._last: list[Callable[[], None]] = []
+
+    def mismatch(self, problem: str) -> None:
+        self.problems.append(problem)
+
+    def note(self, text: str) -> None:
+        """Something to say once the restore has succeeded."""
+        self.notes.append(text)
+
+    def then(self, entry: str, action: Callable[[], object]) -> None:
+        """Something to do once every tensor is checked and filled."""
+        self._actions.append((entry, action))
+
+    def lastly(self, check: Callable[[], None]) -> None:
+        """Planning that must see every other entry's plan."""
+        self._last.append(check)
+
+    def settle(self) -> None:
+        while self._last:
+            self._last.pop(0)()
+
+    def skips(self, entry: str, name: str | None = None) -> bool:
+        """Whether the user asked for this entry, or this tensor of it, to start fresh."""
+        names = [entry] if name is None else [f"{entry}.{name}", name]
+        hits = [
+            pattern
+            for pattern in self.skip
+            if any(n == pattern or fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in names)
+        ]
+        self.skips_used.update(hits)
+        return bool(hits)
+
+    def match(self, entry: str, saved: Mapping[str, StoredTensor], live: Mapping[str, torch.Tensor]) -> None:
+        """Fill the live tensors from the saved ones of the same names. Each must be accounted for, on both sides."""
+        skipped = {name for name in (*saved, *live) if self.skips(entry, name)} if self.skip else set()
+        fresh = {identity(live[name]) for name in skipped if name in live and not unsavable(live[name])}
+        if missing := [name for name in live if name not in saved and name not in skipped]:
+            self.mismatch(f"{entry}: {_count(missing)} not in the checkpoint: {listed(missing)}")
+        if surplus := [name for name in saved if name not in live and name not in skipped]:
+            self.mismatch(f"{entry}: {_count(surplus)} only in the checkpoint: {listed(surplus)}")
+        for name, target in live.items():
+            if name in saved and name not in skipped and not (fresh and identity(target) in fresh):
+                self.fill(f"{entry}.{name}", saved[name], target)
+
+    def fill(self, label: str, stored: StoredTensor, target: torch.Tensor) -> None:
+        """Fill one live tensor in place, or report why it does not fit."""
+        if cause := unsavable(target):
+            return self.mismatch(f"{label} cannot be filled: {cause}")
+        if stored.shape != target.shape:
+            return self.mismatch(f"{label} has shape {list(stored.shape)} in the checkpoint, {list(target.shape)} here")
+        if TORCH_DTYPES.get(stored.dtype) != target.dtype:
+            here = str(target.dtype).removeprefix("torch.")
+            if not (self.cast and stored.dtype.kind == "float" and target.is_floating_point()):
+                return self.mismatch(f"{label} is {stored.dtype.name} in the checkpoint, {here} here")
+            self._note_cast(label, stored, target, here)
+        first_label, first = self._sources.setdefault(identity(target), (label, stored))
+        if first_label == label:
+            self.fills.append((stored, target))
+            self._storages.add(local(target).untyped_storage().data_ptr())
+        elif first is not stored and not _equal(first, stored):
+            self.mismatch(f"{first_label} and {label} are one tensor here, but differ in the checkpoint")
+        return None
+
+    def build(self, label: str, saved: Any, live: Any = None, *, like: torch.Tensor | None = None) -> Any:
+        """A saved tree with real tensors: the live tree's where they fit, else new ones placed as `like` is.
+
+        The containers are new. The tensors have their values once the plan has been carried out.
+        """
+        if isinstance(saved, StoredTensor):
+            return self._tensor(label, saved, live, like)
+        if isinstance(saved, Tagged):
+            return self._tagged(label, saved, live, like)
+        if isinstance(saved, dict):
+            counterparts = live if isinstance(live, Mapping) else {}
+            built = defaultdict(saved.default_factory) if isinstance(saved, defaultdict) else type(saved)()
+            for key, item in saved.items():
+                key = self.build(label, key)
+                built[key] = self.build(f"{label}.{key}", item, counterparts.get(key), like=like)
+            return built
+        if type(saved) in (list, tuple, deque, set, frozenset):
+            others = list(live) if isinstance(live, list | tuple | deque) else []
+            items = [
+                self.build(f"{label}.{index}", item, others[index] if index < len(others) else None, like=like)
+                for index, item in enumerate(saved)
+            ]
+            return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
+        return saved
+
+    def check(self) -> None:
+        self.settle()
+        if unused := [pattern for pattern in self.skip if pattern not in self.skips_used and pattern not in RESERVED]:
+            self.mismatch(f"skip names {listed(map(repr, unused))}, but there is no such entry or tensor")
+        if self.problems:
+            lines = self.problems[:_MOST_PROBLEMS]
+            if len(self.problems) > len(lines):
+                lines.append(f"and {len(self.problems) - len(lines):,} more")
+            raise MismatchError(
+                f"{self.location} does not fit the state that it was given:\n"
+                + "".join(f"  {line}\n" for line in lines)
+                + "Nothing was changed. Build the objects as they were saved, or give Run the entries or tensors "
+                "that should start fresh, as skip=[...]."
+            )
+
+    def finish(self) -> None:
+        """Run the actions. Call when the tensors are filled."""
+        for entry, action in self._actions:
+            try:
+                action()
+            except CheckpointError:
+                raise
+            except Exception as error:
+                raise MismatchError(
+                    f"state[{entry!r}] refused what {self.location} holds for it: {type(error).__name__}: {error}\n"
+                    "The state is now partly restored; do not train on it. The checkpoint is unchanged."
+                ) from error
+
+    def _tensor(self, label: str, stored: StoredTensor, live: Any, like: torch.Tensor | None) -> torch.Tensor:
+        if isinstance(live, torch.Tensor) and not live.is_sparse:
+            if live.requires_grad and live.is_leaf:  # An optimizer may hold it, so it cannot be replaced.
+                self.fill(label, stored, live)
+                self._built.setdefault(stored, live)
+                return live
+            if stored not in self._built and self._can_reuse(stored, live):
+                self.fill(label, stored, live)
+                self._built[stored] = live
+        if stored not in self._built:
+            self._built[stored] = _new_tensor(stored, like, live)
+            self.fills.append((stored, self._built[stored]))
+        return self._built[stored]
+
+    def _can_reuse(self, stored: StoredTensor, live: torch.Tensor) -> bool:
+        """A new object often starts with one tensor in two roles, which have since gone their own ways."""
+        if unsavable(live) or live.requires_grad or live.is_inference():
+            return False
+        part = local(live)
+        expanded = any(size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True))
+        taken = part.numel() > 0 and part.untyped_storage().data_ptr() in self._storages
+        return (live.shape, live.dtype) == (stored.shape, TORCH_DTYPES.get(stored.dtype)) and not (expanded or taken)
+
+    def _tagged(self, label: str, saved: Tagged, live: Any, like: torch.Tensor | None) -> Any:
+        if saved.tag == "dtype":
+            dtype = vars(torch).get(saved.content)
+            if not isinstance(dtype, torch.dtype):
+                self.mismatch(f"{label} is the dtype {saved.content}, which this torch does not have")
+            return dtype
+        if saved.tag == "device":
+            return torch.device(saved.content)
+        if saved.tag == "size":
+            return torch.Size(saved.content)
+        if saved.tag == "parameter":
+            tensor = self._tensor(label, saved.content[0], live, like)
+            return tensor if tensor is live else torch.nn.Parameter(tensor, saved.content[1])
+        indices, values, shape, coalesced = saved.content
+        sparse = torch.sparse_coo_tensor(
+            read_tensor(indices), read_tensor(values), shape, is_coalesced=coalesced, check_invariants=True
+        )
+        return sparse.to(_device_for(values, like, live))
+
+    def _note_cast(self, label: str, stored: StoredTensor, target: torch.Tensor, here: str) -> None:
+        if (cast := f"{stored.dtype.name} to {here}") not in self._casts:
+            self._casts.add(cast)
+            self.note(f"Weights were cast from {cast}, such as {label}.")
+        limit = torch.finfo(target.dtype).max
+        if torch.finfo(TORCH_DTYPES[stored.dtype]).max > 2 * limit and not stored.buffer:
+            for box in slabs(stored.shape, 8):
+                values = np.abs(stored.read(box).astype(np.float64))
+                if (values[np.isfinite(values)] > limit).any():
+                    return self.mismatch(f"{label} holds values that overflow {here}")
+        return None
+
+
+def _new_tensor(stored: StoredTensor, like: torch.Tensor | None, live: Any) -> torch.Tensor:
+    dtype = TORCH_DTYPES[stored.dtype]
+    if like is not None and stored.shape and stored.shape == like.shape:
+        tensor = torch.empty_like(like, dtype=dtype)
+    elif like is not None and stored.shape and is_sharded(like):
+        tensor = like.new_empty(stored.shape, dtype=dtype)
+    elif is_sharded(live) and stored.shape == live.shape:
+        tensor = torch.empty_like(live, dtype=dtype)
+    else:
+        tensor = torch.empty(stored.shape, dtype=dtype, device=_device_for(stored, like, live))
+    advise_huge_pages(local(tensor))
+    return tensor
+
+
+def _device_for(stored: StoredTensor, like: torch.Tensor | None, live: Any) -> torch.device:
+    if isinstance(live, torch.Tensor) and not live.is_meta:
+        return live.device
+    if like is not None and (stored.shape or stored.device != "cpu"):
+        return like.device
+    accelerator = torch.accelerator.current_accelerator(check_available=True) if stored.device != "cpu" else None
+    return accelerator or torch.device("cpu")
+
+
+def _equal(a: StoredTensor, b: StoredTensor) -> bool:
+    boxes = slabs(a.shape, a.dtype.size)
+    return a.dtype == b.dtype and all(a.read_bits(box).tobytes() == b.read_bits(box).tobytes() for box in boxes)
+
+
+def _count(names: list[str]) -> str:
+    return "1 tensor is" if len(names) == 1 else f"{len(names):,} tensors are"

@@ -1,0 +1,87 @@
+"""Sees through the wrappers that leave no trace in saved names, and refuses the engines that we cannot save."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from restpoint._errors import CheckpointError
+
+# By class name, so that none of these libraries is imported: the attribute that holds the wrapped object.
+_WRAPPERS = {
+    ("torch", "OptimizedModule"): "_orig_mod",
+    ("torch", "DistributedDataParallel"): "module",
+    ("torch", "DataParallel"): "module",
+    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("lightning", "_FabricModule"): "_original_module",
+    ("lightning", "_FabricOptimizer"): "optimizer",
+    ("lightning", "LightningOptimizer"): "optimizer",
+    ("accelerate", "AcceleratedOptimizer"): "optimizer",
+    ("accelerate", "AcceleratedScheduler"): "scheduler",
+}
+_ALIASES = {"lightning_fabric": "lightning", "pytorch_lightning": "lightning"}
+_WRAPPER_PARTS = frozenset({*_WRAPPERS.values(), "_forward_module"})
+
+_ENGINES = {
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use FSDP2 (fully_shard)",
+    "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer; use FSDP2 (fully_shard) or a plain optimizer",
+    "DeepSpeedEngine": "DeepSpeed; use its own save_checkpoint",
+    "DeepSpeedOptimizerWrapper": "DeepSpeed; use its own save_checkpoint",
+    "ZeROOptimizer": "DeepSpeed ZeRO; use its own save_checkpoint",
+}
+
+
+def _inner_attribute(value: object) -> str | None:
+    for kind in type(value).__mro__:
+        library = kind.__module__.partition(".")[0]
+        if attribute := _WRAPPERS.get((_ALIASES.get(library, library), kind.__name__)):
+            return attribute
+    return None
+
+
+def unwrap(value: Any) -> Any:
+    """The module, optimizer or scheduler inside any chain of wrappers."""
+    while attribute := _inner_attribute(value):
+        value = getattr(value, attribute)
+    return value
+
+
+def bare_name(module: torch.nn.Module, name: str) -> str:
+    """A state-dict key or parameter name of `module`, without its wrappers. A real child called `module` stays."""
+    parts = name.split(".")
+    if _WRAPPER_PARTS.isdisjoint(parts):
+        return name
+    bare = []
+    current: Any = module
+    while parts:
+        if attribute := _inner_attribute(current):
+            if parts[0] in (attribute, "_forward_module"):  # Some wrappers have already taken their part out.
+                attribute = parts.pop(0)
+            current = getattr(current, attribute)
+        else:
+            bare.append(parts.pop(0))
+            current = getattr(current, "_modules", {}).get(bare[-1])
+    return ".".join(bare)
+
+
+def bare_names(module: torch.nn.Module, names: Iterable[str]) -> dict[str, str]:
+    """Each of these names of `module`, by its bare name."""
+    return {bare_name(module, name): name for name in names}
+
+
+def is_instance(value: object, library: str, name: str) -> bool:
+    """isinstance, for a class of a library that may not be installed."""
+    return any(kind.__name__ == name and kind.__module__.partition(".")[0] == library for kind in type(value).__mro__)
+
+
+def refuse_other_engines(entry: str, value: object) -> None:
+    """These hold a part, or a placeholder, where a whole tensor seems to be."""
+    kinds = {type(part) for part in value.modules()} if isinstance(value, torch.nn.Module) else {type(value)}
+    engine = next((_ENGINES[base.__name__] for kind in kinds for base in kind.__mro__ if base.__name__ in _ENGINES), "")
+    for parameter in value.parameters() if isinstance(value, torch.nn.Module) else ():
+        if hasattr(parameter, "ds_id"):
+            engine = "DeepSpeed ZeRO-3, whose parameters are placeholders; use its own save_checkpoint"
+        elif getattr(parameter, "tensor_model_parallel", False):
+            engine = "Megatron's tensor parallelism; use its own checkpoints, or DTensor"
+    if engine:
+        raise CheckpointError(f"state[{entry!r}] cannot be saved: restpoint does not support {engine}.")
