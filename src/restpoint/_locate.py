@@ -209,6 +209,9 @@ def _run(store: Store, folder: Folder, kind: type[ForeignReader] | None) -> Foun
         found.others[:0] = foreign.checkpoints.values()
         return found
     found.checkpoints, found.unreadable = [*foreign.checkpoints.values()], foreign.unreadable
+    if ours:  # Mere weights here may be a checkpoint of ours that has lost its manifest.
+        found.others += [reader for reader in found.checkpoints if reader.step is None]
+        found.checkpoints = [reader for reader in found.checkpoints if reader.step is not None]
     found.ordered = foreign.ordered
     if (
         ours

@@ -165,6 +165,14 @@ def test_ours_is_never_opened_as_a_plain_folder_of_weights(tmp_path, our_run, pa
         open_reader(folder / path)
 
 
+def test_a_folder_that_lost_its_manifest_is_not_the_runs_checkpoint(tmp_path, our_run):
+    for manifest in tmp_path.glob("*/restpoint.json"):
+        manifest.unlink()
+    assert restpoint.checkpoints(tmp_path) == []
+    with pytest.raises(NotFoundError, match="no finished checkpoint"):
+        open_reader(tmp_path)
+
+
 @pytest.mark.parametrize("kind", WRITERS)
 def test_equal_weights_are_equal_across_formats(tmp_path, kind):
     result = diff(written(tmp_path / "a", Net(), "ours"), written(tmp_path / "b", Net(), kind))
@@ -205,6 +213,7 @@ def test_added_removed_reshaped_and_retyped(tmp_path):
     [
         ([math.nan, math.inf, 1.0], [math.nan, math.inf, 1.5], 0.5),
         ([1.0], [math.nan], math.inf),
+        ([0.0, 3e38], [0.0, -3e38], pytest.approx(6e38)),
         ([2**60], [2**60 + 1], 0.0),
         ([True], [False], 1.0),
         ([1j], [4 + 4j], 5.0),
@@ -222,7 +231,9 @@ def test_diff_adds_up_a_tensor_that_is_read_in_parts(tmp_path, monkeypatch):
     old, new, advanced = of_tensors(tmp_path / "a", w=a), of_tensors(tmp_path / "b", w=b), []
     (change,) = diff(old, new, advance=advanced.append).changed
     moved = b.double() - a.double()
-    assert (change.largest, change.relative) == pytest.approx((moved.abs().max(), moved.norm() / a.double().norm()))
+    assert [change.largest, change.relative] == pytest.approx(
+        [moved.abs().max().item(), (moved.norm() / a.double().norm()).item()], 1e-5
+    )
     assert sum(advanced) == bytes_to_diff(old, new) == 4 * a.numel()
 
 

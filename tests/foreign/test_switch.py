@@ -19,7 +19,8 @@ from support.reader_fixtures import Net, training_state
 
 
 def snapshot(state):
-    return copy.deepcopy({name: part.state_dict() for name, part in state.items()})
+    with torch.no_grad():
+        return copy.deepcopy({name: part.state_dict() for name, part in state.items()})
 
 
 def assert_same(state, expected):

@@ -13,7 +13,7 @@ from restpoint._checkpoint.switch_state import as_plain, global_rngs, optimizer_
 from restpoint._checkpoint.switch_weights import under_live_names
 from restpoint._errors import DamagedError
 from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
-from restpoint._log import listed, log, no_progress
+from restpoint._log import listed, no_progress
 from restpoint._state.entry import Entry
 from restpoint._state.objects import ObjectEntry
 from restpoint._state.optimizers import OptimizerEntry
@@ -30,13 +30,11 @@ def adapt(reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan) -> di
     for check in reader.check_contents(no_progress):
         if check.outcome == "failed":
             raise DamagedError(check.detail)
-    wanted = {name: entry for name, entry in entries.items() if entry.role != "files" and not plan.skips(name)}
-    # Skipped entries take part in the matching, or the others would move up a place.
-    pairs = _pair(reader, {name: entry for name, entry in entries.items() if entry.role != "files"})
+    pairs = _pair(reader, entries, plan)
     prefixes = {name: saved.details.get("prefix", "") for name, saved in pairs.items() if saved.role == "weights"}
     adapted: dict[str, StoredEntry] = {}
     absent: list[Entry] = []
-    for name, entry in wanted.items():
+    for name, entry in entries.items():
         before = len(plan.problems)
         if name in pairs:
             result = _convert(entry, pairs[name], prefixes, plan)
@@ -54,13 +52,13 @@ def adapt(reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan) -> di
     return adapted
 
 
-def _pair(reader: Reader, entries: Mapping[str, Entry]) -> dict[str, StoredEntry]:
+def _pair(reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan) -> dict[str, StoredEntry]:
     """By name; the rest by role and order, where there are as many on both sides."""
-    saved = dict(reader.entries)
+    saved = {name: entry for name, entry in reader.entries.items() if not plan.skips(name)}
     pairs: dict[str, StoredEntry] = {}
     modules = [name for name, entry in entries.items() if entry.role == "weights"]
     if len(modules) == 1:
-        if reader.default_set:
+        if reader.default_set and reader.default_set in saved:
             pairs[modules[0]] = saved.pop(reader.default_set)
         elif joined := _joined(reader, entries[modules[0]]):
             pairs[modules[0]] = joined
@@ -177,8 +175,7 @@ def _account(
         else:
             plan.mismatch(f"{entry.name} is not in the checkpoint, which has {listed(reader.entries, 20)}")
     if fresh:
-        text = f"{reader.location} ({reader.kind}) does not hold {listed(fresh, 20)}; starting fresh there."
-        plan.then(RNG_ENTRY, lambda: log.warning("%s", text))
+        plan.note(f"{reader.location} ({reader.kind}) does not hold {listed(fresh, 20)}; that much starts fresh.")
     if is_resume:
         spare = [saved for saved in spare if saved.role in _BY_ORDER and not plan.skips(saved.name)]
         if lost := [saved.name for saved in spare if saved.role in ("weights", "optimizer")]:

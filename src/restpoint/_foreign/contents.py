@@ -8,7 +8,6 @@ from typing import Any
 from restpoint._foreign.adapters import adapter_layout
 from restpoint._foreign.base import LazyTensors
 from restpoint._foreign.rebuild import Placeholder
-from restpoint._foreign.unpickle import is_bounded
 from restpoint._foreign.values import count_in, resolved, tensors_in
 from restpoint._format.reader import Role, StoredEntry
 from restpoint._format.tensors import StoredTensor
@@ -16,7 +15,8 @@ from restpoint._format.tensors import StoredTensor
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
 _CONTAINERS = ("state_dict", "model", "module", "model_state_dict", "model_state")
 _PREFIXED_SETS = ("net", "net_ema")
-_MODULE_LIMIT = 200_000
+_MODULE_LIMIT = 100_000
+_OBJECT_LIMIT = 16
 _ENTRY_LIMIT = 1000
 
 
@@ -107,14 +107,16 @@ def _sorted_out(tree: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[t
         yield path or ("model" if role == "weights" else role,), role, tree
         return
     loose = {key: value for key, value in tree.items() if isinstance(key, str) and _is_state_item(key, value)}
-    children = {key: as_state(value) for key, value in tree.items() if key not in loose}
+    children = {key: value for key, value in tree.items() if key not in loose}
+    objects = [key for key, value in children.items() if isinstance(value, Placeholder)] if not path else []
+    children |= {key: as_state(children[key]) for key in objects[:_OBJECT_LIMIT]}
     below: list[tuple[tuple[str, ...], Role, Any]] = []
     for key, child in children.items():
         here = (*path, str(key)[:200])
         if isinstance(child, list) and len(child) <= 64 and all(isinstance(item, dict) for item in child):
             child = dict(enumerate(child))
         inner = list(_sorted_out(child, here)) if isinstance(child, dict) and len(path) < 3 else []
-        below += inner if any(role != "value" for _, role, _ in inner) else [(here, "value", children[key])]
+        below += inner if any(role != "value" for _, role, _ in inner) else [(here, "value", tree[key])]
     # Tensors beside other things are a model's if they are named like one's, or if nothing else could be.
     others = any(role == "weights" for _, role, _ in below)
     if _has_matrix(loose) and (any("." in key for key in loose) or not (others or path)):
@@ -158,7 +160,7 @@ def as_state(value: Any) -> Any:
     if not isinstance(value, Placeholder):
         return value
     if "_parameters" not in value.fields:
-        return value.items if value.items and is_bounded(value.items) else value
+        return value.items or value
     state: dict[str, Any] = {}
     waiting = [("", value)]
     for _ in range(_MODULE_LIMIT):

@@ -17,6 +17,7 @@ from restpoint._foreign.values import Deferred, plain
 from restpoint._format.blobs import Blob, impostor, is_safe_key
 from restpoint._format.dtypes import DType
 from restpoint._format.reader import StoredEntry
+from restpoint._format.spans import for_each
 from restpoint._format.tensorfile import is_sane_shape
 from restpoint._format.tensors import Box, LazyPieces, Piece, Shape, StoredTensor
 from restpoint._stores import join
@@ -144,8 +145,7 @@ class Dcp:
         return pieces
 
     def _open_all(self) -> None:
-        for item in self._items.values():
-            self._value(item)
+        for_each(self._value, list(dict.fromkeys(self._items.values())), threads=12 if self._folder.store.remote else 1)
 
 
 class DcpReader(ForeignReader):

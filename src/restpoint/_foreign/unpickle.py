@@ -77,7 +77,8 @@ def unpickle(
 ) -> tuple[Any, int]:
     """The value pickled at `start`, and where it ends. `storage` stands in for each persistent id.
 
-    Plain containers are checked for depth and size, so callers may walk them freely. What a Placeholder holds is not.
+    Plain containers and a Placeholder's `items` are checked for depth and size, so callers may walk them freely.
+    Its other contents are not.
     """
     machine = _Machine(data, start, storage)
     try:
@@ -86,14 +87,15 @@ def unpickle(
         if isinstance(error, IndexError | struct.error) and machine.position + 8 > len(data):
             raise CutOffError("is cut off in its pickle") from None
         raise PickleError(f"has an invalid pickle near byte {machine.position:,} ({str(error)[:100]})") from None
-    check_extent(value, limit)
+    _check_extent(value, limit)
     return value, machine.position
 
 
-def check_extent(value: object, limit: int = OPCODE_LIMIT) -> None:
+def _check_extent(value: object, limit: int) -> None:
     """Shared containers count once for each place that holds them, so a small pickle cannot unfold without end."""
     level, left = [value], limit
     for _ in range(DEPTH_LIMIT + 1):
+        level = [item.items if type(item) is Placeholder else item for item in level]
         containers: list[Any] = [item for item in level if type(item) in _CONTAINERS or isinstance(item, dict)]
         if not containers:
             return
@@ -102,14 +104,6 @@ def check_extent(value: object, limit: int = OPCODE_LIMIT) -> None:
             raise PickleError(f"has a pickle that unfolds to more values than the limit of {limit:,}")
         level = [item for group in containers for item in (group.values() if isinstance(group, dict) else group)]
     raise PickleError(f"has a pickle that nests deeper than the limit of {DEPTH_LIMIT} levels")
-
-
-def is_bounded(value: object) -> bool:
-    try:
-        check_extent(value, OPCODE_LIMIT // 10)
-    except PickleError:
-        return False
-    return True
 
 
 class _Machine:
