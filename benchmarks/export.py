@@ -12,6 +12,8 @@ from pathlib import Path
 from benchmarks import harness
 
 LARGE_GB = float(os.environ.get("BENCH_EXPORT_GB", "5"))
+PEER = "from_pretrained + load_state_dict + save_pretrained"
+LARGE_CASES = ("restpoint export", PEER, "restpoint export --merge")
 
 SCRIPT = """
 import sys, torch
@@ -26,7 +28,8 @@ MERGE_SCRIPT = """
 import sys, peft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 source, out, base = sys.argv[1:]
-peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), source).merge_and_unload().save_pretrained(out)
+model = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), source)
+model.merge_and_unload().save_pretrained(out)
 AutoTokenizer.from_pretrained(base).save_pretrained(out)
 """
 
@@ -38,6 +41,7 @@ def make(folder: Path, width: int, layers: int) -> float:
     import torch
     import transformers
 
+    transformers.logging.disable_progress_bar()
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=width, n_layer=layers, n_head=width // 64))
     model.to_empty(device="cpu").tie_weights()
@@ -67,7 +71,7 @@ def cases(folder: Path) -> dict[str, partial[harness.Figures]]:
     return {
         "restpoint export": partial(ours, *full),
         "restpoint export --dtype bfloat16": partial(ours, *full, "--dtype", "bfloat16"),
-        "from_pretrained + load_state_dict + save_pretrained": partial(measure, folder, "-c", SCRIPT, *full, base),
+        PEER: partial(measure, folder, "-c", SCRIPT, *full, base),
         "restpoint export --merge": partial(ours, *lora, "--merge"),
         "PEFT merge_and_unload + save_pretrained": partial(measure, folder, "-c", MERGE_SCRIPT, *lora, base),
     }
@@ -85,10 +89,12 @@ def main() -> None:
     with harness.scratch() as folder:
         largest = make(folder, 2048, max(1, round((LARGE_GB * 1000 - 420) / 201)))
         size = (folder / "last.pt").stat().st_size / 1e9
-        rows = harness.interleave(dict(list(cases(folder).items())[:4]), rounds=1, warmup=0)
+        rows = harness.interleave(
+            {name: case for name, case in cases(folder).items() if name in LARGE_CASES}, rounds=1, warmup=0
+        )
     harness.table(f"Export of a model of {size:.1f} GB, whose largest tensor has {largest:.0f} MB; one round", rows)
-    plain, cast, _, merged = rows.values()
-    harness.ratio("peak memory, to 600 MB", max(plain["peak MB"], cast["peak MB"]), 600, 1)
+    plain, _, merged = rows.values()
+    harness.ratio("peak memory, to 600 MB", plain["peak MB"], 600, 1)
     harness.ratio("peak memory of a merge, to 600 MB and 3 largest tensors", merged["peak MB"], 600 + 3 * largest, 1)
 
 

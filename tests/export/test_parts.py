@@ -63,6 +63,9 @@ def test_a_vision_language_model_never_ships_with_only_a_tokenizer(tmp_path, out
     restpoint.save(tmp_path / "checkpoint", {"model": models.llava(), "tokenizer": models.tokenizer()})
     with pytest.raises(restpoint.CheckpointError, match="no image processor"):
         export(tmp_path / "checkpoint", out)
+    models.llava_processor().image_processor.save_pretrained(tmp_path / "images")
+    with pytest.raises(restpoint.CheckpointError, match="no vocabulary"):
+        export(tmp_path / "checkpoint", out, processor=tmp_path / "images")
     models.llava_processor().save_pretrained(tmp_path / "whole")
     export(tmp_path / "checkpoint", out, processor=tmp_path / "whole")
     assert contents(tmp_path / "whole").items() < contents(out).items()

@@ -91,6 +91,12 @@ def test_a_pipeline_is_cast_whole_and_a_part_can_be_left_out(inpainting, out):
     assert read_json(out / "model_index.json")["vae"] == [None, None] and not (out / "vae").exists()
 
 
+def test_a_bundle_takes_a_parts_place(painter, inpainting, tmp_path, out):
+    better = models.publish(models.text_encoder(seed=4), tmp_path / "better", None)
+    export(painter, out, base=inpainting, bundle={"text_encoder": better})
+    assert_same_weights(DiffusionPipeline.from_pretrained(out).text_encoder, models.text_encoder(seed=4))
+
+
 def test_a_lora_merges_into_each_part_that_it_adapts(inpainting, tmp_path, out):
     from peft import LoraConfig
     from peft.utils import get_peft_model_state_dict

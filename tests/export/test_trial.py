@@ -83,6 +83,7 @@ def test_models_that_write_no_text_run_forward(tmp_path, attempt):
         assert attempt(folder).outcomes == {"loads": "passed", "finite": "passed"}
 
 
+@pytest.mark.filterwarnings("ignore:.*while loading the checkpoint")
 def test_an_adapter_runs_on_its_base(base, out, attempt):
     import peft
 

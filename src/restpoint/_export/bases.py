@@ -1,13 +1,10 @@
 """The base of an export: which one it is, and whether it is the one that was trained on."""
 
-from collections.abc import Mapping
-
 from restpoint._adapters.base import check_stored_base, recorded_base
 from restpoint._errors import CheckpointError, MismatchError, NotFoundError
 from restpoint._export.folder import ModelFolder, open_folder
 from restpoint._export.options import Options
 from restpoint._format.reader import StoredEntry
-from restpoint._format.tensors import StoredTensor
 from restpoint._log import log
 from restpoint._stores import HubStore, LocalStore, source_at
 
@@ -33,14 +30,15 @@ def find_base(entry: StoredEntry, options: Options, *, needed: bool) -> ModelFol
         return None
 
 
-def check_fingerprint(entry: StoredEntry, base: ModelFolder, tensors: Mapping[str, StoredTensor]) -> str:
+def check_fingerprint(entry: StoredEntry, base: ModelFolder) -> str:
     """Raise MismatchError if the base is proven to be another. Returns "passed" or "not checked"."""
     recorded = recorded_base(entry)
     hub = base.store if isinstance(base.store, HubStore) else None
     if recorded is None:
         log.info(f"The checkpoint records no base, so nothing shows that {base} is the one it was trained on.")
         return "not checked"
-    check = check_stored_base(recorded, tensors, name=hub.repo_id if hub else str(base), revision=hub and hub.commit)
+    name, commit = (hub.repo_id, hub.commit) if hub else (str(base), None)
+    check = check_stored_base(recorded, base.tensors, name=name, revision=commit)
     if check.outcome == "failed":
         raise MismatchError(f"{entry.name} does not fit this base: {check.detail}. Nothing was written.")
     if check.outcome == "not checked":

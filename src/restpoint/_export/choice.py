@@ -27,28 +27,41 @@ class Choice(NamedTuple):
         return self.twin is not None or bool(_EMA.search(self.entry.name))
 
 
-def choose(reader: Reader, name: str | None, component: str | None) -> Choice:
+def choices_in(reader: Reader) -> dict[str, Choice]:
     sets = reader.weight_sets() | _shadows(reader)
     if not sets:
         raise NotFoundError(f"{reader.location} holds no weights.")
-    plain = {key: entry for key, entry in sets.items() if not _EMA.search(key)}
-    averages = {key: _as_average(entry, plain) for key, entry in sets.items() if key not in plain}
-    if name := name or getattr(reader, "default_set", None):
-        return averages.get(name) or Choice(reader.weight_set(name))
-    main = next((plain[key] for key in (component, "model", "net") if key in plain and key), None)
-    fitting = [choice for choice in averages.values() if main is None or choice.twin is main]
-    if len(fitting) == 1 and len(sets) > 1:
-        other = f" For the others, give --weights {fitting[0].twin.name}." if fitting[0].twin else ""
-        log.info(f"Exporting the EMA weights, {fitting[0].entry.name}.{other}")
-    if len(fitting) == 1:
+    plain = {name: entry for name, entry in sets.items() if not _EMA.search(name)}
+    return {name: Choice(entry) if name in plain else _as_average(entry, plain) for name, entry in sets.items()}
+
+
+def choose(choices: Mapping[str, Choice], name: str | None, component: str | None, location: str) -> Choice:
+    """The named set. By default, the main model's average, or else that model."""
+    if name in choices and name:
+        return choices[name]
+    main = next((choices[key] for key in (component, "model", "net") if key in choices and key), None)
+    averages = [choice for choice in choices.values() if choice.is_ema]
+    fitting = [choice for choice in averages if main is None or choice.twin is main.entry]
+    if name or len(fitting) > 1 or not (fitting or main or len(choices) == 1):
+        problem = f"has no weights called {name!r}" if name else "has several sets of weights"
+        raise NotFoundError(f"{location} {problem}. Choose one with --weights: {listed(choices, 20)}.")
+    if fitting:
+        if twin := fitting[0].twin:
+            log.info(f"Exporting the EMA weights, {fitting[0].entry.name}. For the others, give --weights {twin.name}.")
         return fitting[0]
-    if fitting or (main is None and len(sets) > 1):
-        raise NotFoundError(
-            f"{reader.location} has several sets of weights. Choose one with --weights: {listed(sets, 20)}."
-        )
-    if averages:
-        log.warning(f"{listed(averages)} is not exported: its tensors are not those of {main and main.name}.")
-    return Choice(main or next(iter(sets.values())))
+    if averages and main:
+        names = listed(choice.entry.name for choice in averages)
+        log.warning(f"Exporting {main.entry.name}, and not {names}, which has other tensors. --weights chooses.")
+    return main or next(iter(choices.values()))
+
+
+def companions(choices: Mapping[str, Choice], chosen: Choice) -> list[StoredEntry]:
+    """The checkpoint's further models: each one's average if an average was chosen, and else each one itself."""
+    others = [
+        choice for choice in choices.values() if (choice.twin or choice.entry) is not (chosen.twin or chosen.entry)
+    ]
+    averages = {choice.twin.name: choice.entry for choice in others if choice.twin and chosen.is_ema}
+    return [averages.get(choice.entry.name, choice.entry) for choice in others if choice.twin is None]
 
 
 def _as_average(entry: StoredEntry, plain: Mapping[str, StoredEntry]) -> Choice:
@@ -112,16 +125,17 @@ def renamed(tensors: Mapping[str, _T], rules: Mapping[str, str], stripped: str =
 
     A rule may also spell out the prefix that was `stripped` from the names when the set was read.
     """
+    spelled = {old for old in rules if stripped and old.startswith(stripped[:-1])}
+    spelled = {old for old in spelled if any((stripped + name).startswith(old) for name in tensors)}
     used = set()
     result: dict[str, _T] = {}
     for name, tensor in tensors.items():
-        fitting = [
-            (len(old), old, stripped + name) for old in rules if stripped and old.startswith(stripped.rstrip("."))
-        ]
-        fitting += [(len(old), old, name) for old in rules if old not in {rule for _, rule, _ in fitting}]
-        _, old, whole = max((fit for fit in fitting if fit[2].startswith(fit[1])), default=(0, None, name))
-        new = name if old is None else rules[old] + whole[len(old) :]
-        used.add(old)
+        new = name
+        for old in sorted(rules, key=len, reverse=True):
+            if (whole := stripped + name if old in spelled else name).startswith(old):
+                new = rules[old] + whole[len(old) :]
+                used.add(old)
+                break
         if new in result:
             raise MismatchError(f"--rename gives two tensors the name {new}. Nothing was written.")
         result[new] = tensor

@@ -130,4 +130,8 @@ def _bar(total: int) -> Iterator[Advance]:
     from tqdm import tqdm
 
     with tqdm(desc="Exporting", total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        yield bar.update
+
+        def advance(count: int) -> None:
+            bar.update(count)
+
+        yield advance

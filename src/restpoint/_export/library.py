@@ -111,7 +111,7 @@ def untied(config: Config) -> Config:
 
     In some models that setting also changes the arithmetic. They keep it: the loader ties no tensors that differ.
     """
-    result = copy.deepcopy(config) | {"tie_word_embeddings": False}
+    result: Config = copy.deepcopy(config) | {"tie_word_embeddings": False}
     if isinstance(result.get("text_config"), dict):
         result["text_config"]["tie_word_embeddings"] = False
     with _quietly():

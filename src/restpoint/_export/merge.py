@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from restpoint._adapters.parts import Adapter
 from restpoint._adapters.updates import Update
 from restpoint._errors import CheckpointError, MismatchError
@@ -86,17 +88,30 @@ def merge(adapter: Adapter, base: Mapping[str, StoredTensor], config: Config | N
 
 
 def _merged_weight(update: Update, stored: StoredTensor) -> Array:
-    # In the stored type and turned by views, so that there is one copy in float32, and not three.
-    if update.transposed:
-        return dataclasses.replace(update, transposed=False).merged(stored.read().T).T
-    return update.merged(stored.read())
+    """The weight goes in as it is stored, so that there is only one copy of it in float32."""
+    if not update.transposed:
+        return update.merged(stored.read())
+    upright = dataclasses.replace(update, transposed=False)
+    factors = {name: tensor for name, tensor in update.factors.items() if name != "bias"}
+    if factors.keys() != {"up", "down"} or any(len(tensor.shape) != 2 for tensor in (*factors.values(), stored)):
+        return upright.merged(stored.read().T).T
+    # Turning the two factors is many times faster than turning the weight there and back.
+    up, down = (factors[name].shape for name in ("up", "down"))
+    if (down[1], up[0]) != stored.shape:
+        raise MismatchError(f"The adapter of {update.module} makes {[down[1], up[0]]}, not {list(stored.shape)}.")
+    weight, values, done = stored.read().astype(np.float32, copy=False), update.read(), 0
+    for block in update.blocks({"up": values["down"].T, "down": values["up"].T * np.float32(update.multiplier)}):
+        weight[done : done + len(block)] += block
+        done += len(block)
+    return weight
 
 
 def _merged_bias(update: Update, stored: StoredTensor) -> Array:
     change = update.bias_change()
     if change is None or change.shape != stored.shape:
         raise MismatchError(f"The adapter's bias for {update.module} does not fit one of {list(stored.shape)}.")
-    return stored.read().astype(change.dtype) + change
+    change += stored.read().astype(change.dtype)
+    return change
 
 
 def _replacements(adapter: Adapter, ties: Mapping[str, str]) -> dict[str, StoredTensor]:

@@ -138,7 +138,8 @@ def add_model(package: Package, draft: Draft, folder: str, options: Options, lef
     package.models.append(model)
     if config is None:
         log.warning(
-            "There is no base and no config, so the export is bare safetensors, which from_pretrained cannot load."
+            "Neither the checkpoint nor a base has a config, so the export is bare safetensors, "
+            "which from_pretrained cannot load."
         )
     else:
         config = with_dtype(config, weights.main_dtype()) if layout == "transformers" else config

@@ -56,6 +56,8 @@ def add_rest(package: Package, base: ModelFolder, options: Options) -> None:
             index[name] = [None, None]
             index |= {f"requires_{name}": False} if f"requires_{name}" in index else {}
             continue
+        if name in options.bundle and name not in options.bundle_into:  # The bundle takes this part's place.
+            continue
         files = {key: blob for key, blob in part.tree().items() if not is_weight_file(key)}
         if not files or (
             CONFIG in files and not part.has_weights and not _is_processor(index[name][1]) and name not in done

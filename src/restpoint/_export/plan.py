@@ -9,14 +9,14 @@ from restpoint._errors import CheckpointError, MismatchError
 from restpoint._export import bundles, pipeline
 from restpoint._export.adapter import add_adapter
 from restpoint._export.bases import check_fingerprint, find_base
-from restpoint._export.choice import Choice, choose, readable_tensors
+from restpoint._export.choice import Choice, choices_in, choose, companions, readable_tensors
 from restpoint._export.configs import Config, cleaned_file, read_config
 from restpoint._export.folder import CONFIG, ModelFolder, folder_of, open_folder
 from restpoint._export.merge import refuse_unmergeable
-from restpoint._export.model import add_model, draft_merged, draft_whole, tailored
+from restpoint._export.model import Draft, add_model, draft_merged, draft_whole, tailored
 from restpoint._export.options import Options
 from restpoint._export.package import Package, Tensor
-from restpoint._export.processors import choose_processor, processor_files
+from restpoint._export.processors import Needs, choose_processor, has_media_processor, processor_files
 from restpoint._export.provenance import origin
 from restpoint._format.blobs import blob_at
 from restpoint._format.reader import Reader, StoredEntry
@@ -34,7 +34,9 @@ class Plan:
         """The folders and files, other than the checkpoint, that it reads from."""
         self.origins: dict[str, Any] = {"base": None, "processor": None, "bundles": {}, "components": {}}
         self._top = folder_of(reader) if reader.location == reader.store.location else None
-        self.choice = self._choose()
+        choices = choices_in(reader)
+        self.choice = choose(choices, self._wanted_set(), options.component, reader.location)
+        self._others = companions(choices, self.choice)
         self._own = self._own_folder(self.choice)
         self._bundles = [
             bundles.open_bundle(name, source, whole=name in options.bundle_into)
@@ -58,8 +60,7 @@ class Plan:
 
     def stored_tensors(self) -> list[StoredTensor]:
         """Those of the checkpoint that the export is made from."""
-        others = {*self.origins["components"].values()} - {self.choice.entry.name}
-        entries = [self.choice.entry, *(self.reader.entries[name] for name in others)]
+        entries = [self.choice.entry, *(e for e in self._others if e.name in self.origins["components"].values())]
         return [tensor for entry in entries for tensor in entry.tensors.values()]
 
     def base_of_adapter(self) -> Store | None:
@@ -69,16 +70,17 @@ class Plan:
         base = find_base(self.choice.entry, self.options, needed=False)
         return None if base is None else base.store
 
-    def _choose(self) -> Choice:
-        name = self.options.weights
+    def _wanted_set(self) -> str | None:
+        name = self.options.weights or self.reader.default_set
         if self._top and self._top.is_pipeline and not (name or self.options.component):
             sets = self.reader.weight_sets().values()
-            name = max(sets, key=lambda entry: sum(tensor.nbytes for tensor in entry.tensors.values())).name
-        return choose(self.reader, name, self.options.component)
+            return max(sets, key=lambda entry: sum(tensor.nbytes for tensor in entry.tensors.values())).name
+        return name
 
     def _own_folder(self, choice: Choice) -> ModelFolder | None:
         """Where the checkpoint has this set's config. What lies beside a lone file of bare weights is not its own."""
-        entries = [e for e in choice if e and (self._top or e.layout != "module")]
+        # An average's own config may hold its decay and its count of steps, so its model's comes first.
+        entries = [e for e in (choice.twin, choice.entry) if e and (self._top or e.layout != "module")]
         folders = [folder_of(self.reader, entry.folder) for entry in entries]
         return next((folder for folder in folders if CONFIG in folder.files), folders[0] if folders else None)
 
@@ -87,7 +89,7 @@ class Plan:
         # Another tool's config.json may be the settings of its training, and a second model's folder the first one's.
         is_model = bool(config and config.keys() & {"model_type", "architectures", "_class_name"})
         is_second = entry.name.rpartition("_")[2].isdecimal() and not entry.folder
-        return config if is_model and not is_second else None
+        return config if (is_model or self.reader.native) and not is_second else None
 
     def _given_config(self) -> Config | None:
         if self.options.config is None:
@@ -125,7 +127,7 @@ class Plan:
         return adapters
 
     def _check_base(self, base: ModelFolder) -> None:
-        self.origins["base"]["fingerprint"] = check_fingerprint(self.choice.entry, base, base.tensors)
+        self.origins["base"]["fingerprint"] = check_fingerprint(self.choice.entry, base)
 
     def _plan_adapter(self) -> None:
         entry, options = self.choice.entry, self.options
@@ -145,7 +147,7 @@ class Plan:
                 "commit": recorded.get("revision"),
                 "bundled": False,
             }
-        self._add_processor(None, sees=False, required=False)
+        self._add_processor(None, None)
 
     def _plan_model(self, base: ModelFolder | None) -> None:
         entry, options = self.choice.entry, self.options
@@ -164,13 +166,17 @@ class Plan:
         draft, left_out = tailored(draft, self._grafts(draft.tensors), options, beside)
         model = add_model(self.package, draft, "", options, left_out)
         places = [folder for folder in (base, self._own) if folder is not None]
-        is_text = model.layout == "transformers"
-        sees = isinstance((draft.config or {}).get("vision_config"), dict) and not options.without
-        sees |= any("vis" in bundle.name for bundle in self._bundles)
-        processor = self._add_processor(base, sees=sees and is_text, required=is_text)
+        processor = self._add_processor(base, self._needs(draft, base) if model.layout == "transformers" else None)
         side = {key: blob for folder in (processor, *places) if folder for key, blob in folder.side_files().items()}
         for key, blob in side.items():
             self.package.add(key, cleaned_file(blob, key))
+
+    def _needs(self, draft: Draft, base: ModelFolder | None) -> Needs:
+        config = draft.config or {}
+        names = [*(draft.tensors if "vision_config" in config else ()), *(bundle.name for bundle in self._bundles)]
+        like_base = base is not None and not self.options.without and has_media_processor(base.files)
+        has_tower = any("vision" in name or "visual" in name for name in names)
+        return Needs(text=bool(config.keys() & {"vocab_size", "text_config"}), media=like_base or has_tower)
 
     def _plan_pipeline(self, base: ModelFolder) -> None:
         entry, options = self.choice.entry, self.options
@@ -180,7 +186,7 @@ class Plan:
             )
         given = self._given_config()
         if options.merge:
-            drafts = {}
+            drafts: dict[str, Draft] = {}
             for adapter in self._adapters():
                 shapes: dict[str, Shape | None] = {f"{update.module}.weight": None for update in adapter.updates}
                 shapes |= {name: tensor.shape for name, tensor in adapter.replacements.items()}
@@ -212,7 +218,7 @@ class Plan:
         """What else the run trained ships too: a text encoder beside its UNet."""
         plain = dataclasses.replace(self.options, rename={})
         parts = pipeline.model_parts(base)
-        for other in self._other_sets():
+        for other in self._others:
             likely = [other.name] if other.name in parts else pipeline.likely_parts(base, other.name, _shapes(other))
             free = [name for name in likely if name not in self.origins["components"]]
             if len(free) == 1 and free[0] in plain.without:
@@ -232,14 +238,6 @@ class Plan:
                 log.info(f"The checkpoint also holds the pipeline's {free[0]}, as {other.name}, and that ships.")
                 self.origins["components"][free[0]] = other.name
 
-    def _other_sets(self) -> list[StoredEntry]:
-        """The checkpoint's further models: each one's average if an average was chosen, and else each one itself."""
-        choices = [choose(self.reader, name, None) for name in self.reader.weight_sets()]
-        mine = (self.choice.twin or self.choice.entry).name
-        choices = [choice for choice in choices if (choice.twin or choice.entry).name != mine]
-        averages = {choice.twin.name: choice.entry for choice in choices if choice.twin and self.choice.is_ema}
-        return [averages.get(choice.entry.name, choice.entry) for choice in choices if choice.twin is None]
-
     def _grafts(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         grafts: dict[str, Tensor] = {}
         for bundle in self._bundles:
@@ -252,7 +250,7 @@ class Plan:
         for name, source in options.bundle.items():
             if name in options.without:
                 self.origins["bundles"][name] = origin(source, bundled=False)
-        sets = [entry.tensors for entry in (self.choice.entry, *self._other_sets())] if self._bundles else []
+        sets = [entry.tensors for entry in (self.choice.entry, *self._others)] if self._bundles else []
         for bundle in self._bundles:
             self.inputs.append(bundle.folder.store)
             record = self.origins["bundles"][bundle.name] = origin(bundle.folder.store, bundled=True)
@@ -261,7 +259,7 @@ class Plan:
                     self.package, bundle, options.bundle_keys.get(bundle.name, ()), sets
                 )
 
-    def _add_processor(self, base: ModelFolder | None, *, sees: bool, required: bool) -> ModelFolder | None:
+    def _add_processor(self, base: ModelFolder | None, needs: Needs | None) -> ModelFolder | None:
         options = self.options
         if options.no_processor:
             return None
@@ -270,7 +268,7 @@ class Plan:
             ("--processor", lambda: None if options.processor is None else open_folder(options.processor)),
             ("the base", lambda: base),
         ]
-        chosen = choose_processor(sources, sees=sees, required=required)
+        chosen = choose_processor(sources, needs)
         if chosen is None:
             return None
         name, folder = chosen

@@ -1,7 +1,8 @@
 """Tokenizer and processor files: all from one place, or none."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from restpoint._errors import CheckpointError
 from restpoint._export.configs import read_config
@@ -29,21 +30,35 @@ def processor_files(folder: ModelFolder) -> dict[str, Blob]:
     return files
 
 
+def has_media_processor(names: Iterable[str]) -> bool:
+    return any(map(_MEDIA.fullmatch, names))
+
+
+class Needs(NamedTuple):
+    """What a model's processor must be able to do."""
+
+    text: bool = False
+    media: bool = False
+    """Images or sound."""
+
+
 def choose_processor(
-    sources: Sequence[tuple[str, Callable[[], ModelFolder | None]]], *, sees: bool, required: bool
+    sources: Sequence[tuple[str, Callable[[], ModelFolder | None]]], needs: Needs | None
 ) -> tuple[str, ModelFolder] | None:
-    """The first source with a whole processor. `sees` is whether the model takes images as well as text."""
-    faults = []
+    """The first source with a whole processor. With no `needs`, the export can do without one."""
+    required = needs is not None
+    partial: list[str] = []
+    faults: list[str] = []
     for name, find in sources:
         if (folder := find()) is None:
             continue
         files = processor_files(folder)
-        if not (fault := _fault(files, sees)):
-            for passed_over in faults:
-                if "no tokenizer or processor" not in passed_over:
-                    log.warning(f"All processor files come from {name}, since {passed_over}.")
+        if not (fault := _fault(files, needs or Needs())):
+            if partial:
+                log.warning(f"All processor files come from {name}, since {'; '.join(partial)}.")
             return name, folder
         faults.append(f"{name} ({folder}) {fault}")
+        partial += faults[-1:] if files else []
         if name == "--processor":  # What was asked for by name is never replaced by something else.
             required = True
             break
@@ -55,17 +70,17 @@ def choose_processor(
     return None
 
 
-def _fault(files: Mapping[str, Blob], sees: bool) -> str | None:
+def _fault(files: Mapping[str, Blob], needs: Needs) -> str | None:
     if not files:
         return "has no tokenizer or processor files"
-    has_media = any(map(_MEDIA.fullmatch, files))
+    has_media = has_media_processor(files)
     has_words = any(map(_VOCABULARY.fullmatch, files))
     if not has_words and "tokenizer_config.json" in files:
         has_words = needs_no_vocabulary(str(read_config(files["tokenizer_config.json"]).get("tokenizer_class")))
-    if not has_words and (sees or not has_media or "tokenizer_config.json" in files):
+    if not has_words and (needs.text or not has_media or "tokenizer_config.json" in files):
         return f"has {listed(files)}, but no vocabulary"
-    if sees and not has_media:
-        return "has a tokenizer, but no image processor, which a vision-language model needs"
+    if needs.media and not has_media:
+        return "has a tokenizer, but no image processor or feature extractor, which this model needs"
     for name, blob in files.items():
         if _VOCABULARY.fullmatch(name) and (cause := impostor(blob.read(0, min(blob.size, 256)))):
             return f"has a {name} that {cause}"

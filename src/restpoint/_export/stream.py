@@ -105,7 +105,7 @@ def _fill(batch: list[_Slab], computed: dict[Computed, Array], not_finite: set[s
         if isinstance(slab.tensor, Computed):
             if slab.tensor not in computed:
                 computed[slab.tensor] = slab.tensor.compute()
-            values = computed[slab.tensor][(*slab.box.slices, ...)]
+            values = np.asarray(computed[slab.tensor][slab.box.slices])
             if tuple(part.stop for part in slab.box.slices) == slab.tensor.shape:
                 del computed[slab.tensor]
         elif stored is not target:

@@ -53,8 +53,8 @@ def run_folder(
                 return _not_checked(f"an adapter runs on its base: {error} Give --base.")
             needed = ["config.json", *found.weight_files, *processor_files(found), *found.side_files()]
             base_path = _on_disk(found.store, needed, os.path.join(scratch, "base"))
-        keys = [key for key in store.walk() if not key.startswith(("state/", "."))]
-        request = {
+        keys = [] if isinstance(store, LocalStore) else [k for k in store.walk() if not k.startswith(("state/", "."))]
+        request: dict[str, object] = {
             "folder": _on_disk(store, keys, os.path.join(scratch, "model")),
             "base": base_path,
             "device": device,

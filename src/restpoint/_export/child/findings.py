@@ -82,7 +82,7 @@ def picture(size: int) -> Any:
     """A red disc on a blue and green gradient."""
     from PIL import Image
 
-    y, x = np.mgrid[0 : 1 : size * 1j, 0 : 1 : size * 1j]  # type: ignore[misc]
+    y, x = np.mgrid[0 : 1 : size * 1j, 0 : 1 : size * 1j]
     pixels = np.stack([0.2 * x, 0.3 + 0.6 * y, 0.9 - 0.6 * y], axis=-1)
     pixels[(x - 0.5) ** 2 + (y - 0.5) ** 2 < 0.09] = (0.9, 0.1, 0.1)
     return Image.fromarray((pixels * 255).astype(np.uint8))

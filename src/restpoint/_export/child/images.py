@@ -59,7 +59,7 @@ def try_pipeline(request: Request, findings: Findings) -> None:
     warnings.filterwarnings("ignore", ".*torch_dtype")  # The one name for it that every release takes.
     loaded, faults, unchecked = {}, [], []
     for name, part in models.items():
-        if (model_class := _class_of(*index[name], part, request)) is None:
+        if (model_class := _class_of(index[name][0], index[name][1], part, request)) is None:
             unchecked.append(name)
             continue
         loaded[name], info = model_class.from_pretrained(str(part), torch_dtype=dtype, output_loading_info=True)
