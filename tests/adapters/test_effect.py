@@ -157,6 +157,17 @@ def test_a_run_warns_once_of_an_adapter_that_does_not_learn(tmp_path, said, kind
     assert judged(tmp_path / "checkpoint-3").check.outcome == ("passed" if rate else "failed")
 
 
+def test_a_head_that_starts_to_learn_only_after_a_resume_has_an_effect(tmp_path):
+    for steps, rate in ((1, 0.0), (2, 0.0), (3, 0.01)):
+        model = Classifier()
+        optimizer = adam(model)
+        with restpoint.Run(tmp_path, {"model": restpoint.trainable(model), "optimizer": optimizer}) as run:
+            optimizer.param_groups[0]["lr"] = rate
+            for _ in run.steps(steps):
+                train_step(model, optimizer)
+        assert judged(tmp_path).check.outcome == ("passed" if rate else "failed")
+
+
 def test_the_command_fails_an_untrained_adapter(tmp_path):
     lora().save_pretrained(tmp_path)
     done = processes.restpoint_command("verify", tmp_path)

@@ -81,7 +81,7 @@ def test_one_kind_is_never_restored_as_another(tmp_path):
     base, network = train(tmp_path / "lokr", 1)
     restpoint.save(tmp_path / "lora", {"model": trained(lora())})
     for source, value in (("lokr", lora()), ("lora", network), ("lokr", restpoint.trainable(base)), ("lokr", base)):
-        with pytest.raises(MismatchError, match=r"here, but .* in the checkpoint"):
+        with pytest.raises(MismatchError, match=r"model is .* here, but"):
             restpoint.open(tmp_path / source).restore({"model": value})
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from restpoint._adapters.parts import LIVE, TRAINED, split_key
+from restpoint._adapters.parts import LIVE, TRAINED, by_component, split_key
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import is_safe_key
 from restpoint._format.reader import StoredEntry
@@ -66,6 +66,10 @@ def _main_file(layout: str, config: dict[str, Any] | None, names: Iterable[str])
     if layout == "peft":
         return "adapter_model.safetensors", {}
     if layout == "diffusers-lora":
+        # The loader looks for each setting under the same prefix as the tensors.
+        if config is not None and not any("." in key for key in config):
+            parts = by_component(dict.fromkeys(names))
+            config = {f"{part}.{key}".lstrip("."): value for part in parts for key, value in config.items()}
         metadata = {} if config is None else {"lora_adapter_metadata": json.dumps(config, sort_keys=True)}
         return "pytorch_lora_weights.safetensors", metadata
     if layout == "lycoris":

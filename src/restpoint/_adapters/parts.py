@@ -20,7 +20,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from restpoint._adapters.updates import MERGEABLE, Update, read_values
 from restpoint._errors import MismatchError
@@ -32,6 +32,7 @@ TRAINED = "restpoint.trained/"
 LIVE = "restpoint.live/"
 PEFT_PREFIX = "base_model.model."
 
+_T = TypeVar("_T")
 _COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?|controlnet|connectors)\.(.+)")
 _ALIASES = {
     "lora_A.weight": "down",
@@ -150,12 +151,12 @@ def read_adapters(entry: StoredEntry) -> list[Adapter]:
     return adapters
 
 
-def by_component(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
+def by_component(tensors: Mapping[str, _T]) -> dict[str, dict[str, _T]]:
     """A pipeline's file has the name of a part before every key; a model's own file has none."""
     matches = [match for key in tensors if (match := _COMPONENT.fullmatch(key))]
     if not tensors or len(matches) < len(tensors):
         return {"": dict(tensors)}
-    parts: dict[str, dict[str, StoredTensor]] = {}
+    parts: dict[str, dict[str, _T]] = {}
     for match in matches:
         parts.setdefault(match[1], {})[match[2]] = tensors[match[0]]
     return parts
@@ -187,7 +188,9 @@ def _parse(name: str, config: dict[str, Any] | None, tensors: Mapping[str, Store
         elif key.endswith(".alpha") and layout == "diffusers-lora":
             module, factor = key.removesuffix(".alpha"), "alpha"
         else:
-            if ".original_module." not in key or plain_name(key) not in adapter.replacements:
+            # With bias="all", PEFT also writes the biases inside a module to save, under their live names.
+            outranked = ".original_module." in key and plain_name(key) in adapter.replacements
+            if not outranked and ".modules_to_save." not in key:
                 adapter.replacements[plain_name(key)] = tensor
             continue
         update = modules.setdefault(module, Update(module, ""))

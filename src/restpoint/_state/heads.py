@@ -76,8 +76,7 @@ def restore_head(
         plan.match("model", saved.tensors, {name: t for name, t in live.items() if f"{name}.".startswith(prefixes)})
         plan.skips(WAIVER)
         if check_base and not expected:
-            text = f"The base of {location} was not checked: the model has no name. Pass backbone= to check it."
-            plan.then("model", lambda: log.warning(text))
+            plan.note(f"The base of {location} was not checked: the model has no name. Pass backbone= to check it.")
     plan.settle()
     if plan.problems:
         raise MismatchError(
@@ -93,7 +92,7 @@ def restore_head(
             target.copy_(values)
     plan.finish()
     for note in plan.notes:
-        log.info(note)
+        log.warning("%s", note)
 
 
 def _checked(model: object) -> nn.Module:

@@ -74,6 +74,7 @@ class PartialEntry(Entry):
         self.base = base
         self._owns_history = history is None
         self._history = history or History()
+        self._prints_may_be_stale = bool(self._history.watch.prints)
         self._steps_before: int | None = None
         self._origin: tuple[str | None, str | None] | None = None
         self._record: tuple[Base, dict[str, Any]] | None = None
@@ -134,9 +135,10 @@ class PartialEntry(Entry):
             return plan.mismatch(f"{self.name} is {here} here, but {there} in the checkpoint")
         split = self.split()
         watch = self._history.watch
-        # Another object may have had this history, or a failed restore may have written to the model since.
         watch.moved.clear()
-        watch.forget(list(watch.prints))
+        if self._prints_may_be_stale:
+            watch.forget(list(watch.prints))
+        self._prints_may_be_stale = True  # A restore that fails midway writes without a sign.
         self._look(split)
         tensors = self.pair(saved, split, plan)
         filled = {name for name in split.base if split.stored[name] in tensors}
@@ -162,6 +164,7 @@ class PartialEntry(Entry):
             # Another entry may have filled more of the base, and will do so again at the next resume.
             theirs = {identity(target) for _, target in plan.fills}
             watch.forget(split.stored[name] for name, t in split.base.items() if _is_among(t, theirs))
+            self._look(split)
 
         return plan.then(self.name, remember)
 
@@ -247,25 +250,27 @@ class PartialEntry(Entry):
         return self._record[1]
 
     def _check_base(self, expected: Base, split: Split, plan: RestorePlan) -> None:
-        if WAIVER in plan.skip and plan.skips(WAIVER):
-            return plan.note(f"{self.name}: its base, {expected}, was not checked, as you asked.")
         filled = {identity(target) for _, target in plan.fills}
         free = {name for name, t in split.base.items() if _is_among(t, filled) or name in split.bypassed}
         if plan.skip:
             free |= {name for name in (*split.base, *expected.prints) if plan.skips(self.name, name)}
-        # A name that is filled may be the first of a tie, so the live side keeps them all.
         found = self._live_base(split, set())
-        prints = {name: known for name, known in expected.prints.items() if name not in free}
-        check = check_base(replace(expected, prints=prints), found)
-        if check.outcome == "failed":
-            return plan.mismatch(f"{self.name}: {check.detail}. {self.waiver_hint}")
-        if check.outcome == "not checked":
-            plan.then(self.name, lambda: log.warning(f"{self.name}: its base was not checked: {check.detail}."))
         known = {*expected.prints, *expected.ties, *free, *(found.ties.get(name) for name in expected.prints)}
         strangers = [name for name, mine in found.prints.items() if name not in known and not mine.buffer]
+        if WAIVER in plan.skip and plan.skips(WAIVER):
+            plan.note(f"{self.name}: its base, {expected}, was not checked, as you asked.")
+            # Another base may have other layers, but a saved module must still be whole.
+            saved = {name.partition(".")[0] for name in free} - {name.partition(".")[0] for name in expected.prints}
+            strangers = [name for name in strangers if name.partition(".")[0] in saved]
+        else:
+            prints = {name: theirs for name, theirs in expected.prints.items() if name not in free}
+            check = check_base(replace(expected, prints=prints), found)
+            if check.outcome == "failed":
+                plan.mismatch(f"{self.name}: {check.detail}. {self.waiver_hint}")
+            elif check.outcome == "not checked":
+                plan.note(f"{self.name}: its base was not checked: {check.detail}.")
         if strangers and expected.fingerprinted and not (expected.quantised or found.quantised):
             plan.mismatch(f"{self.name}: neither saved nor a part of its base, {expected}: {listed(strangers)}")
-        return None
 
     def _plan_extra(self, saved: StoredEntry, split: Split, plan: RestorePlan) -> None:
         for name, value in (saved.value() or {}).items():

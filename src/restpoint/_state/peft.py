@@ -17,7 +17,7 @@ from restpoint._adapters.settings import differing_settings, peft_adapters, peft
 from restpoint._errors import CheckpointError
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
-from restpoint._log import listed, log
+from restpoint._log import listed
 from restpoint._state.modules import layout_of
 from restpoint._state.partial import PartialEntry, Split, in_training, statistics
 from restpoint._state.plan import RestorePlan
@@ -118,8 +118,7 @@ class PeftEntry(PartialEntry):
         for adapter, config in self.module.peft_config.items():
             title = self.name if len(configs) == 1 else f"{self.name}, adapter {adapter}"
             if adapter in configs and configs[adapter] is None:
-                text = f"{title}: {plan.location} records no settings, so its alpha could not be checked."
-                plan.then(self.name, lambda text=text: log.warning(text))  # type: ignore[misc]
+                plan.note(f"{title}: {plan.location} records no settings, so its alpha could not be checked.")
             for problem in differing_settings(configs.get(adapter) or {}, self._settings(config), same_places):
                 plan.mismatch(f"{title}: {problem}")
         return tensors
