@@ -65,4 +65,4 @@ def ship(name: str, base: str, step: int):
     from restpoint.integrations.modal import on_volume
 
     checkpoint = restpoint.open(on_volume(work, f"{WORK}/runs/{name}"), step=step)
-    checkpoint.export(on_volume(work, f"{WORK}/pipelines/{name}-{step}"), base=base, overwrite=True)
+    checkpoint.export(on_volume(work, f"{WORK}/pipelines/{name}-{step}"), base=base)

@@ -14,7 +14,7 @@ from restpoint._stores import store_at
 from support import processes
 from support import storage_jobs as jobs
 from support.cli import cli
-from support.storage_minio import SECRET, Minio, free_port, s3_environment, wait_until
+from support.storage_minio import SECRET, Minio, free_port, s3_environment
 from support.storage_mounts import take_features_away
 from support.storage_proxy import Proxy
 
@@ -77,11 +77,12 @@ def test_a_head_is_saved_again_and_loaded(root):
     assert jobs.same(other.state_dict(), model.state_dict())
 
 
-def test_an_export_is_replaced(root):
+def test_an_export_is_written_and_never_put_at_risk(root):
     jobs.train(f"{root}/run", 4)
-    for step in (2, 4):
-        restpoint.open(f"{root}/run", step=step).export(f"{root}/export", overwrite=True)
-        assert jobs.same(load(store_at(root).read("export/model.safetensors")), jobs.unbroken(step))
+    restpoint.open(f"{root}/run", step=2).export(f"{root}/export")
+    with pytest.raises(restpoint.CheckpointError, match="Export to a new folder"):
+        restpoint.open(f"{root}/run").export(f"{root}/export", overwrite=True)
+    assert jobs.same(load(store_at(root).read("export/model.safetensors")), jobs.unbroken(2))
     assert cli("verify", f"{root}/export").code == 0
 
 
@@ -155,8 +156,14 @@ def test_of_two_racing_writers_one_trains(minio):
 
 
 @parts
-@pytest.mark.parametrize("total", [5, 6, 10])
-@pytest.mark.parametrize("frozen_at", ["checkpoint-6/restpoint.json", "checkpoint-6/restpoint.unfinished.json"])
+@pytest.mark.parametrize(
+    ("frozen_at", "total"),
+    [
+        *(("checkpoint-6/restpoint.json", total) for total in (5, 6, 10)),
+        *(("checkpoint-6/restpoint.unfinished.json", total) for total in (6, 10)),
+        ("metrics.jsonl", 10),
+    ],
+)
 def test_an_old_owner_that_wakes_neither_outranks_nor_harms_the_new_one(minio, frozen_at, total):
     run = minio.url()
     ours, theirs = processes.context.Pipe()
@@ -167,7 +174,7 @@ def test_an_old_owner_that_wakes_neither_outranks_nor_harms_the_new_one(minio, f
         assert first == 4
         theirs_now = {checkpoint.location for checkpoint in restpoint.checkpoints(run)}
         newest = restpoint.open(run).location
-        wait_until(lambda: os.kill(old.pid, signal.SIGCONT) or not old.is_alive(), "the old owner has stopped")
+        os.kill(old.pid, signal.SIGCONT)
         assert processes.finish(old) == 0
     finally:
         old.kill()

@@ -116,18 +116,19 @@ def race(environment, location, total, barrier, results):
 
 
 def train_and_freeze(environment, location, ending, pipe):
-    """Freeze, as a paused machine does, after the last check before a key is published. Then go on."""
-    from restpoint._stores.cloud import CloudStore
+    """Freeze, as a paused machine does, after step 4 and after the very last check before a key is published."""
+    from restpoint._stores.bucket import Bucket
 
     settle(environment)
-    real = CloudStore.publish
+    real, armed = Bucket.put_if, []
 
-    def publish(store, key, data, **options):
-        if store.locate(key).endswith(ending):
+    def put_if(bucket, path, *args, **options):
+        if armed == [4] and path.endswith(ending):
+            armed.clear()
             pipe.send("freezing")
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return real(store, key, data, **options)
+            signal.raise_signal(signal.SIGSTOP)
+        return real(bucket, path, *args, **options)
 
-    CloudStore.publish = publish
+    Bucket.put_if = put_if
     with pytest.raises(restpoint.BusyError, match="taken over"):
-        train(location, 1000, keep=1)
+        train(location, 1000, keep=1, on_commit=lambda checkpoint: checkpoint.step == 4 and armed.append(4))

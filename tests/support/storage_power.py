@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 import restpoint
 from support import storage_jobs as jobs
@@ -93,9 +93,9 @@ class Disk:
         self.cuts.setdefault((chunks, self.reported), moment)
 
     def after_each_cut(self, check):
-        """Boot from each cut. Cuts that left the same files are checked once."""
+        """Boot from each cut, the latest first. Cuts that left the same files are checked once."""
         seen = set()
-        for (chunks, reported), moment in self.cuts.items():
+        for (chunks, reported), moment in reversed(self.cuts.items()):
             with self.image.open("wb") as image:
                 image.truncate(SIZE)
                 for number, chunk in enumerate(chunks):
@@ -189,7 +189,7 @@ class Exporting:
         export = point / "out/model"
         if reported or any(export.glob("*")):
             assert (done := cli("verify", export)).code == 0, done
-            weights = load_file(export / "model.safetensors")
+            weights = load((export / "model.safetensors").read_bytes())
             assert any(jobs.same(weights, jobs.unbroken(step)) for step in (1, 2) if step >= reported)
         restpoint.open(point / "run").export(export, overwrite=True)
 

@@ -85,6 +85,11 @@ class Bucket:
         except NotFoundError:
             return None
 
+    def version(self, path: str) -> Version | None:
+        with self._request("look at", path) as client, suppress(FileNotFoundError):
+            return _version(client.head(path))
+        return None
+
     def put(self, path: str, data: bytes) -> None:
         with self._request("write", path) as client:
             client.put(path, data, use_multipart=False)

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from restpoint._errors import NotFoundError
+from restpoint._errors import NotFoundError, StorageError
 from restpoint._stores.base import Claim, Listing, Store, folders_of, join
 from restpoint._stores.bucket import PART, Bucket
 from restpoint._stores.lease import Lease
+
+_TRIES = 5
 
 
 def cloud_store(url: str) -> "CloudStore":
@@ -17,23 +19,25 @@ def cloud_store(url: str) -> "CloudStore":
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if not re.fullmatch(r"[\w.-]+", name) or ".." in parts or not path.isprintable():
         raise ValueError(f"{url} is not a location of the form {scheme}://BUCKET/PATH.")
-    return CloudStore(Bucket(scheme, name, join(*parts)), join(*parts))
+    return CloudStore(Bucket(scheme, name, join(*parts)), join(*parts), {})
 
 
 class CloudStore(Store):
     remote = True
 
-    def __init__(self, bucket: Bucket, root: str) -> None:
+    def __init__(self, bucket: Bucket, root: str, leases: dict[str, Lease]) -> None:
+        """`leases` is shared with this store's parents and children: the one last taken on each root."""
         self._bucket = bucket
+        self._leases = leases
         self._root = root
         self.location = join(bucket.url, root)
 
     def child(self, key: str) -> "CloudStore":
-        return CloudStore(self._bucket, self._path(key))
+        return CloudStore(self._bucket, self._path(key), self._leases)
 
     def split(self) -> tuple["CloudStore", str]:
         parent, _, name = self._root.rpartition("/")
-        return CloudStore(self._bucket, parent), name
+        return CloudStore(self._bucket, parent, self._leases), name
 
     def list(self, folder: str = "") -> Listing:
         path = self._path(folder)
@@ -69,22 +73,42 @@ class CloudStore(Store):
             self._bucket.upload(self._path(key), size, pieces)
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
-        if not replace:
-            return self._bucket.put_if(self._path(key), data, None) is not None
-        self.write(key, len(data), [data])
-        return True
+        path = self._path(key)
+        if replace and not self._leases_over(path):
+            self.write(key, len(data), [data])
+            return True
+        # The version is read before the lease is checked. So however long this process then stands still,
+        # its write cannot land on top of a later owner's.
+        for _ in range(_TRIES):
+            version = self._bucket.version(path) if replace else None
+            self._check_leases(path)
+            if self._bucket.put_if(path, data, version):
+                return True
+            if not replace:
+                return False
+        raise StorageError(f"Could not write {self.locate(key)}: something else keeps changing it.")
 
     def sync(self, folders: Iterable[str]) -> None:
         """There is nothing to do."""
 
     def delete(self, key: str) -> None:
+        self._check_leases(self._path(key))
         self._bucket.delete(self._path(key))
 
     def remove_folder(self, folder: str) -> None:
         """A folder is gone with its last file."""
 
     def claim(self, key: str, subject: str) -> Claim:
-        return Lease(self._bucket, self._path(key), subject)
+        lease = self._leases[self._root] = Lease(self._bucket, self._path(key), subject)
+        return lease
+
+    def _leases_over(self, path: str) -> tuple[Lease, ...]:
+        held = self._leases.copy().items()
+        return tuple(lease for root, lease in held if not lease.released and (not root or path.startswith(f"{root}/")))
+
+    def _check_leases(self, path: str) -> None:
+        for lease in self._leases_over(path):
+            lease.check()
 
     def _path(self, key: str) -> str:
         return join(self._root, key)

@@ -30,6 +30,10 @@ class Lease:
         self._test_conditions()
         threading.Thread(target=self._keep_renewing, name="restpoint-lease", daemon=True).start()
 
+    @property
+    def released(self) -> bool:
+        return self._released.is_set()
+
     def check(self, *, confirm: bool = True) -> None:
         for _ in range(2 if confirm else 0):  # A renewal that sat out an outage is itself too old to trust.
             if self._in_doubt():
