@@ -1,6 +1,7 @@
 """Going on from another tool's checkpoint."""
 
 import copy
+import os
 import random
 
 import numpy as np
@@ -13,9 +14,12 @@ from torch.utils.data import DataLoader
 import restpoint
 from restpoint import CheckpointError, DamagedError, MismatchError
 from restpoint._checks.diff import diff
+from restpoint._checks.verify import verify
 from restpoint._locate import open_reader
+from restpoint._stores import store_at
 from support import reader_fixtures as made
 from support.reader_fixtures import Net, training_state
+from support.storage_minio import Minio
 
 
 def snapshot(state):
@@ -289,6 +293,70 @@ def test_a_restore_checks_the_crcs_first(tmp_path):
     made.flip_in(tmp_path / "a.pt", old["model"].body[0].weight)
     with pytest.raises(DamagedError, match="zip CRC"):
         restpoint.open(tmp_path / "a.pt").restore(training_state(1))
+    with pytest.raises(DamagedError, match="zip CRC"):
+        restpoint.open(tmp_path / "a.pt").restore({"model": Net(1)})
+
+
+def test_the_weights_of_an_unfinished_save_can_start_a_run(tmp_path):
+    old, new = training_state(), training_state(1, steps=0)
+    all_broken(tmp_path / "old", old)
+    (tmp_path / "old" / "checkpoint-2" / "optimizer.bin").write_bytes(b"")
+    with run(tmp_path / "new", new, init=tmp_path / "old" / "checkpoint-2"):
+        assert_same(new, snapshot({"model": old["model"]}))
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adafactor", "RMSprop", "NAdam", "RAdam", "Adagrad", "Adadelta", "ASGD"])
+def test_each_optimizer_trains_on_as_it_would_have(tmp_path, name):
+    def build(seed):
+        model = Net(seed)
+        optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.01)
+        return {"model": model, "optimizer": optimizer, "lr": torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])}
+
+    old, new = build(0), build(1)
+    made.train(*old.values())
+    torch.save(snapshot(old), tmp_path / "a.pt")
+    restpoint.open(tmp_path / "a.pt").restore(new)
+    for state in (old, new):
+        torch.manual_seed(0)
+        made.train(*state.values())
+    assert_same(new, snapshot(old))
+
+
+@pytest.mark.parametrize("build", [Net, made.tiny_gpt])
+def test_an_averaged_model(tmp_path, build):
+    old, new = (torch.optim.swa_utils.AveragedModel(build(seed)) for seed in (0, 1))
+    old.update_parameters(build(2))
+    torch.save(snapshot({"ema": old}), tmp_path / "a.pt")
+    restpoint.open(tmp_path / "a.pt").restore({"ema": new})
+    assert_same({"ema": new}, snapshot({"ema": old}))
+
+
+def test_a_peft_model_that_accelerate_saved_whole(tmp_path):
+    old, new = made.lora_net(), made.lora_net(1)
+    restpoint.open(made.save_accelerate(tmp_path, old)).restore({"model": new})
+    assert_same({"model": new}, snapshot({"model": old}))
+
+
+@pytest.mark.parts
+def test_on_an_object_store(tmp_path, monkeypatch):
+    old, new = training_state(), training_state(1, steps=0)
+    made.save_accelerate(tmp_path / "theirs" / "run" / "checkpoint-2", *old.values())
+    made.save_dcp(tmp_path / "theirs" / "dcp", snapshot(old))
+    with Minio(tmp_path) as minio:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in minio.environment.items():
+            monkeypatch.setenv(name, value)
+        store = store_at(url := minio.url())
+        for file, data in files_of(tmp_path / "theirs").items():
+            store.write(str(file.relative_to(tmp_path / "theirs")), len(data), [data])
+        assert diff(open_reader(f"{url}/run/checkpoint-2/optimizer.bin"), open_reader(f"{url}/dcp")).added == [
+            "out.weight"
+        ]
+        assert made.outcomes(verify(open_reader(f"{url}/dcp")))["zip CRCs"] == "passed"
+        with run(f"{url}/run", new) as resumed:
+            assert resumed.step == 2
+    assert_same(new, snapshot(old))
 
 
 def test_an_average_never_stands_in_for_its_model(tmp_path):

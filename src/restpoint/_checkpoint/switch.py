@@ -26,10 +26,7 @@ _AVERAGE = re.compile(r"(^|[._])ema($|[._\d])", re.IGNORECASE)
 
 def adapt(reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan) -> dict[str, StoredEntry]:
     """What to restore each live entry from. An entry that is left out stays as it is, and the plan says why."""
-    reader.check_files()
-    for check in reader.check_contents(no_progress):
-        if check.outcome == "failed":
-            raise DamagedError(check.detail)
+    _check(reader, entries)
     pairs = _pair(reader, entries, plan)
     prefixes = {name: saved.details.get("prefix", "") for name, saved in pairs.items() if saved.role == "weights"}
     adapted: dict[str, StoredEntry] = {}
@@ -50,6 +47,17 @@ def adapt(reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan) -> di
             adapted[name] = replace(result, name=name, role=entry.role)
     _account(reader, absent, pairs, plan, is_resume=RNG_ENTRY in entries)
     return adapted
+
+
+def _check(reader: Reader, entries: Mapping[str, Entry]) -> None:
+    """Another tool's checksums cover whole members, so they take a pass of their own before anything changes."""
+    if all(entry.role == "weights" for entry in entries.values()) and hasattr(reader, "check_weights"):
+        reader.check_weights()
+        return
+    reader.check_files()
+    for check in reader.check_contents(no_progress):
+        if check.outcome == "failed":
+            raise DamagedError(check.detail)
 
 
 def _pair(reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan) -> dict[str, StoredEntry]:

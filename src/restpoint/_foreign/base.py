@@ -1,7 +1,7 @@
 """What the readers of other tools' formats share: files that are opened once, lazy entries, and zip CRCs."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -106,10 +106,11 @@ class LazyTensors(Mapping[str, StoredTensor]):
 class Proof:
     """What a foreign checkpoint's own checksums show. Load its spans, with any others, and then ask for its checks."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._sums = [(archive, Crcs(archive)) for archive in folder.archives if archive.has_crcs]
+    def __init__(self, folder: Folder, only: Collection[Blob] | None = None) -> None:
+        archives = [archive for archive in folder.archives if only is None or archive.blob in only]
+        self._sums = [(archive, Crcs(archive)) for archive in archives if archive.has_crcs]
         self._unsummed = folder.unsummed | {
-            archive.blob.key: "a zip saved with CRCs turned off" for archive in folder.archives if not archive.has_crcs
+            archive.blob.key: "a zip saved with CRCs turned off" for archive in archives if not archive.has_crcs
         }
 
     def spans(self) -> Iterator[Span]:
@@ -203,6 +204,14 @@ class ForeignReader(Reader):
         proof = self.proof()
         load_spans(proof.spans(), advance=advance)
         return list(proof.checks())
+
+    def check_weights(self) -> None:
+        """Raise DamagedError if the weights fail a CRC. They may be taken from a checkpoint whose rest is broken."""
+        tensors = [tensor for entry in self.weight_sets().values() for tensor in entry.tensors.values()]
+        proof = Proof(self.folder, {piece.blob for tensor in tensors for piece in tensor.pieces})
+        load_spans(proof.spans())
+        if failures := proof.failures():
+            raise failures[0]
 
     def folders(self) -> list[str]:
         """Where its files lie."""
