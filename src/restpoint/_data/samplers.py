@@ -125,13 +125,8 @@ class Samplers:
             return int(sampler.seed) + epoch if sampler.shuffle else "sorted"
         if _iterates_as(sampler, SequentialSampler):
             return "sorted"
-        permutes = isinstance(sampler, RandomSampler) and not sampler.replacement
-        if permutes and len(sampler) == len(sampler.data_source):
-            if _iterates_as(sampler, RandomSampler):
-                return seed
-            if _is(sampler, "accelerate", "SeedableRandomSampler"):
-                return int(sampler.initial_seed) + epoch
-        return "sampler"
+        permutes = _iterates_as(sampler, RandomSampler) and not sampler.replacement
+        return seed if permutes and len(sampler) == len(sampler.data_source) else "sampler"
 
     def state(self) -> list[dict[str, Any]]:
         """Of each custom sampler: its `state_dict`, or else its generators and the counters that have moved."""
@@ -141,6 +136,8 @@ class Samplers:
                 states.append({"own": copy.deepcopy(link.state_dict())})
             else:
                 counters = {name: value for name, value in _counters(link).items() if first.get(name) != value}
+                if _is(link, "accelerate", "SeedableRandomSampler"):  # It took this from the process.
+                    counters["initial_seed"] = link.initial_seed
                 states.append({"counters": counters, "rngs": {name: _rng_state(rng) for name, rng in _rngs(link)}})
         return states
 
