@@ -1,3 +1,4 @@
+from collections.abc import Sized
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -86,7 +87,7 @@ def _print(found: "Diff", depth: int | None, most: int | None) -> None:
         [Styled(title, "bold"), listed(names, 6 if most else len(names))] for title, names in lists.items() if names
     )
     table(None, named)  # type: ignore[arg-type]
-    counts = {
+    counts: dict[str, Sized] = {
         "changed": found.changed,
         "unchanged": found.unchanged,
         "added": found.added,

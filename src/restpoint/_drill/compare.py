@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restpoint._checkpoint.native import NativeReader
+from restpoint._foreign.rebuild import Placeholder
 from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor, slabs
 
@@ -71,6 +72,9 @@ def _unequal(
 ) -> Iterator[tuple[str, ...]]:
     if type(a) is not type(b):
         yield path
+    elif isinstance(a, Placeholder):  # An object in another tool's pickle.
+        parts = [{name: getattr(side, name) for name in Placeholder.__slots__} for side in (a, b)]
+        yield from _unequal(parts[0], parts[1], path, same_tensors)
     elif isinstance(a, Mapping):
         for key in {**a, **b}:
             yield from _unequal(a.get(key, _ABSENT), b.get(key, _ABSENT), (*path, str(key)), same_tensors)
@@ -86,8 +90,7 @@ def _same_values(a: Any, b: Any) -> bool:
         return _same_bits(np.asarray(a), np.asarray(b))
     if isinstance(a, list | tuple | deque):
         return False  # Their lengths differ.
-    # What stands in for a pickled object has only its text to compare.
-    return bool(a == b) or (type(a).__eq__ is object.__eq__ and repr(a) == repr(b))
+    return bool(a == b)
 
 
 def _same_bits(a: Any, b: Any) -> bool:

@@ -1,7 +1,7 @@
 """Run a script unbroken, run it again with kills, and say what the difference between the two proves."""
 
 import signal
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -171,8 +171,13 @@ def _not_deterministic(step: int, items: list[Item]) -> Finding:
     return Finding("not deterministic", message, [advice], step, items)
 
 
-def _suspects(readers: Iterable[Reader]) -> list[str]:
+def _suspects(readers: Collection[Reader]) -> list[str]:
     """The checkpoints cannot show what was never saved, but they can show which usual kinds of entry they lack."""
+    for kind, module in (("trainer", "transformers"), ("lightning", "lightning")):
+        if any(reader.kind == kind for reader in readers):
+            return [
+                f"The framework's own checkpoints lack an exact data position: see restpoint.integrations.{module}."
+            ]
     roles = {entry.role for reader in readers for entry in reader.entries.values()}
     lacking = {
         "optimizer": "No optimizer is saved.",

@@ -51,6 +51,8 @@ class Stage:
                 raise ValueError(f"Cannot start {shlex.quote(self._command[0])}: {error.strerror}.") from None
             finally:
                 self._flag.unlink(missing_ok=True)
+                if kill_at is not None and output.isatty():
+                    print(file=sys.stderr)  # A killed progress bar does not end its line.
 
     def set_aside(self, name: str) -> dict[Place, Reader]:
         with suppress(FileNotFoundError):  # It saved nothing, which the caller reports.
