@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import restpoint
 from support import export_models as models
+from support import processes
 from support.cli import cli
 from support.export_models import assert_same_weights, export, loaded, provenance, read_json, saved, tensors_in
 
@@ -95,6 +96,35 @@ def test_a_tied_tensor_under_its_second_name_gets_its_first(base, tmp_path, out)
     del state["transformer.wte.weight"]
     export(saved(state, tmp_path / "last.pt"), out, base=base)
     assert tensors_in(out).keys() == tensors_in(base).keys()
+
+
+def test_a_prefix_that_only_transformers_would_pass_over_is_removed(tmp_path, out):
+    stock, model = models.publish(models.mixtral(), tmp_path / "base"), models.mixtral(seed=1)
+    state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+    export(saved(state, tmp_path / "last.pt"), out, base=stock)
+    assert not [name for name in tensors_in(out) if name.startswith("model.model.")]
+    assert_same_weights(loaded(out), model)
+    with pytest.raises(restpoint.MismatchError, match="1 unexpected"):
+        export(saved(state | {"lm_head.weight": torch.ones(64, 16)}, tmp_path / "two.pt"), tmp_path / "x", base=stock)
+
+
+def test_a_trainers_checkpoint_ships_without_its_settings(base, tmp_path, out):
+    folder = models.publish(models.gpt2(seed=1), tmp_path / "checkpoint-7")
+    for name in ("trainer_state.json", "train_config.json", "ds_config.json"):
+        (folder / name).write_text('{"global_step": 7}')
+    for name in ("optimizer.pt", "scheduler.pt", "training_args.bin"):
+        saved({}, folder / name)
+    export(folder, out)
+    assert models.contents(out).keys() == models.contents(base).keys() | {"restpoint.json"}
+    assert provenance(out)["source"]["step"] == 7
+
+
+@pytest.mark.slow
+def test_fsdp_on_two_ranks_exports_in_one_process(base, tmp_path, out):
+    ranks = [processes.start(models.save_sharded, rank, 2, tmp_path) for rank in range(2)]
+    assert [processes.finish(process) for process in ranks] == [0, 0]
+    export(tmp_path / "run", out, base=base)
+    assert_same_weights(loaded(out), models.gpt2(seed=1))
 
 
 def test_without_a_base_or_a_config_it_is_bare_and_says_so(trained, out, said):

@@ -228,3 +228,17 @@ def make_repository(folder):
 def run_script(path, *arguments):
     sys.argv = [str(path), *map(str, arguments)]
     runpy.run_path(str(path), run_name="__main__")
+
+
+def save_sharded(rank, ranks, folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    import restpoint
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=ranks)
+    model = fully_shard(gpt2(seed=1), mesh=init_device_mesh("cpu", (ranks,)))
+    with restpoint.Run(folder / "run", {"model": model}, progress=False) as run:
+        run.advance()
+    torch.distributed.destroy_process_group()

@@ -80,6 +80,12 @@ def _against_base(tensors: Mapping[str, Tensor], config: Config, base: Mapping[s
     if not base:
         return Fit(kept, {}, Differences([], [], {}, parted))
     names = {ties.get(plain(name), plain(name)): name for name in base}
+    if not declared.ties and config and config.get("tie_word_embeddings") is not False:
+        # No declaration can be read for a model with code of its own, so a copy that the base does without is a tie.
+        shared = [kept[name] for name, key in places.items() if key in theirs and len(kept[name].shape) > 1]
+        for name in [name for name, key in places.items() if key not in theirs]:
+            if any(same_values(kept[name], other) for other in shared):
+                del kept[name], places[name]
     filled = {*places.values(), *stale}
     differences = Differences(
         [names[key] for key in theirs if key not in filled],
@@ -99,11 +105,18 @@ def _against_skeleton(
 ) -> Fit:
     routes = skeleton.routes(tensors)
     kept, places, parted = _stored_once(tensors, routes.renamed, skeleton.ties, {})
+    firsts = {live: name for name, live in reversed(places.items())}
+    twice = [name for name, live in places.items() if firsts[live] != name]
+    # The loader passes over one prefix too many, such as a Lightning module's "model.". Other tools would not.
+    names = {name: live if name.endswith(f".{live}") else name for name, live in places.items()}
+    kept, places = {names[name]: kept[name] for name in kept}, {names[name]: places[name] for name in places}
     shapes = {live: kept[name].shape for name, live in places.items()}
     shapes |= {live: tensor.shape for live, tensor in routes.converted.items()}
     differences = Differences(
         [live for live in skeleton.required if live not in shapes],
-        [name for name in routes.unknown if name not in spare] + [n for n in shapes if n not in skeleton.shapes],
+        twice
+        + [name for name in routes.unknown if name not in spare]
+        + [n for n in shapes if n not in skeleton.shapes],
         {
             live: (shape, needed)
             for live, shape in shapes.items()

@@ -19,7 +19,7 @@ from restpoint._stores import Location, Store, join, source_at
 
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
-_OWN_CONFIG = re.compile(r"(?!adapter_|train|tokenizer_|.*processor_)\w+_config\.json")
+_OWN_CONFIG = re.compile(r"(?!adapter_|train|.*tokenizer_|.*processor_)\w+_config\.json")
 
 
 class ModelFolder:
@@ -92,15 +92,12 @@ class ModelFolder:
 
     def side_files(self) -> dict[str, Blob]:
         """What a loader reads beside the config and the weights: further configs, and the model's own code."""
-        return {
-            name: blob
-            for name, blob in self.files.items()
-            if _OWN_CONFIG.fullmatch(name) or (name.endswith(".py") and self._names_code)
-        }
+        return {name: blob for name, blob in self.files.items() if _OWN_CONFIG.fullmatch(name)} | self.code()
 
-    @cached_property
-    def _names_code(self) -> bool:
-        return any("auto_map" in (self.config(name) or {}) for name in self.files if name.endswith("config.json"))
+    def code(self) -> dict[str, Blob]:
+        code = {name: blob for name, blob in self.files.items() if name.endswith(".py")}
+        configs = (self.config(name) or {} for name in self.files if name.endswith("config.json"))
+        return code if code and any("auto_map" in config for config in configs) else {}
 
     @cached_property
     def _main(self) -> str | None:

@@ -1,5 +1,6 @@
 """An export from start to end: plan, write, try, commit."""
 
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
@@ -16,7 +17,7 @@ from restpoint._export.trial import Trial, run_folder
 from restpoint._export.write import Files
 from restpoint._format.manifest import MANIFEST, Code, Contents, Manifest, Summary, encode_manifest
 from restpoint._format.reader import Reader
-from restpoint._log import Advance, listed, log, size_text
+from restpoint._log import Advance, listed, log, no_progress, size_text
 from restpoint._stores import Location, Store, store_at
 
 Watch = Callable[[int], AbstractContextManager[Advance]]
@@ -127,9 +128,12 @@ def _log_result(exported: Exported) -> None:
 
 @contextmanager
 def _bar(total: int) -> Iterator[Advance]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield no_progress
+        return
     from tqdm import tqdm
 
-    with tqdm(desc="Exporting", total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+    with tqdm(desc="Exporting", total=total, unit="B", unit_scale=True, leave=False) as bar:
 
         def advance(count: int) -> None:
             bar.update(count)

@@ -120,7 +120,7 @@ def add_model(package: Package, draft: Draft, folder: str, options: Options, lef
         draft.tensors, draft.standard, stock, binding=draft.binding, ask_library=draft.changed, spare=spare
     )
     if differences:
-        own = draft.standard is not draft.config and not folder and not options.set
+        own = draft.standard != draft.config and not folder
         advice = "The checkpoint has a config of its own, which is used if --base is left out." if own else ""
         raise differences.error(draft.subject, str(draft.base) if draft.binding else "its config", advice)
     if not tensors:

@@ -165,9 +165,12 @@ class Plan:
         beside = {*options.bundle, *(base.folders if base else ())}
         draft, left_out = tailored(draft, self._grafts(draft.tensors), options, beside)
         model = add_model(self.package, draft, "", options, left_out)
-        places = [folder for folder in (base, self._own) if folder is not None]
         processor = self._add_processor(base, self._needs(draft, base) if model.layout == "transformers" else None)
-        side = {key: blob for folder in (processor, *places) if folder for key, blob in folder.side_files().items()}
+        side = (processor.code() if processor else {}) | (base.side_files() if base else {})
+        if self._own is not None:  # Its other configs are those of its training.
+            side |= self._own.code() | {k: blob for k, blob in self._own.files.items() if k == "generation_config.json"}
+        if afar := [name for name in (draft.config or {}).get("auto_map", {}).values() if "--" in str(name)]:
+            log.warning(f"The export will not load offline: its config takes code from elsewhere, {listed(afar)}.")
         for key, blob in side.items():
             self.package.add(key, cleaned_file(blob, key))
 
