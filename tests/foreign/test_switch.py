@@ -370,6 +370,25 @@ def test_an_average_never_stands_in_for_its_model(tmp_path):
     assert_same(both, snapshot({"net": net, "net_ema": ema}))
 
 
+def test_a_loss_scale_that_has_backed_off(tmp_path):
+    from accelerate.checkpointing import save_accelerator_state
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    made.save_accelerate(tmp_path, model := Net())
+    save_accelerator_state(tmp_path, [model.state_dict()], [], [], [], 0, 0, scaler)
+    restpoint.open(tmp_path).restore({"scaler": (fresh := torch.amp.GradScaler("cpu"))})
+    assert fresh.get_scale() == 4
+
+
+def test_resume_from_cosmos(tmp_path):
+    old, new = training_state(), training_state(1, steps=0)
+    del old["scheduler"], new["scheduler"]
+    made.save_cosmos(tmp_path / "old", 5, old["model"], Net(2), old["optimizer"])
+    with run(tmp_path / "new", new | {"ema": Net(3)}, resume_from=tmp_path / "old") as resumed:
+        assert resumed.step == 5
+    assert_same(new, snapshot(old))
+
+
 def test_a_choice_between_sets_is_the_users(tmp_path):
     torch.save(snapshot({"generator": Net(), "critic": Net(1)}), tmp_path / "a.pt")
     with pytest.raises(MismatchError, match="could be the checkpoint's generator, critic"):

@@ -119,7 +119,7 @@ class _Machine:
     def run(self, limit: int) -> Any:
         """The commonest opcodes are here, on local variables, since a large job's DCP metadata has millions."""
         data, stack, memo, marks, at = self._data, self._stack, self._memo, self._marks, self.position
-        push = stack.append
+        push, slot_at = stack.append, struct.Struct("<I").unpack_from
         try:
             for _ in range(limit):
                 code = data[at]
@@ -132,8 +132,13 @@ class _Machine:
                 elif code == 0x4B:  # BININT1
                     push(data[at])
                     at += 1
+                elif code == 0x6A:  # LONG_BINGET
+                    push(memo[slot_at(data, at)[0]])
+                    at += 4
+                elif code == 0x7D:  # EMPTY_DICT
+                    push({})
                 elif code == 0x72:  # LONG_BINPUT
-                    memo[int.from_bytes(data[at : at + 4], "little")] = stack[-1]
+                    memo[slot_at(data, at)[0]] = stack[-1]
                     at += 4
                 elif code == 0x28:  # MARK
                     marks.append(len(stack))
@@ -160,8 +165,6 @@ class _Machine:
             case "R" | "\x81":  # REDUCE, NEWOBJ
                 arguments = stack.pop()
                 stack[-1] = self._call(stack[-1], arguments)
-            case "}":
-                stack.append({})
             case "u":
                 items = self._marked()
                 set_items(stack[-1], items)
@@ -172,8 +175,6 @@ class _Machine:
             case "e":
                 items = self._marked()
                 self._list().extend(items)
-            case "j":
-                stack.append(self._memo[self._count(4)])
             case "q":
                 self._memo[self._count(1)] = stack[-1]
             case "t":
