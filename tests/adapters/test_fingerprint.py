@@ -24,6 +24,7 @@ def weights(*route):
         "conv.weight": torch.randn(8, 4, 3, 3),
         "linear.weight": torch.randn(64, 64) * 0.02,
         "norm.weight": torch.ones(64),
+        "wide.weight": torch.randn(2, 3, 20000),
         "temperature": torch.tensor(0.07),
     }
     for dtype in route:

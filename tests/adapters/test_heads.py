@@ -13,6 +13,7 @@ from restpoint import BusyError, CheckpointError, DamagedError, MismatchError, N
 from restpoint._stores import LocalStore
 from support import adapters, processes
 from support.adapters import Classifier, behaviour, gpt2, same, tensors_of, trained
+from support.storage_minio import Minio
 
 
 @pytest.fixture
@@ -198,6 +199,21 @@ def test_a_claim_keeps_other_processes_out(path):
     with restpoint.claim(str(path)):
         restpoint.save_head(path, Classifier())
     assert path.exists()
+
+
+@pytest.mark.parts
+def test_a_head_on_an_object_store(tmp_path, monkeypatch):
+    with Minio(tmp_path) as minio:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in minio.environment.items():
+            monkeypatch.setenv(name, value)
+        url, model, fresh = f"{minio.url()}/head.safetensors", trained(Classifier()), Classifier(head_seed=1)
+        restpoint.save_head(url, Classifier())
+        with restpoint.claim(url):
+            restpoint.save_head(url, model)
+        restpoint.load_head(url, fresh)
+    assert same(tensors_of(fresh), tensors_of(model))
 
 
 def test_show_reads_the_header_alone(path, monkeypatch):

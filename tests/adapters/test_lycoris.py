@@ -32,6 +32,7 @@ def train(location, steps, *args, unfreeze=lambda base: None, **settings):
         ("ia3", {}),
         ("diag-oft", {}),
         ("full", {}),
+        ("boft", {"linear_dim": 4}),
     ],
     ids=str,
 )
@@ -110,6 +111,17 @@ def test_a_base_that_is_in_the_state_too_comes_from_there(tmp_path):
     restpoint.save(tmp_path / "c", {"network": network, "model": trained(base, network)})
     restpoint.open(tmp_path / "c").restore({"network": lycoris(other), "model": other})
     assert torch.equal(behaviour(other), behaviour(base))
+
+
+def test_a_network_whose_model_cannot_be_found_is_bound_to_its_layers(tmp_path, said):
+    def orphan(seed):
+        return lycoris(Convolutional(seed))
+
+    restpoint.save(tmp_path / "c", {"model": orphan(0)})
+    assert "only those layers are bound" in said()
+    restpoint.open(tmp_path / "c").restore({"model": orphan(0)})
+    with pytest.raises(MismatchError, match="another base"):
+        restpoint.open(tmp_path / "c").restore({"model": orphan(1)})
 
 
 @pytest.mark.parametrize("scalar", [False, True])

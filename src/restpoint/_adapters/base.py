@@ -138,7 +138,7 @@ def _verdict(expected: Base, found: Base, pairs: Mapping[str, tuple[Print, Print
         names[outcome].append(name)
     total, agreed = len(outcomes), len(names["same"]) + len(names["sampled"])
     given = f"{found}{', under the same name,' if found.name and str(found) == str(expected) else ''}"
-    wrong_base = f"it was trained on {expected}, and {given} is another base"
+    wrong_base = f"it was trained on {expected}, and {given if found.name else 'the one given'} is another base"
     if names["different"]:
         which = listed((f"{name} (absent)" if name in absent else name for name in names["different"]), 4)
         count = f"{len(names['different']):,} of {total:,} frozen tensors"

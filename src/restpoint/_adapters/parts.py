@@ -13,6 +13,7 @@ How adapters lie in one entry, ours or another tool's:
       adapters    the settings of each further adapter, by name
       transposed  the adapted modules that store inputs by outputs; PEFT's one setting cannot tell in a mixed model
       base        see base.py
+      joined      the base's tensors that are saved now, but not in all earlier checkpoints of the run
       unchanged   which tensors that are stored whole the run has not changed; absent if nobody watched
 """
 

@@ -105,7 +105,8 @@ def _verdict(name: str, entry: StoredEntry, adapter: Adapter, modules: list[Modu
     changed = [module for module in modules if module.changed]
     unchanged = [module.module for module in modules if module.changed is False]
     unknown = [module for module in modules if module.changed is None]
-    size = f"{sum(module.parameters for module in modules):,} parameters in {len(modules):,} modules"
+    count = sum(module.parameters for module in modules)
+    size = f"{count:,} parameters in {len(modules):,} module{'s' * (len(modules) > 1)}"
     if not changed and unchanged and all(module.whole for module in unknown):
         aside = f" (but for {len(unknown):,} stored whole, which cannot be judged without the base)" if unknown else ""
         return Check(name, "failed", f"no effect: its {size} leave the base unchanged{aside}; it looks untrained")

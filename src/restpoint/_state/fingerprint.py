@@ -14,6 +14,9 @@ from restpoint._format.tensors import Box, Shape, slabs
 from restpoint._state.tensors import FORMAT_DTYPES, is_sharded, local, local_box
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_CPU_SLAB = (1 << 15) - 1
+"""Values at a time. Up to here torch uses one thread; on a busy machine, waking more made this 60 times slower."""
+_DEVICE_SLAB = 1 << 24
 
 
 def readable_code(tensor: torch.Tensor) -> str:
@@ -92,19 +95,21 @@ def _sums(tensor: Any, code: str) -> torch.Tensor:
     inside, places = samples_in(Box(corner, tuple(part.shape)), shape)
     samples = _picked(part, tuple(torch.from_numpy(axis).to(device) for axis in places))
     sums[torch.from_numpy(len(names) + np.flatnonzero(inside)).to(device)] = samples.view(torch.int32)
-    # A slab stays in the CPU's cache for all its digests; on a GPU, it bounds the scratch memory.
-    for box in slabs(part.shape, 4, 1 << 20 if device.type == "cpu" else 64 << 20):
-        rows, columns = _weights(Box(tuple(map(sum, zip(corner, box.offsets, strict=True))), box.shape), device)
-        values = part[box.slices].reshape(len(rows), -1)
-        for index, precision in enumerate(names):
-            by_row = (_pattern(values, precision) * columns).sum(1, dtype=torch.int32)
-            sums[index] += (by_row * rows).sum(dtype=torch.int32)
+    rows = torch.from_numpy(position_weights(Box(corner[:1], part.shape[:1]))[0]).to(device)
+    by_row = torch.zeros((len(names), len(rows)), dtype=torch.int32, device=device)
+
+    @lru_cache(maxsize=1)
+    def columns_of(offsets: Shape, sizes: Shape) -> torch.Tensor:
+        box = Box((0, *map(sum, zip(corner[1:], offsets, strict=True))), (1, *sizes))
+        return torch.from_numpy(position_weights(box)[1]).to(device)
+
+    for box in slabs(part.shape, 1, _CPU_SLAB if device.type == "cpu" else _DEVICE_SLAB):
+        values = part[box.slices].reshape(box.shape[0], -1)
+        columns = columns_of(box.offsets[1:], box.shape[1:])
+        totals = [(_pattern(values, precision) * columns).sum(1, dtype=torch.int32) for precision in names]
+        by_row[:, box.slices[0]].add_(torch.stack(totals))
+    sums[: len(names)] = (by_row * rows).sum(1, dtype=torch.int32)
     return sums
-
-
-def _weights(box: Box, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    rows, columns = position_weights(box)
-    return torch.from_numpy(rows).to(device), torch.from_numpy(columns).to(device)
 
 
 def _pattern(values: torch.Tensor, precision: str) -> torch.Tensor:

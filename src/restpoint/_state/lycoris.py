@@ -230,7 +230,7 @@ def _find_base(loras: dict[str, Any]) -> tuple[nn.Module, dict[str, str]]:
                 if all(id(layer) in paths for layer in layers.values()):
                     best = unwrap(parent), {stem: paths[id(layer)] for stem, layer in layers.items()}
     if best is None:
-        log.warning("The model that the LyCORIS network was made for is gone, so only its adapted layers are bound.")
+        log.warning("No one model holds the LyCORIS network's layers, so only those layers are bound as its base.")
         named = {stem: stem.removeprefix("lycoris_") or stem for stem in layers}
         return nn.ModuleDict({named[stem]: layer for stem, layer in layers.items()}), named
     return best

@@ -59,6 +59,8 @@ class History:
     watch: Watch = field(default_factory=Watch)
     trained: set[str] = field(default_factory=set)
     """The base's tensors that were ever wanted, or came from a checkpoint. They may have been frozen since."""
+    first: set[str] | None = None
+    """Those of `trained` that every checkpoint of the run holds."""
 
 
 class PartialEntry(Entry):
@@ -76,6 +78,7 @@ class PartialEntry(Entry):
         self._history = history or History()
         self._prints_may_be_stale = bool(self._history.watch.prints)
         self._steps_before: int | None = None
+        self._displaced: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._origin: tuple[str | None, str | None] | None = None
         self._record: tuple[Base, dict[str, Any]] | None = None
         self._bare: dict[tuple[int, str], str] = {}
@@ -112,6 +115,10 @@ class PartialEntry(Entry):
         sources = {name: firsts.setdefault(identity(split.base[name]), name) for name in names}
         ties = {split.stored[name]: split.stored[first] for name, first in sources.items() if name != first}
         details = self.describe() | {"base": self._base_json(split, set(names))}
+        if self._history.first is None:
+            self._history.first = set(names)
+        if joined := [name for name in names if name not in self._history.first]:
+            details["joined"] = joined
         if self._history.watch.steps > self._steps_before:
             details["unchanged"] = sorted(tensors.keys() - buffers - self._history.watch.moved)
         tensors |= self.computed(split)
@@ -128,6 +135,7 @@ class PartialEntry(Entry):
         return capture
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
+        self._undo_failed_restore()
         if saved.layout not in LAYOUTS:
             return self._plan_whole(saved, plan)
         there, here = (_KINDS.get(layout, "trainable(...)") for layout in (saved.layout, self.layout))
@@ -155,10 +163,16 @@ class PartialEntry(Entry):
         plan.cast = cast
         self._plan_extra(saved, split, plan)
         plan.lastly(lambda: self._check_base(expected, split, plan))
+        # To an older checkpoint these are a part of the base, which a fallback must find as it was.
+        joined = filled.intersection(saved.details.get("joined") or ())
+        parts = [local(split.base[name]).detach() for name in joined if not unsavable(split.base[name])]
+        self._displaced = [(part, part.to("cpu", copy=True)) for part in parts]
         still = set(saved.details.get("unchanged") or ())
 
         def remember() -> None:
+            self._displaced = []
             self._history.trained |= filled
+            self._history.first = filled - joined
             watch.forget(live)
             watch.moved |= {name for name in live if name not in still}
             # Another entry may have filled more of the base, and will do so again at the next resume.
@@ -182,6 +196,11 @@ class PartialEntry(Entry):
             else:
                 extra[name] = value
         return tensors, extra
+
+    def _undo_failed_restore(self) -> None:
+        for part, values in self._displaced:
+            part.copy_(values)
+        self._displaced = []
 
     def _look(self, split: Split) -> None:
         tensors = split.own | {split.stored[name]: tensor for name, tensor in split.base.items()}
