@@ -193,7 +193,7 @@ def test_nothing_to_save_and_empty_placeholders_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "engine"),
-    [("head", "ddp"), ("head", "fsdp"), pytest.param("lora", "fsdp", marks=pytest.mark.slow)],
+    [("head", "ddp"), ("head", "fsdp"), *(pytest.param("lora", e, marks=pytest.mark.slow) for e in ("ddp", "fsdp"))],
 )
 def test_ranks_resume_exactly_and_one_process_loads_the_result(tmp_path, kind, engine):
     for name, stop in (("unbroken", None), ("broken", 2), ("broken", None)):

@@ -16,8 +16,9 @@ from restpoint._errors import CheckpointError
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed, log
-from restpoint._state.partial import PartialEntry, Split, in_training, statistics
+from restpoint._state.partial import PartialEntry
 from restpoint._state.plan import RestorePlan
+from restpoint._state.split import Split, in_training, statistics
 from restpoint._state.wrappers import bare_name, unwrap
 
 _ALGORITHMS = {

@@ -1,7 +1,7 @@
 """An entry that saves only what training changes, and binds it to the rest: the base."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from restpoint._state.fingerprint import is_packed
 from restpoint._state.modules import ModuleEntry
 from restpoint._state.origins import find_origin
 from restpoint._state.plan import RestorePlan
+from restpoint._state.split import Split
 from restpoint._state.tensors import identity, local, unsavable
 from restpoint._state.trees import encode_tree
 from restpoint._state.watch import Watch
@@ -30,26 +31,7 @@ from restpoint._stores import join
 WAIVER = "restpoint.base"
 """The name in `skip` that lets a restore go on with another base."""
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked", "weight_u", "weight_v", "_u", "_v")
 _KINDS = {"peft": "a PEFT adapter", "diffusers-lora": "a PEFT adapter", "lycoris": "a LyCORIS network"}
-
-
-@dataclass
-class Split:
-    """A live model's tensors, by what a save does with them."""
-
-    base: dict[str, torch.Tensor]
-    """By the names that the base has without an adapter. Each is either saved or fingerprinted."""
-    wanted: set[str]
-    """Those of `base` that are saved whether or not they have moved."""
-    stored: Mapping[str, str]
-    """For each of `base`, its name in the checkpoint if it is saved."""
-    own: dict[str, torch.Tensor] = field(default_factory=dict)
-    """The adapter's tensors, by their names in the checkpoint."""
-    bypassed: set[str] = field(default_factory=set)
-    """Those of `base` that the adapter has replaced, so that their values do not matter."""
-    extra: dict[str, Any] = field(default_factory=dict)
-    """What the base's state dict has beside tensors."""
 
 
 @dataclass
@@ -313,26 +295,6 @@ class PartialEntry(Entry):
         if len(plan.problems) > problems and self.layout in _KINDS:
             plan.mismatch(f"{self.name} is {_KINDS[self.layout]} here, but the checkpoint holds a whole model")
         plan.then(self.name, lambda: self._history.watch.doubt([*split.base.values(), *split.own.values()]))
-
-
-def in_training(tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """The parameters that need gradients, and the buffers of modules in which all parameters do."""
-    parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
-    wanted = {name for name, tensor in parameters.items() if tensor.requires_grad}
-    if buffers := tensors.keys() - parameters.keys():
-        learning = _ancestors(wanted) - _ancestors(parameters.keys() - wanted)
-        wanted |= {name for name in buffers if not learning.isdisjoint(_ancestors([name]))}
-    return wanted
-
-
-def statistics(tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """The buffers that a forward pass moves even in a frozen module: those of batch and spectral norms."""
-    return {name for name in tensors if name.rpartition(".")[2] in _STATISTICS}
-
-
-def _ancestors(names: Iterable[str]) -> set[str]:
-    """The paths of the modules above these tensors; the root's is empty."""
-    return {f".{name}".rsplit(".", cut)[0] for name in names for cut in range(1, name.count(".") + 2)}
 
 
 def _is_among(tensor: torch.Tensor, identities: set[Hashable]) -> bool:

@@ -19,8 +19,9 @@ from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
 from restpoint._state.modules import layout_of
-from restpoint._state.partial import PartialEntry, Split, in_training, statistics
+from restpoint._state.partial import PartialEntry
 from restpoint._state.plan import RestorePlan
+from restpoint._state.split import Split, in_training, statistics
 from restpoint._state.tensors import is_sharded
 from restpoint._state.wrappers import bare_name, unwrap
 

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from restpoint._log import listed
-from restpoint._state.partial import History, PartialEntry, Split, in_training, statistics
+from restpoint._state.partial import History, PartialEntry
+from restpoint._state.split import Split, in_training, statistics
 from restpoint._state.wrappers import bare_name, unwrap
 
 
