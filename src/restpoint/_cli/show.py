@@ -108,6 +108,8 @@ def _entry_row(entry: Mapping[str, Any]) -> list[Cell]:
 def _detail_lines(details: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """A file's metadata in full; of the rest, what a screen can take."""
     for name, value in details.items():
+        if name == "versions" and isinstance(value, Mapping):
+            value = ", ".join(f"{library} {version}" for library, version in value.items())
         lines = list(_flattened(name, value))
         if name == "metadata":
             yield from lines

@@ -84,7 +84,7 @@ class Scale:
                 return [10.0**power for power in range(first, last + 1, math.ceil((last - first + 1) / 6))]
             rounded = (factor * 10.0**power for power in range(first - 1, last + 1) for factor in (1, 3))
             return [value for value in rounded if self.low <= value <= self.high]
-        rough = max((self.high - self.low) / 6, 1 if whole else 0)
+        rough = max((self.high - self.low) / 7.5, 1 if whole else 0)
         unit = 10.0 ** math.floor(math.log10(rough))
         gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
         return [count * gap for count in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
@@ -103,4 +103,6 @@ def _short(value: float, digits: int) -> str:
     for suffix, scale in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if scale <= abs(value) < 1e12:
             return f"{value / scale:.{digits}g}{suffix}"
-    return f"{value:.{digits}g}".replace("e-0", "e-").replace("e+", "e")
+    if 0 < abs(value) < 1e-3:
+        return np.format_float_scientific(value, digits - 1, trim="-", exp_digits=1).replace(".e", "e")
+    return f"{value:.{digits}g}".replace("e+", "e")
