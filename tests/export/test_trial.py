@@ -21,6 +21,11 @@ from support.cli import cli
 from support.export_models import contents, export, saved
 
 
+@pytest.fixture(autouse=True)
+def samples_stay_in_the_test(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("samples")))
+
+
 @pytest.fixture
 def attempt(tmp_path):
     def run(folder, **options):
