@@ -35,7 +35,7 @@ def memory(field: str) -> float:
 
 def extra_memory(url: str) -> float:
     """In a process of its own: the peak over three saves, less what the state alone took."""
-    logging.getLogger("restpoint").setLevel(logging.WARNING)
+    logging.getLogger("restpoint").setLevel(logging.ERROR)
     state = new_state()
     before = memory("VmRSS")
     with restpoint.Run(url, state, every=1, keep=1, progress=False) as run:
@@ -54,7 +54,7 @@ def save(run: restpoint.Run) -> harness.Figures:
 
 
 def main() -> None:
-    logging.getLogger("restpoint").setLevel(logging.WARNING)
+    logging.getLogger("restpoint").setLevel(logging.ERROR)
     state = new_state()
     model = state["model"]
     flat = torch.cat([weight.detach().flatten() for weight in model.parameters()]).view(torch.uint8).numpy()

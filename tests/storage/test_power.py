@@ -33,5 +33,5 @@ def test_what_was_reported_durable_is_whole_and_work_goes_on(tmp_path, scenario,
 )
 def test_the_cuts_show_an_fsync_that_is_taken_out(tmp_path, scenario, commit_journal, without_fsync_of):
     _, failure = cut(tmp_path, scenario, commit_journal, without_fsync_of)
-    assert "damaged" in failure or "no file" in failure
+    assert "damaged" in failure or "an earlier head" in failure
     print(failure)

@@ -193,3 +193,41 @@ def test_show_fetches_no_tensor_data(minio, proxy):
     proxy.requests.clear()
     assert cli("show", run, "--json").json["bytes"] > 4_000_000
     assert sum(request.answered for request in proxy.requests) < 200_000
+
+
+@parts
+def test_a_rank_fetches_only_its_own_chunks(minio, tmp_path):
+    run = minio.url()
+    with Proxy(minio.port) as first, Proxy(minio.port) as second:
+        for total in (1, 2):
+            ranks = [
+                processes.start(jobs.sharded_rank, proxy.environment, tmp_path / str(total), rank, run, total)
+                for rank, proxy in enumerate((first, second))
+            ]
+            assert [processes.finish(rank) for rank in ranks] == [0, 0]
+    for proxy in (first, second):
+        assert 32 << 20 <= sum(request.answered for request in proxy.requests) < 34 << 20
+
+
+@parts
+def test_a_state_larger_than_the_snapshot_streams_to_the_bucket(minio, said):
+    run = minio.url()
+    weights, _ = jobs.train(run, 1, width=2500, snapshot_memory=16 << 20)
+    assert "streams through" in said()
+    assert cli("verify", run).code == 0
+    assert jobs.same(dict(restpoint.open(run).weights()), weights)
+
+
+@parts
+def test_long_metrics_gather_in_segments_and_end_as_one_file(minio):
+    run, segments = minio.url(), []
+
+    def log_much(running, step):
+        running.wait()
+        segments.extend(name for name in store_at(run).list(".restpoint").files if name.startswith("metrics-"))
+        running.log({f"metric-{number}": 0.5 for number in range(8000)})
+
+    jobs.train(run, 6, every=1, each=log_much)
+    assert segments
+    assert logged_steps(run) == [*range(1, 7)]
+    assert not any("metrics-" in key for key in store_at(run).walk(".restpoint"))

@@ -132,3 +132,21 @@ def train_and_freeze(environment, location, ending, pipe):
     Bucket.put_if = put_if
     with pytest.raises(restpoint.BusyError, match="taken over"):
         train(location, 1000, keep=1, on_commit=lambda checkpoint: checkpoint.step == 4 and armed.append(4))
+
+
+def sharded_rank(environment, rendezvous, rank, location, total):
+    """One of two ranks, each with 32 MiB of a weight."""
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    settle(environment)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    own = torch.zeros(2048, 4096)
+    model = torch.nn.ParameterDict({"weight": DTensor.from_local(own, init_device_mesh("cpu", (2,)), [Shard(0)])})
+    with restpoint.Run(location, {"model": model}, progress=False, signals=False) as run:
+        for _ in run.steps(total):
+            own += rank + 1
+    assert own.unique().tolist() == [total * (rank + 1)]
+    dist.destroy_process_group()

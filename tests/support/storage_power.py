@@ -170,7 +170,7 @@ class Heads:
         if reported or (point / "heads/spam.safetensors").exists():
             model = jobs.new_state()["model"]
             restpoint.load_head(point / "heads/spam.safetensors", model)
-            assert model[2].weight.unique().tolist() in ([max(1, reported)], [reported + 1])
+            assert model[2].weight.unique().tolist() in ([max(1, reported)], [reported + 1]), "it is an earlier head"
         self.work(point, lambda number: None)
 
 
