@@ -12,7 +12,7 @@ import typer
 from restpoint._cli import exits
 from restpoint._cli.options import Json
 from restpoint._cli.output import OUTCOME_STYLES, Styled, line, print_json, table
-from restpoint._log import listed
+from restpoint._log import listed, log
 
 if TYPE_CHECKING:
     from restpoint._drill.drill import Drill, Finding
@@ -48,6 +48,8 @@ def drill(
     scratch.mkdir(parents=True, exist_ok=True)
     if any(scratch.iterdir()):
         exits.fail(f"{scratch} is not empty. Give --folder a new or empty one.", exits.USAGE)
+    if not verbose:
+        log.info("The command's output goes to the .log files in %s.", scratch)
     kept = folder is not None
     try:
         with _leaving_on_signals():
