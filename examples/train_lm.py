@@ -3,6 +3,8 @@
 python examples/train_lm.py --out runs/lm
 python examples/train_lm.py --out runs/gpt2 --model distilbert/distilgpt2 --steps 20 --every 5
 torchrun --standalone --nproc-per-node 2 examples/train_lm.py --out runs/sharded --fsdp
+
+With torchrun's --max-restarts, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, or new ranks may dial the dead ones.
 """
 
 import argparse

@@ -64,6 +64,7 @@ def test_fsdp_loses_a_rank_resumes_exactly_goes_on_with_three_ranks_and_exports(
 
     flag = tmp_path / "paused"
     pause = {**os.environ, "RESTPOINT_DRILL_PAUSE": "4", "RESTPOINT_DRILL_FLAG": str(flag)}
+    pause["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Or restarted ranks may dial the dead ones' addresses.
     launcher = subprocess.Popen(torchrun(2, "run", "--fsdp", "--steps", 8, restarts=1), env=pause)
     try:
         deadline = time.monotonic() + PATIENCE
