@@ -1,6 +1,8 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -43,3 +45,13 @@ def test_a_stuck_worker_ends_when_its_parent_is_killed():
 
 def test_programs_that_a_dataset_starts_can_still_be_terminated():
     assert list(wrapped(Decoding(), num_workers=1)) == [-signal.SIGTERM]
+
+
+def test_a_script_that_still_holds_its_workers_exits_quietly():
+    script = (
+        "from support.loader_data import wrapped; from support.loader_signals import Stuck\n"
+        "held = [wrapped(Stuck(), num_workers=2, persistent_workers=kept).forever() for kept in (False, True)]\n"
+        "for batches in held: next(batches)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=processes.TIMEOUT)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -49,6 +49,8 @@ class Samples(Dataset):
         return self.length
 
     def __getitem__(self, index):
+        if index >= self.length:
+            raise IndexError(index)
         fixed = torch.Generator().manual_seed(index)
         tokens, pixels = torch.randint(30, (8,), generator=fixed), torch.randn(3, 4, 4, generator=fixed)
         if self.noisy:

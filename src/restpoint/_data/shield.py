@@ -8,7 +8,8 @@ import multiprocessing
 import os
 import signal
 import threading
-from multiprocessing import resource_tracker
+import weakref
+from multiprocessing import resource_tracker, util
 from multiprocessing.context import BaseContext, ForkContext, ForkProcess, SpawnContext, SpawnProcess
 from multiprocessing.process import BaseProcess
 
@@ -27,6 +28,8 @@ class _Worker(BaseProcess):
             super().start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        # At exit, multiprocessing sends its daemons a bare SIGTERM and waits for them. This runs before that.
+        util.Finalize(self, _end_at_exit, (weakref.ref(self),), exitpriority=0)
 
     def run(self) -> None:
         threading.Thread(target=self._end_with_parent, name="restpoint-watch", daemon=True).start()
@@ -42,6 +45,11 @@ class _Worker(BaseProcess):
         self.join(_GRACE_SECONDS)
         if self.is_alive():
             self.kill()
+
+
+def _end_at_exit(reference: "weakref.ref[_Worker]") -> None:
+    if (worker := reference()) is not None and worker.is_alive():
+        worker.terminate()
 
 
 class _ForkedWorker(_Worker, ForkProcess):

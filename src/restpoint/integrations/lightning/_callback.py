@@ -1,9 +1,6 @@
 """What a Lightning checkpoint lacks for an exact resume: the data position and the random numbers."""
 
-import os
-import threading
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ from torch.utils.data import DataLoader
 from restpoint._data import Resumable, resumable
 from restpoint._data.seeds import derive, seed_globals
 from restpoint._log import log
+from restpoint._run import drilling
 from restpoint.integrations.lightning._loader import FitLoader
 from restpoint.integrations.lightning._plugin import CheckpointIO
 
@@ -47,6 +45,8 @@ class ExactResume(Callback):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         vars(trainer.strategy).pop("process_dataloader", None)
+        for loader in self._loaders:
+            loader.data._stop_reading()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -106,16 +106,11 @@ class ExactResume(Callback):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._started += 1
         self._saved = None
-        if pause := os.environ.get("RESTPOINT_DRILL_PAUSE"):
-            self._pause_for_drill(int(pause))
-
-    def _pause_for_drill(self, step: int) -> None:
-        """`restpoint drill` kills a run once it is past a checkpoint at this step."""
-        plugin = self._trainer.strategy.checkpoint_io
-        if isinstance(plugin, CheckpointIO) and plugin._latest and self._first_step < step <= plugin._latest.step:
+        plugin = trainer.strategy.checkpoint_io
+        latest = plugin._latest if isinstance(plugin, CheckpointIO) else None
+        if latest is not None and drilling.pauses(self._first_step, latest.step):
             plugin._wait()
-            Path(os.environ["RESTPOINT_DRILL_FLAG"]).touch()
-            threading.Event().wait()
+            drilling.await_kill()
 
     def _is_accumulating(self) -> bool:
         trainer = self._trainer

@@ -4,7 +4,6 @@ Lightning gives one state several names (the best, and the last), and replaces `
 name is a small file, written whole once its checkpoint is durable, and a checkpoint goes with its last name.
 """
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ from restpoint._checkpoint.catalog import step_in_name
 from restpoint._checkpoint.ledger import Ledger
 from restpoint._errors import DamagedError, NotFoundError
 from restpoint._keep import Candidate, Verdict
+from restpoint._run import drilling
 from restpoint._stores import Store
 
 _START = b'{"restpoint":'
@@ -77,7 +77,7 @@ class Shelf:
 
     def _tidy(self) -> None:
         """Only a checkpoint whose name we took away can go: one that never had a name may be the user's own."""
-        if not self._let_go or os.environ.get("RESTPOINT_DRILL_KEEP"):
+        if not self._let_go or drilling.keeps_everything():
             return
         for key, size in self.store.list().files.items():
             with suppress(NotFoundError, DamagedError):

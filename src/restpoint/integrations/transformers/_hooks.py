@@ -14,7 +14,7 @@ from restpoint import _api
 from restpoint._data import Resumable, adopt, resumable
 from restpoint._data.seeds import Loan
 from restpoint._errors import CheckpointError
-from restpoint._log import listed
+from restpoint._log import listed, log
 from restpoint.integrations.transformers._run import TrainerRun, listed_in
 
 TESTED = "5.27"
@@ -88,6 +88,7 @@ class TrainerMixin(_Base):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self.__data: Resumable = resumable(dataloader)
+        self.__stack.callback(self.__data._stop_reading)
         # A prepared loader now iterates its Resumable; a plain one is replaced by it.
         self.__loader = self.__data if adopt(dataloader) is None else dataloader
         values = super().set_initial_training_values(args, dataloader)
@@ -116,7 +117,10 @@ class TrainerMixin(_Base):
         self.__until_first_epoch.enter_context(Loan())
         if device.type != "cpu":
             self.__until_first_epoch.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        return (num_train_epochs, 0) if self.state.global_step >= max_steps else self.__position()
+        if self.state.global_step >= max_steps:
+            log.info("Step %d is already reached. There is nothing to train.", max_steps)
+            return num_train_epochs, 0
+        return self.__position()
 
     def _prepare_for_training(self, *_: Any, **__: Any) -> Any:
         return self.__prepared

@@ -100,7 +100,7 @@ class TrainerRun(Run):
         super()._save(**options)
 
     def _leave_cleanly(self) -> None:
-        self._unsound = not self._signals.received  # What is saved is the choice of save_strategy.
+        self._half_updated = not self._signals.received  # What is saved is the choice of save_strategy.
         super()._leave_cleanly()
 
     def _judge(self, candidates: Sequence[Candidate]) -> list[Verdict]:
