@@ -152,3 +152,13 @@ def test_every_kind_of_value_is_compared_by_its_bits(tmp_path):
     restpoint.save(tmp_path / "b", state(**changes) | {"extra": 1})
     found = differences(open_reader(tmp_path / "a"), open_reader(tmp_path / "b"))
     assert {str(item) for item in found} == {"tensor", "extra", *(f"values/{name}" for name in changes)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "verdict"), [("trainer", "exact"), ("lightning", "exact"), ("stock_trainer", "missing state")]
+)
+def test_a_frameworks_loop_can_be_drilled(framework, verdict):
+    script = SCRIPT.with_name("cli_drilled_frameworks.py")
+    done = cli("drill", "--kills", 1, "--json", "--", sys.executable, script, framework, "{run}")
+    assert (done.json["verdict"], done.json["killed_at"]) == (verdict, [10]), done.out

@@ -124,6 +124,22 @@ def test_a_run_check_that_cannot_be_made_is_3(tmp_path):
     assert cli("verify", tmp_path / "weights.safetensors", "--trust-remote-code").code == 2
 
 
+@pytest.mark.slow
+def test_verify_runs_the_newest_whole_checkpoint(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    tokenizer = GPT2Tokenizer().train_new_from_iterator(["one two three"], vocab_size=300, show_progress=False)
+    config = GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    with restpoint.Run(tmp_path, {"model": GPT2LMHeadModel(config), "tokenizer": tokenizer}, every=1) as run:
+        list(run.steps(2))
+    flip_a_bit(tmp_path / "checkpoint-2/model.safetensors")
+    done = cli("verify", tmp_path, "--run", "--json")
+    whole, damaged = done.json["checkpoints"]
+    assert (done.code, whole["failed"], damaged["failed"]) == (1, False, True)
+    assert {check["name"]: check["outcome"] for check in whole["checks"]}["loads"] == "passed"
+    assert "sample" not in damaged
+
+
 def test_verify_shows_an_adapters_effect_by_module(tmp_path):
     import peft
 

@@ -3,10 +3,9 @@
 import os
 import sys
 import time
+from importlib import import_module
 
 import torch
-
-import restpoint
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -43,7 +42,7 @@ def trainer(location, *, stock=False):
         dataloader_num_workers=2,
         use_cpu=True,
     )
-    kind = transformers.Trainer if stock else restpoint.integrations.transformers.Trainer
+    kind = import_module("transformers" if stock else "restpoint.integrations.transformers").Trainer
     resume = any(name.startswith("checkpoint-") for name in os.listdir(location)) if os.path.isdir(location) else False
     callbacks = [SlowEnoughToCatch()] if stock else []
     kind(Net(), arguments, train_dataset=Noisy(), callbacks=callbacks).train(resume_from_checkpoint=resume)
@@ -51,6 +50,24 @@ def trainer(location, *, stock=False):
 
 def stock_trainer(location):
     trainer(location, stock=True)
+
+
+def lightning(location):
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from restpoint.integrations.lightning import CheckpointIO, ExactResume
+
+    class Module(Net, LightningModule):
+        def training_step(self, batch):
+            return self(**batch)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    callbacks = [ModelCheckpoint(location, every_n_train_steps=5, save_last=True), ExactResume()]
+    fitter = Trainer(max_steps=15, callbacks=callbacks, plugins=[CheckpointIO()], logger=False, accelerator="cpu")
+    fitter.fit(Module(), torch.utils.data.DataLoader(Noisy(), 4, shuffle=True, num_workers=2), ckpt_path="last")
 
 
 if __name__ == "__main__":

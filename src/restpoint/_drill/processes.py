@@ -15,7 +15,7 @@ _POLL = 0.02
 def run_until(
     command: Sequence[str], environment: Mapping[str, str], output: int, due: Callable[[], bool]
 ) -> int | None:
-    """The command's exit status; or None if `due` came first, and it was killed. No process of it is left."""
+    """The command's exit status; or None if `due` came first, and it was killed with all that it started."""
     process = subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
     )

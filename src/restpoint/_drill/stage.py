@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from restpoint._checkpoint.starts import read_starts
 from restpoint._drill.processes import run_until
-from restpoint._errors import CheckpointError, StorageError
+from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError
 from restpoint._format.reader import Reader
 from restpoint._locate import find
 from restpoint._stores import store_at
@@ -94,13 +94,22 @@ def checkpoints_in(folder: Path) -> dict[Place, Reader]:
     return {
         Place(reader.step, os.path.relpath(run, folder)): reader
         for run, reader in _readers(folder, _DEPTH)
-        if reader.step is not None
+        if reader.step is not None and _is_complete(reader)
     }
 
 
 def written_at(reader: Reader) -> tuple[str, int]:
     """Changes if the checkpoint is saved again."""
     return reader.location, max(os.stat(str(blob)).st_mtime_ns for blob in reader.files.values())
+
+
+def _is_complete(reader: Reader) -> bool:
+    """Other tools' checkpoints can be seen while they are half written."""
+    try:
+        reader.check_files()
+    except (DamagedError, NotFoundError):
+        return False
+    return True
 
 
 def _readers(folder: Path, depth: int) -> Iterator[tuple[Path, Reader]]:
