@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, Sampler
 
-from support.loader_data import Noisy, indices, trace, wrapped
+from restpoint._data.source import Source
+from support.loader_data import Noisy, Rewinding, indices, trace, wrapped
 
 
 def world(ranks, batch_size, state=None, *, length=50, shuffle=True, drop_last=False):
@@ -100,3 +101,24 @@ def test_a_sampler_of_the_users_own_starts_the_epoch_again_and_says_so(said):
     new.load_state_dict(old.state_dict())
     assert "Epoch 4 starts again" in said()
     assert (new.epoch, consume([new])) == (4, list(range(0, 22, 3)))
+
+
+def test_a_stream_starts_its_epoch_again_and_says_so(said):
+    data = wrapped(Rewinding(), batch_size=3)
+    consume([data], 2)
+    resumed = wrapped(Rewinding(), batch_size=3)
+    resumed.load_state_dict(data.state_dict() | {"ranks": 2})
+    assert "Epoch 0 starts again" in said()
+    assert consume([resumed]) == list(range(9))
+
+
+def test_ranks_that_only_their_seeds_set_apart_keep_those(monkeypatch, said):
+    state = wrapped(Noisy(), batch_size=3, shuffle=True).state_at(1, 2)
+    monkeypatch.setattr(Source, "ranks", 2)
+    loaders = [wrapped(Noisy(), seed, batch_size=3, shuffle=True) for seed in (1, 2)]
+    for data in loaders:
+        data.load_state_dict(state)
+    first, second = map(indices, loaders)
+    assert len(first) == 16
+    assert first != second
+    assert "Each keeps its own seed" in said()

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 import torch
@@ -70,6 +71,25 @@ def test_a_loader_that_already_skips_is_refused(script):
     accelerator = script.fresh_accelerator()
     with pytest.raises(TypeError, match="skip_first_batches"):
         restpoint.resumable(accelerator.skip_first_batches(accelerator.prepare(DataLoader(Noisy())), 2))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_seedable_sampler": True}, {"split_batches": True}], ids=str)
+def test_the_epoch_goes_on_with_other_numbers_of_processes(script, options):
+    from accelerate.data_loader import prepare_data_loader
+
+    script.fresh_accelerator()
+    seen, state = [], None
+    for count, steps in ((2, 1), (3, 1), (1, 2), (2, None)):
+        shares = []
+        for index in range(count):
+            torch.manual_seed(len(seen))
+            loader = DataLoader(Noisy(90), batch_size=6, shuffle=True)
+            data = restpoint.resumable(prepare_data_loader(loader, None, count, index, **options))
+            if state is not None:
+                data.load_state_dict(state)
+            shares.append((indices(islice(data, steps)), data.state_dict()))
+        seen, state = seen + [sample for share, _ in shares for sample in share], shares[0][1]
+    assert sorted(seen) == list(range(90))
 
 
 @pytest.mark.slow

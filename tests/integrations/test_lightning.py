@@ -187,10 +187,13 @@ def test_fabrics_objects_go_into_a_run(pl, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_ranks_are_killed_and_resume_exactly(tmp_path):
+def test_two_ranks_are_killed_and_resume_exactly_or_on_one(pl, tmp_path, said):
     killed = torchrun("support.loader_lightning", tmp_path, "first")
     assert "SIGKILL" in killed.stderr, killed.stderr
     assert restpoint.open(tmp_path / "broken" / "last.ckpt").step in (6, 7)
+    shutil.copytree(tmp_path / "broken", tmp_path / "alone")
+    assert pl.fit(tmp_path / "alone", resume=tmp_path / "alone" / "last.ckpt").global_step == 12
+    assert "Epoch 1 goes on with the" in said()
     resumed = torchrun("support.loader_lightning", tmp_path, "second")
     assert resumed.returncode == 0, resumed.stderr
     assert not differing(*(restpoint.open(tmp_path / name, step=12).weights() for name in ("unbroken", "broken")))

@@ -200,10 +200,13 @@ def test_a_hook_that_is_gone_is_named(hf, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_two_ranks_are_killed_and_resume_exactly(tmp_path):
+def test_two_ranks_are_killed_and_resume_exactly_or_on_one(hf, tmp_path, said):
     killed = torchrun("support.loader_trainer", tmp_path, "first")
     assert "SIGKILL" in killed.stderr, killed.stderr
     assert restpoint.open(tmp_path / "broken").step in (4, 5)
     resumed = torchrun("support.loader_trainer", tmp_path, "second")
     assert resumed.returncode == 0, resumed.stderr
     assert not differing(*(restpoint.open(tmp_path / name, step=6).weights() for name in ("unbroken", "broken")))
+    alone = hf.trained(tmp_path / "alone", resume=str(tmp_path / "broken" / "checkpoint-4"))
+    assert "Epoch 1 goes on with the 12 samples" in said()
+    assert (alone.state.global_step, alone.state.epoch) == (6, 2)

@@ -53,15 +53,16 @@ def position_of(loader: object) -> Resumable | None:
 
 
 def take_over(loader: Any, source: Source) -> Resumable:
+    kind: Any = type(loader)
     if _is_accelerated(loader):
         _agree(loader, source)
-        data = Resumable(loader, source, partial(_through_accelerate, loader, type(loader)))
+        data = Resumable(loader, source, partial(_through_accelerate, loader, kind))
         loader.base_dataloader.__class__ = _Fed
     else:
-        data = Resumable(loader, source, partial(_through_fabric, loader, type(loader)))
+        data = Resumable(loader, source, partial(_through_fabric, loader, kind))
     setattr(loader, _POSITION, data)
     # Accelerate hides `__class__` behind a property.
-    vars(object)["__class__"].__set__(loader, _rerouted(type(loader)))
+    vars(object)["__class__"].__set__(loader, _rerouted(kind))
     return data
 
 
@@ -80,7 +81,7 @@ def _agree(loader: Any, source: Source) -> None:
 
 @cache
 def _rerouted(kind: type) -> type:
-    def iterate(loader: Any) -> Iterator[Any]:
+    def iterate(loader: Any) -> Any:
         return iter(vars(loader)[_POSITION])
 
     def set_epoch(loader: Any, epoch: int) -> None:

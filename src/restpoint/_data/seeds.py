@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 _WORD = 0xFFFFFFFF
 _TwisterState = ctypes.c_char * (624 * 4 + 4)
@@ -37,14 +38,14 @@ class Loan:
         self._bits = np.random.MT19937(0)
 
     def __enter__(self) -> None:
-        bits = np.random.get_bit_generator()
+        bits = get_bit_generator()
         self._theirs = random.getstate(), torch.default_generator.get_state(), bits, _spare_normal(bits)
-        np.random.set_bit_generator(self._bits)
+        set_bit_generator(self._bits)
 
     def __exit__(self, *_: object) -> None:
         python, cpu, bits, spare = self._theirs
         del self._theirs
-        np.random.set_bit_generator(bits)
+        set_bit_generator(bits)
         if spare is not None:
             np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare})
         random.setstate(python)

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from lightning.fabric import plugins
@@ -30,6 +30,8 @@ _Module = TypeVar("_Module")
 _Path = str | os.PathLike[str]
 _STEP_KEYS = ("global_step", "step", "iteration")
 _MOST_SHELVES = 8
+_HANDOVER = ".temp.ckpt"
+"""ddp_spawn passes the trained weights to its parent in this file. It is no checkpoint to keep."""
 
 
 @dataclass
@@ -61,6 +63,9 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         if storage_options is not None:
             raise TypeError("restpoint's CheckpointIO takes no storage_options.")
         path = os.fspath(path)
+        if os.path.basename(path) == _HANDOVER:
+            plugins.TorchCheckpointIO().save_checkpoint(checkpoint, path)
+            return
         owner = self._owner_of(path)
         try:
             if owner is not None and self._was_just_saved(owner, path, checkpoint["global_step"]):
@@ -81,6 +86,9 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
     def remove_checkpoint(self, path: _Path) -> None:
         """It goes once the save before this call is durable, and stays if that fails."""
         store, key = store_at(path).split()
+        if key == _HANDOVER:
+            store.delete(key)
+            return
         shelf = self._shelf(store, self._latest.step if self._latest else 0)
         self._once_durable(lambda: shelf.unname(key))
         if self._trainer is None:
@@ -209,8 +217,9 @@ def load_from_checkpoint(
 
     checkpoint = _load(os.fspath(path), weights_only=True)
     module: Any = _load_state(cls, checkpoint, strict=strict, **settings)
-    loaded: _Module = module.to(map_location) if isinstance(module, torch.nn.Module) else module
-    return loaded
+    if isinstance(module, torch.nn.Module):
+        module.to(map_location)
+    return cast(_Module, module)
 
 
 def _ranks(callback: Any, path: str) -> bool:

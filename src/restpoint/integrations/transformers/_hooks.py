@@ -55,7 +55,7 @@ def _require_hooks() -> None:
         )
 
 
-class TrainerMixin(_Base):
+class TrainerMixin(_Base):  # type: ignore[misc]
     """Put it first among the bases of another Trainer subclass: `class Mine(TrainerMixin, Seq2SeqTrainer)`."""
 
     __module__ = "restpoint.integrations.transformers"
