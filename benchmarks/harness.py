@@ -1,5 +1,6 @@
 """What the benchmarks share: interleaved rounds, medians, scratch space and tables."""
 
+import logging
 import os
 import random
 import statistics
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -88,3 +90,21 @@ def ratio(label: str, ours: float, theirs: float, goal: float) -> None:
     print(
         f"- {label}: {ours / theirs:.2f}x (goal {goal:g}x: {'met' if ours <= goal * theirs else 'missed'})", flush=True
     )
+
+
+def quiet() -> None:
+    """Keep the libraries' remarks out of the tables."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def memory_of(work: Callable[[], object]) -> float:
+    """How far this process's resident memory peaks above where it stood, in MB."""
+
+    def field(name: str) -> float:
+        return int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0]) * 1024 / 1e6
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = field("VmRSS")
+    work()
+    return field("VmHWM") - before

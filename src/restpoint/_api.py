@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Unpack
 
-from restpoint._errors import DamagedError
+from restpoint._errors import DamagedError, NotFoundError
 from restpoint._format.reader import Check, Reader
 from restpoint._format.tensors import StoredTensor
 from restpoint._locate import list_readers, open_reader
@@ -114,8 +114,11 @@ def open(location: Location, *, step: int | str | None = None) -> Checkpoint:
 
 
 def checkpoints(location: Location) -> list[Checkpoint]:
-    """A run's committed checkpoints, oldest first."""
-    return [Checkpoint(reader) for reader in list_readers(location)]
+    """A run's committed checkpoints, oldest first; none if the run has not started."""
+    try:
+        return [Checkpoint(reader) for reader in list_readers(store_at(location))]
+    except NotFoundError:
+        return []
 
 
 def save(location: Location, state: MutableMapping[str, Any]) -> Checkpoint:

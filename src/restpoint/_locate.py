@@ -253,6 +253,11 @@ def _ours(store: Store, folder: Folder) -> NativeReader | None:
         return NativeReader(store, folder.list())
     if folder.has(MARKER):
         raise _unfinished(store)
+    if "state" in folder.list().folders and store.size("state/values.json") is not None:
+        raise DamagedError(
+            f"{store.location} was written by restpoint, but its {MANIFEST} is missing, so nothing in it can be "
+            "checked. If it was copied here, copy it again. To read a file unchecked, name that file."
+        )
     return None
 
 

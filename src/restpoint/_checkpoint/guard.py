@@ -30,7 +30,8 @@ class Guard:
             if getattr(type(optimizer).step, "hooked", False) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
                 if optimizer not in self._hooks:
                     self._hooks[optimizer] = optimizer.register_step_pre_hook(lambda *_: self.release())
-                    optimizer._optimizer_step_pre_hooks.move_to_end(self._hooks[optimizer].id, last=False)
+                    hooks: Any = optimizer._optimizer_step_pre_hooks
+                    hooks.move_to_end(self._hooks[optimizer].id, last=False)  # The user's own may change weights.
                 for group in optimizer.param_groups:
                     ids.update(map(id, group["params"]))
                 for state in optimizer.state.values():

@@ -56,7 +56,8 @@ def find_own(captures: Sequence[Capture], channel: Channel) -> dict[str, set[str
 
 
 def _split(capture: Capture) -> tuple[list[str], list[str]]:
-    trained, rest = [], []
+    trained: list[str] = []
+    rest: list[str] = []
     for name, tensor in capture.tensors.items():
         if not is_sharded(tensor) and name not in capture.ties:
             learns = capture.role == "optimizer" or (capture.role == "weights" and name not in capture.buffers)

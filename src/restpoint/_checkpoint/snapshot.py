@@ -93,10 +93,14 @@ class Snapshot:
                 self._written = number
                 self._changed.notify_all()
 
+    def await_copy(self) -> None:
+        """Call before work that needs a core: training waits for the copy, so leave the cores to that."""
+        if not self.streams and not self._side_streams:
+            self._copied.wait()
+
     def inspect(self) -> Findings:
         """Hash every block, and look for NaN and Inf in the weights while the block is in the cache."""
-        if not self.streams and not self._side_streams:
-            self._copied.wait()  # Training waits for the copy, so leave it the cores.
+        self.await_copy()
         findings = Findings([], [])
         for number, block in enumerate(self._blocks):
             self._await_block(number)

@@ -97,6 +97,8 @@ class Save:
         def write_file(file: TensorFilePlan) -> None:
             folder.write(file.key, file.size, snapshot.pieces(file, self._channel.beat), transient=snapshot.streams)
 
+        if folder.remote:  # Signing an upload hashes it.
+            snapshot.await_copy()
         small = self._help(lambda: _write_small(folder, self.tree_files)) if folder.remote else None
         for_each(write_file, files, threads=2 if folder.remote and not snapshot.streams else 1)
         written = small.result() if small else _write_small(folder, self.tree_files)

@@ -40,6 +40,10 @@ class Blob:
     def __str__(self) -> str:
         return self.source.locate(self.key)
 
+    @property
+    def remote(self) -> bool:
+        return bool(getattr(self.source, "remote", False))
+
     def damaged(self, cause: str) -> DamagedError:
         """The error for this file. `cause` goes on from the file's name: "is missing"."""
         return DamagedError(f"{self.source.locate('')} is damaged: {self.key} {cause}.")

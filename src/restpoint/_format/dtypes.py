@@ -31,7 +31,8 @@ class DType:
         if self.name.startswith(("bfloat", "float8")):
             import ml_dtypes  # Slow to import, and most commands never read a value.
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            kind: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(kind)
         return np.dtype(self.name)
 
 

@@ -10,6 +10,7 @@ from restpoint._log import Advance, no_progress
 
 _T = TypeVar("_T")
 _WINDOW = 4 << 20
+_REMOTE_WINDOW = 16 << 20
 _GAP = 64 << 10
 
 
@@ -47,8 +48,8 @@ def load_spans(
             span.deliver(buffer[span.start - window.start : span.stop - window.start])
         advance(sum(span.stop - span.start for span in window.spans))
 
-    remote = any(getattr(window.spans[0].blob.source, "remote", False) for window in windows)
-    for_each(load, windows, threads=12 if remote else 4)
+    remote = any(window.spans[0].blob.remote for window in windows)
+    for_each(load, windows, threads=8 if remote else 4)
 
 
 def whole_file(blob: Blob) -> Iterator[Span]:
@@ -86,12 +87,13 @@ def _windows(spans: Iterable[Span]) -> Iterator[_Window]:
     for span in spans:
         by_blob[span.blob].append(span)
     for blob, own in by_blob.items():
+        most = _REMOTE_WINDOW if blob.remote else _WINDOW
         current: _Window | None = None
         for span in sorted(own, key=lambda span: span.start):
             if span.stop > blob.size:
                 raise blob.damaged(f"is cut off: it has {blob.size:,} bytes, and needs at least {span.stop:,}")
             start, stop = blob.window(span.start, span.stop)
-            if current and start <= current.stop + _GAP and stop <= max(current.stop, current.start + _WINDOW):
+            if current and start <= current.stop + _GAP and stop <= max(current.stop, current.start + most):
                 current.spans.append(span)
                 current = current._replace(stop=max(stop, current.stop))
                 continue

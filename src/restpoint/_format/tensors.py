@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -109,7 +109,7 @@ class StoredTensor:
         box = box or Box.whole(self.shape)
         for piece in self.pieces:
             if part := piece.box.overlap(box):
-                yield from piece_spans(piece, self.dtype, part, ArraySink(target[(*part.within(box).slices, ...)]))
+                yield from piece_spans(piece, self.dtype, part, ArraySink(view_of(target, part.within(box).slices)))
 
 
 class Sink:
@@ -132,7 +132,13 @@ class ArraySink(Sink):
         if isinstance(where, slice):
             self._target.reshape(-1)[where] = bits
         else:
-            self._target[(*where, ...)] = bits
+            view_of(self._target, where)[...] = bits
+
+
+def view_of(array: Any, slices: tuple[slice, ...]) -> Array:
+    """A view even of an array with no axes, which plain indexing turns into a scalar."""
+    view: Array = array[(*slices, ...)]
+    return view
 
 
 def piece_spans(piece: Piece, dtype: DType, part: Box, sink: Sink) -> Iterator[Span]:

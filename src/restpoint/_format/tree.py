@@ -63,7 +63,11 @@ _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "path": (PosixPath, str, PosixPath),
     "pure path": (PurePosixPath, str, PurePosixPath),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "datetime": (
+        datetime.datetime,
+        lambda x: [x.isoformat(), x.fold],
+        lambda v: datetime.datetime.fromisoformat(v[0]).replace(fold=v[1]),
+    ),
     "timedelta": (datetime.timedelta, lambda x: [x.days, x.seconds, x.microseconds], lambda v: datetime.timedelta(*v)),
 }
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}

@@ -27,7 +27,7 @@ _BEAT = "beat"
 class StoreChannel(Channel):
     def __init__(self, store: Any, prefix: str, rank: int, size: int, timeout: float) -> None:
         """`timeout` is how long to wait while no rank shows any progress."""
-        self._store = dist.PrefixStore(prefix, store)
+        self._store = under(prefix, store)
         self._shared = store
         self._rank = rank
         self._size = size
@@ -94,7 +94,8 @@ class StoreChannel(Channel):
         who = f"Rank {absent[0]}" if len(absent) == 1 else f"Ranks {listed(absent, 10)}"
         text = (
             f"{who} gave no sign of life for {self._timeout:g} s: dead, hung, or not making the same calls as the "
-            "others. No checkpoint was committed without it, and the earlier ones are whole."
+            "others. No checkpoint was committed without it, and the earlier ones are whole. If it was only busy, "
+            "give Run a longer timeout."
         )
         self._post(CheckpointError.__name__, text)
         raise CheckpointError(text)
@@ -106,6 +107,10 @@ class StoreChannel(Channel):
             kinds = {"TypeError": TypeError, "ValueError": ValueError}
             kind = kinds.get(name) or getattr(_errors, name if name.endswith("Error") else "", CheckpointError)
             raise kind(text)
+
+
+def under(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
 
 # These bytes go only between the ranks of one job, as in torch's own object collectives. None is ever stored.

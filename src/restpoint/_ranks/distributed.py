@@ -1,9 +1,10 @@
 """A team of torch.distributed ranks."""
 
+import ctypes
 import os
 import socket
+import time
 import uuid
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from restpoint._errors import CheckpointError
-from restpoint._ranks.channel import StoreChannel
+from restpoint._log import listed
+from restpoint._ranks.channel import StoreChannel, under
 from restpoint._ranks.team import Channel, Team, Wishes
 
 _SIGNALS = 32
@@ -24,13 +26,10 @@ class DistributedTeam(Team):
     def __init__(self, timeout: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout = timeout
-        # Ranks may be hours apart between two steps, as when one evaluates; the training group's timeout rules that.
-        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-        # A restarted job may find the store of its last attempt, keys and all.
-        token = torch.tensor(list(uuid.uuid4().bytes), dtype=torch.uint8, device="cpu")
-        dist.broadcast(token, 0, group=self._group)
         store = dist.distributed_c10d._get_default_store()
-        self._store = dist.PrefixStore(f"restpoint/{bytes(token.tolist()).hex()}", store)
+        self._store = under(f"restpoint/{_meet(store, self.rank, self.size, timeout)}", store)
+        meeting = under("gloo", self._store)
+        self._group: Any = dist.ProcessGroupGloo(meeting, self.rank, self.size, timedelta(seconds=timeout))
         self._channels = 0
         self._ballot: tuple[Any, torch.Tensor] | None = None
         self._granted = Wishes()
@@ -57,17 +56,17 @@ class DistributedTeam(Team):
             wishes.failed,
         ]
         marks[4 + wishes.signal] = wishes.signal > 0
-        self._ballot = dist.all_reduce(ballot, group=self._group, async_op=True), ballot
+        self._ballot = self._group.allreduce([ballot]), ballot
         self._granted = Wishes()
         if wishes.save or wishes.stop:
             self._granted = _wishes(self._count(), self.size, Wishes())._replace(due=False, signal=0, failed=False)
         return granted._replace(save=granted.save or self._granted.save, stop=granted.stop or self._granted.stop)
 
     def close(self) -> None:
-        # After a failure a ballot may be open for good, and destroying its group would wait for it.
-        if dist.is_initialized() and (self._ballot is None or self._ballot[0].is_completed()):
-            with suppress(ValueError):  # The script has already destroyed its groups.
-                dist.destroy_process_group(self._group)
+        if self._ballot is not None and not self._ballot[0].is_completed():
+            # After a failure a ballot may stay open. The group's destructor would wait for it, so never run that.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+        self._group = self._ballot = None
 
     def _count(self) -> list[int]:
         assert self._ballot is not None
@@ -75,10 +74,39 @@ class DistributedTeam(Team):
         try:
             work.wait()
         except RuntimeError as error:
-            # The connection broke. Those who are left find out who is not.
+            # A connection broke or timed out. Those who are left find out who is not.
             StoreChannel(self._store, "roll call", self.rank, self.size, min(self._timeout, _ROLL_CALL)).lead(list)
             raise CheckpointError(f"The ranks lost contact: {error}") from error
         return ballot.tolist()
+
+
+def _meet(store: Any, rank: int, size: int, timeout: float) -> str:
+    """A token that is new, and the same on all ranks.
+
+    A restarted job may find the store of its last attempt, keys and all. So each rank leaves a fresh
+    token of its own, and trusts only the answer that is addressed to that.
+    """
+    own, deadline = uuid.uuid4().hex, time.monotonic() + timeout
+    if rank:
+        store.set(f"restpoint/hello/{rank}", own)
+    absent = [0] if rank else list(range(1, size))
+    while absent:
+        if rank and store.check([f"restpoint/welcome/{own}"]):
+            token: str = store.get(f"restpoint/welcome/{own}").decode()
+            store.set(f"restpoint/{token}/here/{rank}", "1")
+            return token
+        if not rank:
+            absent = [other for other in absent if not store.check([f"restpoint/{own}/here/{other}"])]
+            for other in absent:
+                if store.check([hello := f"restpoint/hello/{other}"]):
+                    store.set(f"restpoint/welcome/{store.get(hello).decode()}", own)
+        if absent and time.monotonic() > deadline:
+            raise CheckpointError(
+                f"Rank {listed(absent, 10)} did not come within {timeout:g} s. Under torch.distributed, every rank "
+                "must enter the Run, or call restpoint.save; restpoint itself lets only rank 0 lead."
+            )
+        time.sleep(0.005)
+    return own
 
 
 def _wishes(counts: list[int], quorum: int, done: Wishes) -> Wishes:

@@ -1,19 +1,19 @@
 """Run: the life of a training loop."""
 
 import operator
-import os
 import signal
-import threading
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
-from pathlib import Path
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from restpoint._api import Checkpoint, skip_patterns
+from restpoint._checkpoint.catalog import Catalog
 from restpoint._checkpoint.saver import Saver
 from restpoint._checkpoint.single import require_shared
 from restpoint._checkpoint.writing import Outcome
@@ -22,6 +22,7 @@ from restpoint._format.manifest import Summary
 from restpoint._keep import Keep, as_keep
 from restpoint._log import log
 from restpoint._ranks.team import TIMEOUT, Wishes, join_team
+from restpoint._run import drilling
 from restpoint._run.journal import Journal, Trackers
 from restpoint._run.progress import Progress
 from restpoint._run.quantities import bytes_in, seconds_in
@@ -88,16 +89,17 @@ class Run:
         self._chores: list[Future[None]] = []
         self._stack: ExitStack | None = None
         self._entered = False
-        self._step = self._first_step = self._saved_step = 0
+        self._step = self._first_step = self._saved_step = self._durable_step = 0
         self._resumed_from: Checkpoint | None = None
-        self._in_step = self._wants_save = self._wants_stop = self._stopped = self._half_updated = False
-        self._unsound = False
+        self._in_step = self._wants_save = self._wants_stop = self._stopped = self._was_left = False
+        self._half_updated = False
+        self._outer_error: BaseException | None = None
         self._save_seconds = 0.0
 
     @property
     def step(self) -> int:
         """Completed optimizer steps."""
-        return self._step
+        return self._step + (self._was_left and self._wants_save)
 
     @property
     def resumed_from(self) -> Checkpoint | None:
@@ -136,6 +138,8 @@ class Run:
         total = operator.index(total)
         self._require_open()
         self._settle_break()
+        self._wants_stop = self._stopped = False
+        self._outer_error = sys.exception()
         if self._step >= total and self._team.leads:
             log.info("Step %d is already reached: the run is at step %d. There is nothing to train.", total, self._step)
         elif self._progress is not None:
@@ -151,8 +155,7 @@ class Run:
 
     def stop(self) -> None:
         """End `steps()` after the current step, which is saved."""
-        self._wants_stop = self._in_step
-        self._stopped = not self._in_step
+        self._wants_stop = True
 
     def save(self) -> None:
         """Save in the background: now, or in the body of `steps()` when that step ends."""
@@ -160,6 +163,8 @@ class Run:
         self._raise_failures()
         if self._in_step:
             self._wants_save = True
+        elif self._half_updated:
+            log.warning("Nothing is saved: step %d was left before its end.", self._step + 1)
         else:
             self._save(finished=False)
 
@@ -200,11 +205,11 @@ class Run:
         channel = team.channel()
         channel.lead(steward.claim)
         require_shared(steward.store, team)
-        catalog = steward.ledger.catalog if steward.ledger else None
+        catalog = self._to_resume_among(steward.ledger.catalog) if steward.ledger else None
         sources = {"init": self._init, "resume_from": self._resume_from}
         beginning = begin(steward.store, catalog, self._binding.entries(), team, skip=self._skip, **sources)
         channel.lead(lambda: steward.begin(beginning, team.size))
-        self._step = self._first_step = self._saved_step = beginning.step
+        self._step = self._first_step = self._saved_step = self._durable_step = beginning.step
         self._skipped = beginning.skipped
         if beginning.reader is not None:
             self._resumed_from = Checkpoint(beginning.reader)
@@ -218,6 +223,10 @@ class Run:
             stack.callback(self._signals.restore)
         self._schedule.start(self._step)
 
+    def _to_resume_among(self, catalog: Catalog) -> Catalog:
+        """An integration may leave out the run's own checkpoints, to go back to a named one."""
+        return catalog
+
     def _steps(self, total: int) -> Iterator[int]:
         try:
             while self._step < total and not self._stopped:
@@ -227,20 +236,21 @@ class Run:
                 self._end_step(last=self._step + 1 == total)
         except GeneratorExit:
             # Left by break or by an exception. Which of the two shows only at the next call, or on leaving.
-            self._half_updated, self._in_step = self._in_step, False
-        self._stopped = False
+            self._was_left, self._in_step = self._in_step, False
 
     def _settle_break(self) -> None:
         """A step that was left counts as complete only if save() was called in it."""
-        if self._in_step or self._half_updated:
-            self._in_step = self._half_updated = False
-            if self._wants_save:
-                self._wants_save, self._step = False, self._step + 1
+        if self._in_step or self._was_left:
+            self._in_step = self._was_left = False
+            complete = self._wants_save and sys.exception() in (None, self._outer_error)
+            self._wants_save = False
+            if complete:
+                self._step += 1
                 if self._progress is not None:
                     self._progress.advance(self._step)
                 self._save(finished=False)
             else:
-                self._unsound = True
+                self._half_updated = True
                 log.warning(
                     "Step %d was left before its end, so the state may be half updated, and is not saved. The last "
                     "save was at step %d. To end a loop with a save, call run.stop(), or run.save() before break.",
@@ -250,7 +260,7 @@ class Run:
 
     def _end_step(self, *, last: bool) -> None:
         self._step += 1
-        self._unsound = False
+        self._half_updated = False
         if self._progress is not None:
             self._progress.advance(self._step)
         failed = self._saver.failed or any(chore.done() and chore.exception() for chore in self._chores)
@@ -273,8 +283,11 @@ class Run:
             self._pass_on_metrics()
         if granted.signal and not last:
             self._preempt(granted.signal)
-        if not last:
-            self._pause_for_drill()
+        # A drill kills the run past a checkpoint, and if it can, with one step done that must be redone.
+        redoes = self._step > self._saved_step or self._schedule.step_is_due(self._step + 1)
+        if not last and redoes and drilling.pauses(self._first_step, self._saved_step):
+            self.wait()
+            drilling.await_kill()
 
     def _save(self, *, finished: bool, scheduled: bool = False) -> None:
         with self._stalling():
@@ -284,12 +297,12 @@ class Run:
                 self._schedule.waited(self._step, time.perf_counter() - start, self._save_seconds)
             self._pass_on_metrics()
             summary = Summary(kind="checkpoint", step=self._step, finished=finished, skipped=self._skipped)
-            self._saver.save(self._binding, self._steward, summary, self._committed)
-        self._saved_step, self._unsound = self._step, False
+            self._saver.save(self._binding, self._steward, summary, partial(self._committed, self._step))
+        self._saved_step, self._half_updated = self._step, False
         self._schedule.saved(self._step)
 
-    def _committed(self, outcome: Outcome) -> None:
-        self._save_seconds = outcome.seconds
+    def _committed(self, step: int, outcome: Outcome) -> None:
+        self._durable_step, self._save_seconds = step, outcome.seconds
         if self._team.leads:
             self._steward.committed(outcome)
 
@@ -320,14 +333,15 @@ class Run:
     def _preempt(self, number: int) -> None:
         self.wait()
         if self._team.leads:
-            log.warning("%s: stopping. Step %d is saved.", signal.Signals(number).name, self._saved_step)
-        raise Preempted(number, self._saved_step)
+            log.warning("%s: stopping. Step %d is saved.", signal.Signals(number).name, self._durable_step)
+        raise Preempted(number, self._durable_step)
 
     def _leave_cleanly(self) -> None:
         self._settle_break()
         channel = self._team.channel()
         with channel.together():
-            if (self._step > self._saved_step or self._wants_save) and not self._unsound:
+            self.wait()
+            if (self._step > self._durable_step or self._wants_save) and not self._half_updated:
                 self._save(finished=not self._signals.received)
             self._finish()
         if number := channel.agree(self._signals.received, max):
@@ -335,7 +349,7 @@ class Run:
 
     def _leave_after(self, error: BaseException) -> None:
         """The save in flight finishes, and no other starts. Its failure must not hide the error that ended the loop."""
-        self._in_step = self._half_updated = False
+        self._in_step = self._was_left = False
         try:
             self._finish()
         except Exception as second:
@@ -360,18 +374,10 @@ class Run:
         self._grace = _GRACE
         self._saver.abandon()
 
-    def _pause_for_drill(self) -> None:
-        """`restpoint drill` kills a run at a known point: past a checkpoint, with a step that it must redo."""
-        if (pause := os.environ.get("RESTPOINT_DRILL_PAUSE")) and self._first_step < int(pause) <= self._saved_step:
-            if self._step > self._saved_step or self._schedule.step_is_due(self._step + 1):
-                self.wait()
-                Path(os.environ["RESTPOINT_DRILL_FLAG"]).touch()
-                threading.Event().wait()
-
     def _require_open(self) -> None:
         if self._stack is None:
             raise CheckpointError("This Run is not open. Use it inside `with restpoint.Run(...) as run:`.")
-        if self._half_updated:
+        if self._was_left:
             self._settle_break()
 
     @contextmanager

@@ -1,6 +1,5 @@
 """Rank 0's duties to the run's folder. After `begin`, they are all done on the background thread."""
 
-import os
 from collections.abc import Callable
 
 from restpoint._api import Checkpoint
@@ -13,6 +12,7 @@ from restpoint._checks.effect import warn_if_no_effect
 from restpoint._format.manifest import Summary
 from restpoint._keep import Keep, Policy, metrics_needed
 from restpoint._log import listed, log
+from restpoint._run import drilling
 from restpoint._run.resume import Beginning
 from restpoint._stores import Store
 
@@ -27,7 +27,7 @@ class Steward:
     ) -> None:
         self.store = store
         self.ledger: Ledger | None = None
-        self._keep = None if os.environ.get("RESTPOINT_DRILL_KEEP") else keep
+        self._keep = None if drilling.keeps_everything() else keep
         self._on_commit = on_commit
         self._metrics: MetricsFile | None = None
         self._unwritten: Rows = {}
@@ -138,7 +138,7 @@ class Steward:
             if not any(metric in own.metrics for own in self._claimed.catalog.own):
                 self._missing_said.add(metric)
                 log.warning(
-                    "Keep ranks by %r, but no checkpoint's step has it yet, so all are kept. Metrics logged so far: %s.",
+                    "Keep ranks by %r, but no checkpoint's step has it yet, so all are kept. Logged so far: %s.",
                     metric,
                     listed(sorted(self._seen), 20) or "none",
                 )

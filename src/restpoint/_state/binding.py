@@ -82,11 +82,10 @@ class Binding:
         if isinstance(inner, torch.utils.data.DataLoader) or is_instance(inner, "lightning", "_FabricDataLoader"):
             if (adopted := _data.adopt(inner, name)) is not None:
                 return ObjectEntry(name, adopted, "data")
-            if not is_instance(inner, "torchdata", "StatefulDataLoader"):
-                raise TypeError(
-                    f"state[{name!r}] is a bare DataLoader, which does not know its position. "
-                    "Wrap it, and loop over the wrapper: data = restpoint.resumable(loader)."
-                )
+            raise TypeError(
+                f"state[{name!r}] is a bare DataLoader, which cannot resume exactly. "
+                "Wrap it, and loop over the wrapper: data = restpoint.resumable(loader)."
+            )
         if callable(getattr(inner, "state_dict", None)) and not isinstance(inner, type):
             if not callable(getattr(inner, "load_state_dict", None)):
                 raise TypeError(

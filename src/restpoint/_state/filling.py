@@ -10,7 +10,7 @@ import torch
 from restpoint._format.blobs import aligned_buffer
 from restpoint._format.dtypes import Array, DType
 from restpoint._format.spans import Span, load_spans
-from restpoint._format.tensors import ArraySink, Sink, StoredTensor, piece_spans
+from restpoint._format.tensors import ArraySink, Sink, StoredTensor, piece_spans, view_of
 from restpoint._log import Advance
 from restpoint._state.tensors import TORCH_DTYPES, as_bits, from_bits, local, overlaps
 
@@ -40,7 +40,7 @@ def spans_for(fills: Iterable[Fill]) -> Iterator[Span]:
             sink = (
                 _TorchSink(part[inside.slices], stored.dtype)
                 if bits is None
-                else ArraySink(bits[(*inside.slices, ...)])
+                else ArraySink(view_of(bits, inside.slices))
             )
             yield from piece_spans(piece, stored.dtype, box, sink)
 

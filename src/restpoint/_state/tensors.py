@@ -76,7 +76,7 @@ def unsavable(tensor: Any) -> str | None:
             if any(placement.is_partial() for placement in tensor.placements):
                 return "it is a DTensor that awaits a reduction (Partial); redistribute it first"
             return unsavable(local(tensor))
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             return "it belongs to a lazy module that has no shape yet; run one forward pass first"
         own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if own_dispatch or type(tensor).__name__ == "ShardedTensor":

@@ -24,7 +24,7 @@ class _TorchEncoder(Encoder):
         return super().encode(value, path, depth)
 
     def keep_array(self, array: Array, path: str) -> str:
-        return self._keep(torch.from_numpy(np.require(array, requirements="CAW")), path)
+        return self._keep(torch.from_numpy(np.require(array, requirements=["C", "A", "W"])), path)
 
     def encode_other(self, value: object, path: str, depth: int) -> Any:
         if isinstance(value, torch.Tensor):

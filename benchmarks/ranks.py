@@ -1,0 +1,120 @@
+"""Two FSDP2 ranks beside DCP, and a simulation of 1,024 ranks."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import restpoint
+from benchmarks import peers
+from benchmarks.harness import Figures, evict, interleave, memory_of, quiet, ratio, scratch, table, timed, whole_process
+from restpoint._checkpoint import folders
+from restpoint._checkpoint.assembly import Part, assemble
+from restpoint._format.manifest import EntryRecord, FileRecord, Manifest, Summary, TensorRecord
+from restpoint._ranks.offers import Offer
+from restpoint._ranks.planner import assign
+from restpoint._stores import store_at
+
+RANKS, TENSORS = 1024, 1000
+
+
+def slowest(figures: Figures) -> Figures:
+    values = torch.tensor(list(figures.values()), dtype=torch.float64)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return dict(zip(figures, values.tolist(), strict=True))
+
+
+def one_save(peer: peers.Peer) -> Figures:
+    if dist.get_rank() == 0:
+        peer.discard()
+    dist.barrier()
+    stall = timed(peer.save)
+    return slowest({"stall s": stall, "durable s": stall + timed(peer.wait)})
+
+
+def cold(folder: Path, work) -> Figures:
+    evict(folder)
+    dist.barrier()
+    return slowest({"load s": timed(work)})
+
+
+def rank_main(rank: int, folder: Path) -> None:
+    quiet()
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+    model = fully_shard(peers.gpt2()["model"], mesh=init_device_mesh("cpu", (2,)))
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    peers.train_step(state)
+    model.reshard()
+    share = 3 * sum(parameter.to_local().nbytes for parameter in model.parameters()) / 1e6
+    contenders = {}
+
+    def first_save() -> None:
+        contenders["restpoint"] = peers.Restpoint(state, folder / "ours")
+        one_save(contenders["restpoint"])
+
+    extra = slowest({"MB": memory_of(first_save)})["MB"]
+    contenders["DCP save"] = peers.DcpSync(state, folder / "sync")
+    contenders["DCP async_save"] = peers.DcpAsync(state, folder / "async")
+    rows = interleave({name: partial(one_save, peer) for name, peer in contenders.items()})
+    theirs = contenders["DCP save"]
+    loads = {
+        "restpoint": lambda: restpoint.open(folder / "ours").restore(state),
+        "DCP save": lambda: dcp.load(theirs.state_dicts(), checkpoint_id=theirs.path),
+    }
+    for name, figures in interleave({name: partial(cold, folder, work) for name, work in loads.items()}).items():
+        rows[name] |= figures
+    for peer in contenders.values():
+        peer.close()
+    if rank == 0:
+        table("GPT-2 124M with AdamW, FSDP2 on 2 ranks", rows)
+        ratio("stall, to DCP async_save's", rows["restpoint"]["stall s"], rows["DCP async_save"]["stall s"], 1)
+        best = min(rows[name]["durable s"] for name in ("DCP save", "DCP async_save"))
+        ratio("until durable, to DCP's best", rows["restpoint"]["durable s"], best, 1)
+        ratio("a rank's extra memory, to its share", extra, share, 1.2)
+    dist.destroy_process_group()
+
+
+def simulate(folder: Path) -> None:
+    """Rank 0's own work, on the messages that 1,024 ranks would send. No tensor data is written."""
+    shape, rows, names = (4 * RANKS, 256), 4, [f"layers.{number}.weight" for number in range(TENSORS)]
+    boxes = [((rank * rows, 0), (rows, 256)) for rank in range(RANKS)]
+    offers = [[Offer(name, shape, *box, 4) for name in names] for box in boxes]
+    figures = {"plan, once s": timed(lambda: assign(offers))}
+    record = EntryRecord("model", "weights", [TensorRecord(name, "F32", shape) for name in names], layout="module")
+    parts = [
+        Part(
+            [FileRecord(f"model.rank-{rank:05d}.safetensors", 4096 * TENSORS, ["0" * 16])],
+            [record] if rank == 0 else [],
+            [("model", name, False, 0, 4096 * number, *box) for number, name in enumerate(names)],
+            [],
+        )
+        for rank, box in enumerate(boxes)
+    ]
+    summary = Summary(kind="checkpoint", run="simulated", folder="checkpoint-1", step=1, ranks=RANKS)
+    store = store_at(folder / "checkpoint-1")
+    figures["manifest, each save s"] = timed(lambda: folders.commit(store, Manifest(summary, assemble(parts))))
+    figures["manifest MB"] = (folder / "checkpoint-1/restpoint.json").stat().st_size / 1e6
+    tensors = {}
+    figures["open s"] = timed(lambda: tensors.update(restpoint.open(folder)._reader.weight_set().tensors))
+    figures["read all chunk lists s"] = timed(lambda: [len(tensor.pieces) for tensor in tensors.values()])
+    figures["ls s"] = whole_process([sys.executable, "-m", "restpoint", "ls", folder])["seconds"]
+    table("Simulated: 1,024 ranks and 1,000 tensors", {"rank 0": figures})
+
+
+def main() -> None:
+    with scratch() as folder:
+        torch.multiprocessing.spawn(rank_main, args=(folder,), nprocs=2)
+    with scratch() as folder:
+        simulate(folder)
+
+
+if __name__ == "__main__":
+    main()
