@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV := .venv
+READY := $(VENV)/.ready
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: test test-slow lint demo bench
+
+test: $(READY)
+	$(VENV)/bin/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(READY)
+	$(VENV)/bin/pytest -n 2 --dist loadfile -m slow
+
+lint: $(READY)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+demo: $(READY)
+	bash examples/demo.sh $(ARGS)
+
+bench: $(READY)
+	$(VENV)/bin/pip install --quiet -c constraints.txt -e ".[bench]"
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -c constraints.txt -e ".[cloud,hub,dev]"
+	touch $@
