@@ -5,7 +5,7 @@ set -euo pipefail
 examples=$(dirname "$0")
 scratch=$(mktemp -d "${TMPDIR:-/tmp}/restpoint-demo.XXXXXX")
 trap 'rm -rf "$scratch"' EXIT
-export HF_HUB_DISABLE_PROGRESS_BARS=1
+export HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
 # A real model takes seconds a step on a CPU, and a gigabyte a checkpoint.
 case " $* " in *" --model"*) set -- --steps 4 --every 2 --batch 2 "$@" ;; esac

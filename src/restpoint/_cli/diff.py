@@ -1,11 +1,11 @@
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from restpoint._cli import exits
 from restpoint._cli.options import CHECKPOINT_HELP, Json
-from restpoint._cli.output import Styled, line, print_json, progress, table
+from restpoint._cli.output import Cell, Styled, line, print_json, progress, table
 from restpoint._log import listed, number_text
 from restpoint._report.wording import counted, share_text
 
@@ -83,10 +83,10 @@ def _print(found: "Diff", depth: int | None, most: int | None) -> None:
         "not compared": found.uncompared,
         "unchanged": [module.name for module in modules if not module.changed],
     }
-    named = (
+    named: Iterable[list[Cell]] = (
         [Styled(title, "bold"), listed(names, 6 if most else len(names))] for title, names in lists.items() if names
     )
-    table(None, named)  # type: ignore[arg-type]
+    table(None, named)
     counts: dict[str, Sized] = {
         "changed": found.changed,
         "unchanged": found.unchanged,

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -6,7 +6,7 @@ import typer
 
 from restpoint._cli import exits
 from restpoint._cli.options import CHECKPOINT_HELP, Json, Step, chosen_step
-from restpoint._cli.output import Styled, line, print_checks, print_json, progress, table
+from restpoint._cli.output import Cell, Styled, line, print_checks, print_json, progress, table
 from restpoint._log import number_text
 from restpoint._report.wording import counted
 
@@ -154,7 +154,7 @@ def _print_modules(modules: "Sequence[ModuleEffect]") -> None:
     words = {True: Styled("changed", "green"), False: Styled("none", "red"), None: Styled("unknown", "yellow")}
     several = len({(module.entry, module.adapter) for module in modules}) > 1
     shown = sorted(modules, key=lambda module: module.changed is True)[:_MODULES]  # The doubtful ones first.
-    rows = (
+    rows: Iterable[list[Cell]] = (
         [
             f"{module.entry} {module.adapter}: {module.module}" if several else module.module,
             f"{module.parameters:,}",
@@ -165,6 +165,6 @@ def _print_modules(modules: "Sequence[ModuleEffect]") -> None:
         for module in shown
     )
     line()
-    table(("module", "parameters", "non-zero", "largest", "effect"), rows, right=(1, 2, 3), indent=2)  # type: ignore[arg-type]
+    table(("module", "parameters", "non-zero", "largest", "effect"), rows, right=(1, 2, 3), indent=2)
     if len(modules) > len(shown):
         line(Styled(f"  and {counted(len(modules) - len(shown), 'more module')}: see --json", "dim"))
