@@ -1,7 +1,7 @@
 """The stall of a save in each framework, with its own checkpointing and with restpoint's, beside a plain Run.
 
 The model is GPT-2 with AdamW, at a third of the usual depth and vocabulary so that seven of them fit in memory.
-The frameworks' own saves are not synced to disk, which favours them.
+Each framework saves with its defaults: no fsync is added to its own checkpointing.
 """
 
 import logging
@@ -148,7 +148,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name in ("restpoint", "lightning.pytorch"):
+    for name in ("restpoint", "accelerate", "lightning.pytorch"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with scratch() as folder:
         cases = {name: InTurn(partial(loop, folder / str(number))) for number, (name, loop) in enumerate(LOOPS.items())}

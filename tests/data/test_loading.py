@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import restpoint
-from restpoint._data import adopt
+from restpoint._data import adopt, shield
 from restpoint._data.samplers import same
 from support.loader_data import Noisy, Rewinding, Stream, indices, noise, trace, wrapped
 
@@ -244,6 +244,19 @@ def test_workers_end_with_the_loader(dataset, persistent):
         assert worker.exitcode == 0
     finally:
         gc.enable()
+
+
+def test_workers_are_asked_to_end_when_their_loader_is_collected_in_a_cycle(monkeypatch):
+    terminated = []
+    monkeypatch.setattr(shield._Worker, "terminate", lambda worker: (terminated.append(worker), worker.kill()))
+    before = set(multiprocessing.active_children())
+    cycle = [wrapped(Noisy(), num_workers=1)]
+    cycle.append(cycle)
+    next(iter(cycle[0]))
+    (worker,) = set(multiprocessing.active_children()) - before
+    del cycle
+    gc.collect()
+    assert (worker.exitcode, terminated) == (0, [])
 
 
 @pytest.mark.parametrize(

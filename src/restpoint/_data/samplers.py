@@ -134,10 +134,11 @@ class Samplers:
         for link, first in zip(self._custom, self._first_counters, strict=True):
             if _is_stateful(link):
                 states.append({"own": copy.deepcopy(link.state_dict())})
+            elif _is(link, "accelerate", "SeedableRandomSampler"):
+                # It seeds its generator from this and the epoch, and took this from the process.
+                states.append({"counters": {"initial_seed": link.initial_seed}, "rngs": {}})
             else:
                 counters = {name: value for name, value in _counters(link).items() if first.get(name) != value}
-                if _is(link, "accelerate", "SeedableRandomSampler"):  # It took this from the process.
-                    counters["initial_seed"] = link.initial_seed
                 states.append({"counters": counters, "rngs": {name: _rng_state(rng) for name, rng in _rngs(link)}})
         return states
 

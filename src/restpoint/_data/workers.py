@@ -1,5 +1,6 @@
 """Runs a job on each of a series of keys, with the workers, prefetching and pinning of the user's DataLoader."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -67,6 +68,10 @@ class Workers:
         self._keys = _Keys()
         self._generator = torch.Generator()
         self._loader: DataLoader[Any] | None = None
+        # Collected as part of a cycle, torch's iterator loses its queues first, and then waits 5 s for each worker.
+        # The finalizer keeps it out of any cycle that this object is in.
+        self._running: list[Iterator[Any]] = []
+        weakref.finalize(self, self._running.clear).atexit = False
 
     def run(self, keys: Iterator[Any], seed: int) -> Iterator[Any]:
         """The results, in order. Of N workers, number i % N gets the ith key."""
@@ -74,11 +79,13 @@ class Workers:
         self._generator.manual_seed(seed)
         if self._loader is None or not self._like.persistent_workers:
             self._loader = self._build()
-        return iter(self._loader)
+        self._running[:] = [iter(self._loader)]
+        return self._running[0]
 
     def dismiss(self) -> None:
         """Let persistent workers go: the next run starts new ones."""
         self._loader = None
+        self._running.clear()
 
     def _build(self) -> DataLoader[Any]:
         like = self._like
