@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
+
 from support.pages import FENCE, as_script
 from support.processes import ROOT
 

@@ -142,3 +142,19 @@ def test_an_infinite_mask_is_no_divergence(tmp_path, said):
     state["model"].register_buffer("mask", torch.tensor([-math.inf, 0]))
     train(tmp_path, 2, state | {"best": torch.tensor(math.inf)}, every=1, keep=1)
     assert steps(tmp_path) == [2] and "NaN" not in said()
+
+
+def test_a_bare_parameter_that_diverges_keeps_its_way_back(tmp_path):
+    weight = torch.nn.Parameter(torch.ones(2))
+    with restpoint.Run(tmp_path, {"weight": weight}, every=1, keep=1) as run:
+        for step in run.steps(4):
+            weight.data.fill_(math.nan if step > 2 else 1)
+    assert steps(tmp_path) == [2, 4]
+
+
+def test_pruning_does_not_follow_a_link(tmp_path):
+    train(tmp_path / "run", 1)
+    (tmp_path / "run/checkpoint-1").rename(tmp_path / "archived")
+    (tmp_path / "run/checkpoint-1").symlink_to(tmp_path / "archived")
+    assert train(tmp_path / "run", 2, keep=1)[0].resumed_from.step == 1
+    assert restpoint.open(tmp_path / "archived").verify()

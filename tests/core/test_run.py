@@ -6,10 +6,12 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import restpoint
 from restpoint import CheckpointError, MismatchError, Run
@@ -339,3 +341,72 @@ def test_metrics_need_no_append_and_a_torn_line_is_set_aside(tmp_path, monkeypat
     train(tmp_path, 22)
     assert seen == list(range(1, 21)) and [row["step"] for row in rows(tmp_path)] == list(range(1, 23))
     assert not list(tmp_path.glob(".restpoint/metrics-*"))
+
+
+@pytest.mark.parametrize("wrap", [lambda steps: steps, tqdm, enumerate], ids=["bare", "tqdm", "enumerate"])
+@pytest.mark.parametrize(("leave", "saved"), [("break", [2, 3]), ("raise", [2])])
+def test_save_then_break_saves_at_once_and_save_then_an_error_never(tmp_path, wrap, leave, saved):
+    state = {"done": 0}
+    with pytest.raises(SystemExit), Run(tmp_path, state, every=2) as run:
+        with suppress(MemoryError):
+            for _ in wrap(run.steps(9)):
+                state["done"] += 1
+                if state["done"] == 3:
+                    run.save()
+                    if leave == "raise":
+                        raise MemoryError
+                    break
+        state["done"] = "changed after the loop"
+        run.wait()
+        sys.exit(0)
+    restpoint.open(tmp_path).restore(state)
+    assert steps(tmp_path) == saved and state["done"] == saved[-1]
+
+
+def test_a_break_is_seen_while_a_progress_bar_holds_the_steps(tmp_path):
+    with Run(tmp_path, {}) as run:
+        bar = tqdm(run.steps(9))
+        for step in bar:
+            if step == 4:
+                break
+        run.save()
+        assert bar.total == 9 and next(run.steps(9)) == 4
+    assert steps(tmp_path) == []
+
+
+def test_on_commit_can_score_its_checkpoint(tmp_path):
+    def score(checkpoint):
+        run.log(error=abs(checkpoint.step - 2))
+
+    with Run(tmp_path, {}, every=1, keep=restpoint.Keep(lowest={"error": 1}), on_commit=score) as run:
+        list(run.steps(4))
+        run.save()
+    assert steps(tmp_path) == [2, 4] and restpoint.open(tmp_path)._reader.summary.finished
+
+
+def test_init_does_not_restart_a_run_that_was_copied_without_its_hidden_folder(tmp_path):
+    weights = restpoint.save(tmp_path / "weights", tiny_state())
+    train(tmp_path / "run", 2, init=weights)
+    shutil.rmtree(tmp_path / "run/.restpoint")
+    assert train(tmp_path / "run", 3, init=weights)[0].resumed_from.step == 2
+
+
+def test_skip_in_a_run_that_started_empty_resets_nothing_later(tmp_path):
+    _, trained_state = train(tmp_path, 2, skip=["model.3"])
+    _, resumed = train(tmp_path, 2, skip=["model.3"])
+    assert same(resumed["model"].state_dict(), trained_state["model"].state_dict())
+
+
+def test_skip_hits_only_what_it_names(tmp_path):
+    def build(seed):
+        model = tiny_state(seed)["model"]
+        return {
+            "model": model,
+            "teacher": torch.nn.ModuleDict({"model": tiny_state(seed + 1)["model"]}),
+            "best": model.state_dict(),
+        }
+
+    saved, fresh = build(0), build(5)
+    before = copy_of(fresh["model"])
+    restpoint.save(tmp_path / "c", saved).restore(fresh, skip=["model"])
+    assert same(copy_of(fresh["model"]), before) and same(copy_of(fresh["teacher"]), copy_of(saved["teacher"]))

@@ -105,7 +105,17 @@ def test_after_the_optimizer_has_waited_anything_may_change(tmp_path, monkeypatc
         torch.nn.init.zeros_(state["model"][3].weight)
         gate.set()
     assert same(dict(restpoint.open(tmp_path).weights()), before)
-    assert not state["optimizer"]._optimizer_step_pre_hooks
+
+
+def test_any_optimizer_waits_for_the_copy(tmp_path, monkeypatch):
+    gate, state, release = slow_copy(monkeypatch), tiny_state(), Guard.release
+    monkeypatch.setattr(Guard, "release", lambda guard: (gate.set(), release(guard))[1])
+    with restpoint.Run(tmp_path, state, overlap=True) as run:
+        before = copy_of(state["model"])
+        run.save()
+        train_step({**state, "optimizer": torch.optim.AdamW(state["model"].parameters(), fused=True)})
+        assert gate.is_set()
+    assert same(dict(restpoint.open(tmp_path).weights()), before)
 
 
 def test_an_embedding_that_renorms_in_its_forward_pass_is_copied_at_once(tmp_path, monkeypatch):

@@ -368,3 +368,31 @@ def test_a_location_that_cannot_be_written_fails_on_entering(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(restpoint.StorageError, match="file/run"):
         restpoint.Run(tmp_path / "file/run", tiny_state()).__enter__()
+
+
+def test_views_of_one_buffer_are_filled_and_a_dict_in_two_entries_comes_apart(tmp_path):
+    saved = {"stats": [torch.ones(2), torch.full((2,), 2.0)], "config": {"lr": 2}, "best": {"lr": 1}}
+    flat, shared = torch.zeros(2, 2), {"lr": 0}
+    fresh = {"stats": list(flat), "config": shared, "best": shared}
+    restpoint.save(tmp_path / "c", saved).restore(fresh)
+    assert same(fresh, saved) and flat.tolist() == [[1, 1], [2, 2]]
+
+
+def test_skipping_a_tied_weight_by_either_name_resets_its_moments(tmp_path):
+    def build():
+        model = tied()
+        return {"model": model, "optimizer": optim.Adam(model.parameters())}
+
+    saved, fresh = build(), build()
+    saved["model"](torch.arange(3)).sum().backward()
+    saved["optimizer"].step()
+    restpoint.save(tmp_path / "c", saved).restore(fresh, skip=["model.1"])
+    assert not fresh["optimizer"].state and not same(fresh["model"][0].weight, saved["model"][0].weight)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_buffers_that_their_module_resizes_come_back(tmp_path):
+    saved, fresh = (nn.Sequential(torch.ao.quantization.default_per_channel_weight_fake_quant()) for _ in range(2))
+    saved(torch.randn(3, 4))
+    restpoint.save(tmp_path / "c", {"model": saved}).restore({"model": fresh})
+    assert same(fresh.state_dict(), saved.state_dict())

@@ -81,6 +81,7 @@ def test_replicas_are_written_once_by_both_ranks_and_sharded_weights_export(tmp_
     [
         ((1, 2, "save"), [3, 6]),
         (("all", 2, "save"), [2, 6]),
+        ((0, 6, "save"), [6]),
         ((1, 2, "stop"), [3]),
         (("all", 2, "stop"), [2]),
         ((0, 2, "hour passes"), [3, 6]),
@@ -89,6 +90,18 @@ def test_replicas_are_written_once_by_both_ranks_and_sharded_weights_export(tmp_
 def test_ranks_agree_on_what_one_of_them_wants(tmp_path, event, saved):
     results = succeed(launch(tmp_path, 2, train, tmp_path / "run", "ddp", 6, every="1h", event=event))
     assert steps(tmp_path / "run") == saved and [result["step"] for result in results] == [saved[-1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("stoppers", "at", "rest"), [([0, 1], 2, [3, 4, 5, 6]), ([1], 1, [3, 4, 5, 6]), ([1], 3, [4, 5, 6])]
+)
+def test_a_stop_ends_one_loop_only(tmp_path, stoppers, at, rest):
+    assert launch(tmp_path, 2, core_ranks.two_loops, tmp_path / "run", stoppers, at) == [rest] * 2
+
+
+def test_an_error_after_the_commit_is_raised_on_every_rank(tmp_path):
+    results = launch(tmp_path, 2, train, tmp_path / "run", "ddp", 6, every=1, on_commit=float)
+    assert all(isinstance(error, TypeError) and "Checkpoint" in str(error) for error in results)
 
 
 def test_sigterm_to_one_rank_stops_all_at_one_step(tmp_path):

@@ -143,6 +143,14 @@ EVENTS = {
 }
 
 
+def two_loops(location, stoppers, at):
+    with restpoint.Run(location, {}) as run:
+        for step in run.steps(3):
+            if step == at and dist.get_rank() in stoppers:
+                run.stop()
+        return list(run.steps(6))
+
+
 def at_own_location(folder):
     return train(Path(folder) / f"host-{dist.get_rank()}", "ddp", 1)
 
@@ -176,7 +184,8 @@ def save_odd(location, what):
 
 
 def save_and_restore_unlike_models(location):
-    torch.manual_seed(dist.get_rank())
-    saved, fresh = nn.Linear(3, 3), nn.Linear(3, 3)
+    torch.manual_seed(0)
+    saved, fresh = nn.Embedding(9, 99), nn.Embedding(9, 99)
+    saved.weight.data[5] = dist.get_rank()
     restpoint.save(location, {"model": saved}).restore({"model": fresh})
     return torch.equal(saved.weight, fresh.weight)

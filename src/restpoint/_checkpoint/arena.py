@@ -22,7 +22,7 @@ class _Chunk:
         self.view = aligned_buffer(CHUNK_BLOCKS * BLOCK)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
         self.tensor = torch.frombuffer(self.view, dtype=torch.uint8)
-        self.pinned: list[int] = []
+        self.pinned: dict[int, torch.device] = {}
 
 
 class Arena:
@@ -90,8 +90,9 @@ class Arena:
         self._closed = True
         self.wait_until_warm()
         for chunk in self._chunks:
-            for address in chunk.pinned:
-                torch.cuda.cudart().cudaHostUnregister(address)
+            for address, device in chunk.pinned.items():
+                with torch.cuda.device(device):  # A new thread starts on device 0, and would open a context there.
+                    torch.cuda.cudart().cudaHostUnregister(address)
         self._chunks, self._slots = [], 0
 
     def _pin(self, slot: int, device: torch.device) -> None:
@@ -101,7 +102,7 @@ class Arena:
             with torch.cuda.device(device):
                 status = int(torch.cuda.cudart().cudaHostRegister(address, BLOCK, 1))  # 1: for every device
             if status == 0:
-                pinned.append(address)
+                pinned[address] = device
             else:
                 self._can_pin = False
                 log.warning("Could not pin the snapshot's memory (CUDA error %d). Saves will stall for longer.", status)

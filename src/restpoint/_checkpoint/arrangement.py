@@ -204,7 +204,7 @@ def _items(capture: Capture, own: set[str]) -> dict[str, Item]:
             tuple(tensor.shape),
             local_box(tensor),
             name in own,
-            weights and not name.startswith("/"),
+            not name.startswith("/") if weights else tensor.requires_grad,
             name in capture.buffers,
         )
         for name, tensor in capture.tensors.items()

@@ -22,6 +22,9 @@ class Background:
         self._jobs.put((job, future))
         return future
 
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def close(self, timeout: float | None = None) -> None:
         self._jobs.put(None)
         self._thread.join(timeout)

@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from restpoint._errors import CheckpointError
 from restpoint._log import listed
@@ -15,31 +16,30 @@ from restpoint._state.tensors import local
 class Guard:
     def __init__(self) -> None:
         self.held_seconds = 0.0
-        self._hooks: dict[torch.optim.Optimizer, Any] = {}
+        self._hook: Any = None
         self._copied = threading.Event()
         self._copied.set()
         self._lock = threading.Lock()
-        self._watched: list[tuple[str, torch.Tensor, int]] = []
+        self._watched: list[torch.Tensor] = []
+        self._versions: list[int] = []
+        self._label: Callable[[int], str] = str
         self._changed: list[str] = []
 
     def steady(self, optimizers: Iterable[torch.optim.Optimizer]) -> set[int]:
         """The ids of the tensors that only a step of these optimizers changes."""
+        # On every optimizer, not only these: a fused one changes parameters without torch counting it.
+        self._hook = self._hook or register_optimizer_step_pre_hook(lambda *_: self.release())
         ids: set[int] = set()
         for optimizer in optimizers:
-            # Without torch's wrapper on step(), no hook would run.
-            if getattr(type(optimizer).step, "hooked", False) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
-                if optimizer not in self._hooks:
-                    self._hooks[optimizer] = optimizer.register_step_pre_hook(lambda *_: self.release())
-                    hooks: Any = optimizer._optimizer_step_pre_hooks
-                    hooks.move_to_end(self._hooks[optimizer].id, last=False)  # The user's own may change weights.
+            if getattr(type(optimizer).step, "hooked", False):  # Without torch's wrapper on step(), no hook runs.
                 for group in optimizer.param_groups:
                     ids.update(map(id, group["params"]))
                 for state in optimizer.state.values():
                     ids.update(map(id, state.values() if isinstance(state, dict) else ()))
         return ids
 
-    def watch(self, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
-        self._watched = [(label, tensor, _version(tensor)) for label, tensor in tensors]
+    def watch(self, tensors: list[torch.Tensor], label: Callable[[int], str]) -> None:
+        self._watched, self._versions, self._label = tensors, _versions(tensors), label
         self._changed = []
         self._copied.clear()
 
@@ -66,17 +66,16 @@ class Guard:
             )
 
     def close(self) -> None:
-        for hook in self._hooks.values():
-            hook.remove()
-        self._hooks = {}
+        if self._hook is not None:
+            self._hook.remove()
 
     def _compare(self, *, final: bool = False) -> None:
         with self._lock:
-            self._changed = self._changed or [label for label, t, version in self._watched if _version(t) != version]
+            pairs = enumerate(zip(_versions(self._watched), self._versions, strict=False))
+            self._changed = self._changed or [self._label(index) for index, (now, then) in pairs if now != then]
             if final:
                 self._watched = []
 
 
-def _version(tensor: torch.Tensor) -> int:
-    part = local(tensor)
-    return tensor._version + (0 if part is tensor else part._version)
+def _versions(tensors: list[torch.Tensor]) -> list[int]:
+    return [t._version if (part := local(t)) is t else t._version + part._version for t in tensors]

@@ -111,6 +111,10 @@ class Ledger:
         for verdict in doomed:
             if (reader := self._still_there(verdict.name)) is None:
                 continue
+            if reader.store.resolved().location != self.store.resolved().locate(reader.name):
+                log.info("%s is a link to another place, so it is kept, and no longer counted.", reader.name)
+                self.catalog.own.remove(reader)
+                continue
             try:
                 files = reader.manifest.contents.files
             except DamagedError as error:

@@ -21,7 +21,7 @@ _SAMPLE = 256
 class _Digest(NamedTuple):
     structure: int
     trained: int
-    """Of the first bytes of each parameter or optimizer tensor: replicas that differ at all, differ there."""
+    """Of the parameters or optimizer tensors. Under DDP, which keeps them equal, only of their first bytes."""
     rest: int
     """Of the tree, and of every byte of the other tensors."""
 
@@ -34,9 +34,13 @@ def gather_whole_files(captures: Sequence[Capture]) -> None:
                 capture.tensors[source] = tensor.detach().full_tensor()  # type: ignore[attr-defined]
 
 
-def find_own(captures: Sequence[Capture], channel: Channel) -> dict[str, set[str]]:
+def find_own(captures: Sequence[Capture], synchronized: set[str], channel: Channel) -> dict[str, set[str]]:
     """For each entry that this rank does not hold as rank 0 does, the tensors that it must store itself."""
-    mine = {capture.name: _digest(capture) for capture in captures if capture.role != "files"}
+    mine = {
+        capture.name: _digest(capture, sample=capture.name in synchronized)
+        for capture in captures
+        if capture.role != "files"
+    }
     first = channel.agree(mine, lambda digests: digests[0])
     if odd := sorted(first.keys() ^ mine.keys()):
         raise CheckpointError(f"Every rank's state must have the same entries; only some have {listed(odd)}.")
@@ -65,10 +69,12 @@ def _split(capture: Capture) -> tuple[list[str], list[str]]:
     return trained, rest
 
 
-def _digest(capture: Capture) -> _Digest:
+def _digest(capture: Capture, *, sample: bool) -> _Digest:
     trained, rest = _split(capture)
     shapes = repr([(name, tensor.dtype, *tensor.shape) for name, tensor in capture.tensors.items() if name[:1] != "/"])
-    samples = (part for t in map(capture.tensors.__getitem__, trained) for part in _parts(t, _SAMPLE))
+    samples = (
+        part for t in map(capture.tensors.__getitem__, trained) for part in _parts(t, _SAMPLE if sample else t.nbytes)
+    )
     values = (part for t in map(capture.tensors.__getitem__, rest) for part in _parts(t, t.nbytes))
     tree = xxhash.xxh3_64_intdigest(msgspec.json.encode(capture.tree))
     return _Digest(xxhash.xxh3_64_intdigest(shapes.encode()), _hash(samples, 0), _hash(values, tree))

@@ -24,7 +24,7 @@ def restore(
 ) -> RestorePlan:
     """Every rank raises alike. An error says so if anything had changed by then."""
     channel = team.channel()
-    plan = RestorePlan(reader.location, skip=skip, cast=scope == "weights")
+    plan = RestorePlan(reader.location, skip=skip, cast=scope == "weights", entries=entries)
     spans: list[Span] = []
     with channel.together():
         failure: CheckpointError | None = None
@@ -83,7 +83,10 @@ def _prepare(reader: Reader, entries: Mapping[str, Entry], team: Team, scope: Sc
     else:
         from restpoint._checkpoint.switch import adapt
 
-        saved = adapt(reader, live, plan)
+        saved = adapt(reader, live, plan, is_resume=scope == "everything")
+    for entry in entries.values() if plan.skip else ():  # What is skipped must not be filled through an alias.
+        for tensor in entry.parameters().values() if entry.role == "weights" else ():
+            plan.reserve(tensor)
     for name, entry in live.items():
         if name in saved:
             if _family(saved[name].role) == _family(entry.role):

@@ -34,7 +34,8 @@ class Saver:
         self.background = Background()
         self.guard = Guard()
         self._team = team
-        self._channel = team.channel()
+        self.channel = team.channel()
+        """For the training thread."""
         self._arena = Arena(memory, team.local_size)
         self._overlap = overlap
         self._cached: tuple[object, Arrangement] | None = None
@@ -84,7 +85,7 @@ class Saver:
 
         if later:
             snapshot.copy(sorted(set(range(len(live))) - set(later)), last=False)
-            self.guard.watch([(arrangement.items[index].label, live[index]) for index in later])
+            self.guard.watch([live[index] for index in later], lambda number: arrangement.items[later[number]].label)
             save.copy_later(later, self.guard)
             save.stall = time.perf_counter() - started
             self._pending = self.background.submit(finish)
@@ -123,12 +124,12 @@ class Saver:
         self.background.close(timeout)
 
     def _arrange(self, binding: Binding) -> tuple[list[Capture], dict[str, set[str]], Arrangement, list[torch.Tensor]]:
-        team, channel = self._team, self._channel
+        team, channel = self._team, self.channel
         with channel.together():
             captures = binding.capture()
             place_companions(captures)
             gather_whole_files(captures)
-            own = find_own(captures, channel) if team.size > 1 else {}
+            own = find_own(captures, binding.synchronized(), channel) if team.size > 1 else {}
             shape = ([_shape_of(capture) for capture in captures], own)
             if channel.agree(self._cached is None or self._cached[0] != shape, any):
                 self._cached = shape, Arrangement(captures, own, team.rank, team.size, self._choose)
@@ -142,12 +143,12 @@ class Saver:
             return offers
         from restpoint._ranks.planner import assign
 
-        return self._channel.scatter(offers, assign)
+        return self.channel.scatter(offers, assign)
 
     def _deferred(self, binding: Binding, live: Sequence[torch.Tensor]) -> list[int]:
         steady = self.guard.steady(entry.optimizer for entry in binding.optimizers()) - binding.restless()
         # Only CUDA has streams that let a copy run beside the next pass.
-        return [index for index, t in enumerate(live) if id(t) in steady and (local(t).is_cpu or local(t).is_cuda)]
+        return [index for index, t in enumerate(live) if id(t) in steady and (t.is_cpu or t.is_cuda)]
 
     def _describe(self, save: Save, captures: Sequence[Capture], own: dict[str, set[str]]) -> None:
         """The entries and small files that are this rank's to give."""

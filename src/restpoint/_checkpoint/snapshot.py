@@ -7,6 +7,7 @@ slots. So a state that fits is copied without waiting, and a larger one streams 
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,7 +150,10 @@ class Snapshot:
     def _copy_with_torch(self, source: torch.Tensor, start: int, target: torch.Tensor) -> Any:
         """For a tensor on a device, or with gaps. What it has to pack on the way is never more than a block."""
         stream = self._side_streams.get(source.device)
-        with torch.cuda.stream(stream) if stream is not None else torch.no_grad():
+        with ExitStack() as scope:
+            if stream is not None:
+                scope.enter_context(torch.cuda.device(source.device))
+                scope.enter_context(torch.cuda.stream(stream))
             for part in flat_bytes(source, start, start + len(target)):
                 target[: len(part)].copy_(part, non_blocking=stream is not None)
                 target = target[len(part) :]

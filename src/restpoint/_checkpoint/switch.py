@@ -12,7 +12,7 @@ import torch
 from restpoint._checkpoint.switch_state import as_plain, global_rngs, optimizer_by_name, scheduler_problems
 from restpoint._checkpoint.switch_weights import under_live_names
 from restpoint._errors import DamagedError
-from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
+from restpoint._format.reader import Reader, StoredEntry
 from restpoint._log import listed, no_progress
 from restpoint._state.entry import Entry
 from restpoint._state.objects import ObjectEntry
@@ -24,7 +24,9 @@ _SAVES_WHAT_IT_HAS = ("accelerate", "trainer", "ace-step")
 _AVERAGE = re.compile(r"(^|[._])ema($|[._\d])", re.IGNORECASE)
 
 
-def adapt(reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan) -> dict[str, StoredEntry]:
+def adapt(
+    reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan, *, is_resume: bool
+) -> dict[str, StoredEntry]:
     """What to restore each live entry from. An entry that is left out stays as it is, and the plan says why."""
     _check(reader, entries)
     pairs = _pair(reader, entries, plan)
@@ -45,7 +47,7 @@ def adapt(reader: Reader, entries: Mapping[str, Entry], plan: RestorePlan) -> di
             absent.append(entry)
         else:
             adapted[name] = replace(result, name=name, role=entry.role)
-    _account(reader, absent, pairs, plan, is_resume=RNG_ENTRY in entries)
+    _account(reader, absent, pairs, plan, is_resume=is_resume)
     return adapted
 
 

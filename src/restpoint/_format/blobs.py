@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ BLOCK = 4 << 20
 """How many bytes one checksum covers, in the files that we write."""
 
 JSON_LIMIT = 100_000_000
+_WIPE_ON_FORK = 18
 
 
 class Source(Protocol):
@@ -130,10 +132,10 @@ def checksums_of(data: bytes | memoryview) -> list[str]:
 def aligned_buffer(size: int) -> memoryview:
     """Page-aligned memory, as direct I/O needs, that costs nothing until it is touched."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Without DONTFORK, each loader worker that is forked makes the next write to every page fault again.
-    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-        with suppress(AttributeError, OSError):  # Advice that only Linux takes.
-            memory.madvise(getattr(mmap, advice))
+    # If forked loader workers shared these pages, the next write to each would fault and copy it.
+    for advice in (mmap.MADV_HUGEPAGE, _WIPE_ON_FORK) if sys.platform == "linux" else ():
+        with suppress(OSError):  # Only advice, which some kernels do not take.
+            memory.madvise(advice)
     return memoryview(memory)[:size]
 
 

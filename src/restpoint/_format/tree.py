@@ -113,7 +113,7 @@ class Encoder:
         depth += 1
         if kind is list:
             return self._items(value, path, depth)
-        if kind is dict and "$" not in value and all(map(_is_plain_text, value)):
+        if kind is dict and "$" not in value and set(map(type, value)) <= {str} and _is_plain_text("".join(value)):
             return {key: self.encode(item, f"{path}/{key}", depth) for key, item in value.items()}
         tag = _TAGS.get(kind)
         if tag in _SCALARS:

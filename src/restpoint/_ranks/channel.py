@@ -70,8 +70,11 @@ class StoreChannel(Channel):
                 f"{str(error).splitlines()[0]}"
             ) from error
         except BaseException as error:
-            self._post(type(error).__name__, f"On rank {self._rank}: {error or type(error).__name__}")
+            self.fail(error)
             raise
+
+    def fail(self, error: BaseException) -> None:
+        self._post(type(error).__name__, f"On rank {self._rank}: {str(error) or type(error).__name__}")
 
     def _post(self, kind: str, text: str) -> None:
         """The first failure stands. If the store is gone, the others find that out by themselves."""

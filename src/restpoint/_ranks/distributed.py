@@ -51,7 +51,7 @@ class DistributedTeam(Team):
         marks = ballot.numpy()
         marks[:4] = [
             wishes.save and not granted.save,
-            wishes.stop,
+            wishes.stop and not granted.stop,
             wishes.due and not granted.due,
             wishes.failed,
         ]
@@ -61,6 +61,9 @@ class DistributedTeam(Team):
         if wishes.save or wishes.stop:
             self._granted = _wishes(self._count(), self.size, Wishes())._replace(due=False, signal=0, failed=False)
         return granted._replace(save=granted.save or self._granted.save, stop=granted.stop or self._granted.stop)
+
+    def forget_stop(self) -> None:
+        self._granted = self._granted._replace(stop=True)
 
     def close(self) -> None:
         if self._ballot is not None and not self._ballot[0].is_completed():
@@ -112,7 +115,7 @@ def _meet(store: Any, rank: int, size: int, timeout: float) -> str:
 def _wishes(counts: list[int], quorum: int, done: Wishes) -> Wishes:
     save, stop, due, failed = (count >= quorum for count in counts[:4])
     signal = next((number for number, count in enumerate(counts[4:]) if count), 0)
-    return Wishes(save and not done.save, stop, due, signal, failed)
+    return Wishes(save and not done.save, stop and not done.stop, due, signal, failed)
 
 
 def _neighbours(hosts: list[str]) -> list[int]:

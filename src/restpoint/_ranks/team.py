@@ -39,6 +39,9 @@ class Channel:
     def beat(self, count: int = 0) -> None:
         """Show that this rank is still at work, so that the others keep waiting. Raises if one has failed."""
 
+    def fail(self, error: BaseException) -> None:
+        """Have the other ranks raise this at their next exchange."""
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """An error in here is raised by the other ranks too, at their next exchange."""
@@ -63,6 +66,9 @@ class Team:
     def vote(self, wishes: Wishes) -> Wishes:
         """What all ranks do at the end of this step. A wish that is not granted yet must be made again."""
         return wishes
+
+    def forget_stop(self) -> None:
+        """A new loop begins, to which a wish to stop the last one does not apply."""
 
     def close(self) -> None:
         pass

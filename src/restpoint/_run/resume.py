@@ -14,7 +14,7 @@ from restpoint._log import listed, log
 from restpoint._ranks.team import Team
 from restpoint._state.entry import Entry
 from restpoint._state.plan import RESERVED
-from restpoint._stores import Location, Store
+from restpoint._stores import Location, Store, store_at
 
 Source = Checkpoint | Location
 
@@ -34,7 +34,6 @@ class _Choices(NamedTuple):
     keys: list[str]
     """Newest first, from the run's folder."""
     native: bool
-    skipped: list[str]
     damage: dict[str, str]
 
 
@@ -50,13 +49,13 @@ def begin(
 ) -> Beginning:
     """`catalog` is rank 0's. Changes nothing in the run's folder."""
     source = resume_from if init is None else init
-    choices = team.channel().lead(lambda: _choose(catalog, has_source=source is not None))
+    choices = team.channel().lead(lambda: _choose(catalog, source_is_here=_lies_in(source, store)))
     if choices.keys:
         if source is not None and team.leads:
             log.info("%s is not used, since the run has checkpoints.", "resume_from" if init is None else "init")
         return _resume(store, choices, entries, team, skip)
     if source is None:
-        return Beginning(0, None, False, [], {})
+        return Beginning(0, None, False, list(skip), {})
     with team.channel().together():
         reader = reader_of(source)
     if init is not None:
@@ -73,41 +72,48 @@ def begin(
     return Beginning(reader.step, reader, False, list(skip), {})
 
 
-def _choose(catalog: Catalog | None, *, has_source: bool) -> _Choices:
+def _lies_in(source: Source | None, store: Store) -> bool:
+    where = source.location if isinstance(source, Checkpoint) else None if source is None else store_at(source).location
+    return where is not None and where.startswith(f"{store.location}/")
+
+
+def _choose(catalog: Catalog | None, *, source_is_here: bool) -> _Choices:
+    """A source in the run's folder is the user's choice among what lies there. The run's own still come first."""
     assert catalog is not None
     where = catalog.store.location
     for error in catalog.unreadable.values():
         if not isinstance(error, DamagedError):  # A newer format is no damage: going back past it would lose work.
             raise error
-    readers = catalog.own or ([] if has_source else catalog.checkpoints)
+    readers = catalog.own or ([] if source_is_here else catalog.checkpoints)
     full = [reader for reader in reversed(readers) if not reader.thinned]
     damage = {name: str(error) for name, error in catalog.unreadable.items()}
     if full:
         for name, cause in damage.items():
             if name not in catalog.recorded_damaged or (step_in_name(name) or 0) >= (full[0].step or 0):
                 log.warning("%s It is kept, and passed over.", cause)
-        return _Choices([reader.name for reader in full], True, full[0].summary.skipped, damage)
+        return _Choices([reader.name for reader in full], True, damage)
     if readers or damage:
         causes = [*damage.values(), *(f"{reader.name} keeps only weights." for reader in readers)]
         raise _no_way_on(where, causes, partial=False)
-    if not has_source and (lost := [reader.name for reader in catalog.users if reader.step is not None]):
+    if not source_is_here and (lost := [reader.name for reader in catalog.users if reader.step is not None]):
         raise CheckpointError(
             f"{where} has no checkpoint under its own name, but holds {listed(lost)}. To go on from one, pass it as "
             "resume_from. To start from zero, use another location."
         )
-    others = [] if has_source else continuable(catalog.store)
-    return _Choices([reader.location.removeprefix(where).strip("/") for reader in reversed(others)], False, [], {})
+    others = [] if source_is_here else continuable(catalog.store)
+    return _Choices([reader.location.removeprefix(where).strip("/") for reader in reversed(others)], False, {})
 
 
 def _resume(
     store: Store, choices: _Choices, entries: Mapping[str, Entry], team: Team, skip: Sequence[str]
 ) -> Beginning:
-    # The same script is started again after every kill, and what it skipped once has been trained since.
-    anew = [pattern for pattern in skip if pattern not in choices.skipped or pattern == RESERVED[1]]
     damage, partial = dict(choices.damage), False
     for key in choices.keys:
         try:
             reader = _open(store, key, choices.native, team)
+            # The same script is started again after every kill, and what it skipped once has been trained since.
+            done = reader.summary.skipped if isinstance(reader, NativeReader) else []
+            anew = [pattern for pattern in skip if pattern not in done or pattern == RESERVED[1]]
             restore(reader, entries, team, scope="everything", skip=anew)
         except DamagedError as error:
             damage[key] = cause_of(error)
@@ -119,7 +125,8 @@ def _resume(
             continue
         assert reader.step is not None
         if anew and team.leads:
-            log.warning("As skip asks, this starts fresh: %s.", listed(anew))
+            caveat = " Some of it may hold values that were read from the damaged checkpoint." if partial else ""
+            log.warning("As skip asks, this starts fresh: %s.%s", listed(anew), caveat)
         return Beginning(reader.step, reader, choices.native, list(skip), damage if choices.native else {})
     raise _no_way_on(store.location, list(damage.values()), partial=partial)
 

@@ -29,6 +29,7 @@ from restpoint._run.quantities import bytes_in, seconds_in
 from restpoint._run.resume import begin
 from restpoint._run.schedule import Schedule
 from restpoint._run.signals import SecondInterrupt, Signals
+from restpoint._run.steps import Steps, left_in_order
 from restpoint._run.steward import Steward
 from restpoint._state.binding import Binding
 from restpoint._stores import Location, store_at
@@ -91,15 +92,16 @@ class Run:
         self._entered = False
         self._step = self._first_step = self._saved_step = self._durable_step = 0
         self._resumed_from: Checkpoint | None = None
-        self._in_step = self._wants_save = self._wants_stop = self._stopped = self._was_left = False
+        self._in_step = self._wants_save = self._wants_stop = self._stopped = False
         self._half_updated = False
-        self._outer_error: BaseException | None = None
+        self._finished = False
+        self._unraised: BaseException | None = None
         self._save_seconds = 0.0
 
     @property
     def step(self) -> int:
         """Completed optimizer steps."""
-        return self._step + (self._was_left and self._wants_save)
+        return self._step
 
     @property
     def resumed_from(self) -> Checkpoint | None:
@@ -137,14 +139,14 @@ class Run:
         """Yield the number of each step to do, up to `total`. Saves when due, and after the last."""
         total = operator.index(total)
         self._require_open()
-        self._settle_break()
+        self._leave_step(in_order=True)
         self._wants_stop = self._stopped = False
-        self._outer_error = sys.exception()
+        self._team.forget_stop()
         if self._step >= total and self._team.leads:
             log.info("Step %d is already reached: the run is at step %d. There is nothing to train.", total, self._step)
         elif self._progress is not None:
             self._progress.aim(total)
-        return self._steps(total)
+        return Steps(partial(self._steps, total), lambda: max(0, total - self._step))
 
     def advance(self) -> None:
         """For a loop of your own: one more step is complete. Saves when due."""
@@ -184,6 +186,11 @@ class Run:
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, step: int | None = None, **named: Any) -> None:
         """Record numbers or one-element tensors for the step in progress, or else for `run.step`."""
+        if self._stack is not None and self._saver.background.is_current():  # From on_commit.
+            journal = Journal()
+            journal.add(self._durable_step if step is None else operator.index(step), {**(metrics or {}), **named})
+            self._steward.record(journal.take(), 0)
+            return
         self._require_open()
         self._raise_failures()
         current = self._step + self._in_step
@@ -235,34 +242,36 @@ class Run:
                 self._in_step = False
                 self._end_step(last=self._step + 1 == total)
         except GeneratorExit:
-            # Left by break or by an exception. Which of the two shows only at the next call, or on leaving.
-            self._was_left, self._in_step = self._in_step, False
+            try:
+                self._leave_step(in_order=left_in_order(sys._getframe().f_back))
+            except BaseException as error:  # Python would drop one that is raised here.
+                self._unraised = error
 
-    def _settle_break(self) -> None:
-        """A step that was left counts as complete only if save() was called in it."""
-        if self._in_step or self._was_left:
-            self._in_step = self._was_left = False
-            complete = self._wants_save and sys.exception() in (None, self._outer_error)
-            self._wants_save = False
-            if complete:
-                self._step += 1
-                if self._progress is not None:
-                    self._progress.advance(self._step)
-                self._save(finished=False)
-            else:
-                self._half_updated = True
-                log.warning(
-                    "Step %d was left before its end, so the state may be half updated, and is not saved. The last "
-                    "save was at step %d. To end a loop with a save, call run.stop(), or run.save() before break.",
-                    self._step + 1,
-                    self._saved_step,
-                )
+    def _leave_step(self, *, in_order: bool) -> None:
+        """A step that was left counts as complete only if save() was called in it, and nothing was raised."""
+        left, complete = self._in_step, self._wants_save and in_order
+        self._in_step = self._wants_save = False
+        if left and complete:
+            self._count_step()
+            self._save(finished=False)
+        elif left:
+            self._half_updated = True
+            log.warning(
+                "Step %d was left before its end, so the state may be half updated, and is not saved. The last "
+                "save was at step %d.%s",
+                self._step + 1,
+                self._saved_step,
+                " To end a loop with a save, call run.stop(), or run.save() before break." if in_order else "",
+            )
 
-    def _end_step(self, *, last: bool) -> None:
+    def _count_step(self) -> None:
         self._step += 1
-        self._half_updated = False
+        self._half_updated = self._finished = False
         if self._progress is not None:
             self._progress.advance(self._step)
+
+    def _end_step(self, *, last: bool) -> None:
+        self._count_step()
         failed = self._saver.failed or any(chore.done() and chore.exception() for chore in self._chores)
         due = self._team.leads and self._schedule.time_is_due()
         granted = self._team.vote(Wishes(self._wants_save, self._wants_stop, due, self._signals.received, failed))
@@ -270,15 +279,15 @@ class Run:
             self._raise_failures(everywhere=True)
         if self._steward.ledger is not None:
             self._steward.ledger.claim.check(confirm=False)
-        self._wants_save &= not granted.save
         self._wants_stop &= not granted.stop
         self._stopped = granted.stop
         scheduled = granted.due or self._schedule.step_is_due(self._step)
-        if last or scheduled or granted.save or granted.stop or granted.signal:
-            self._save(finished=last or granted.stop, scheduled=scheduled)
-        elif self._step == self._first_step + 1:
+        if self._step == self._first_step + 1:
             with self._stalling():  # Only now does the optimizer have its state.
                 self._saver.rehearse(self._binding, warm=True)
+        if last or scheduled or granted.save or granted.stop or granted.signal:
+            self._wants_save = False
+            self._save(finished=last or granted.stop, scheduled=scheduled)
         if self._journal.is_due():
             self._pass_on_metrics()
         if granted.signal and not last:
@@ -290,13 +299,14 @@ class Run:
             drilling.await_kill()
 
     def _save(self, *, finished: bool, scheduled: bool = False) -> None:
-        with self._stalling():
+        self._finished |= finished
+        with self._stalling(), self._saver.channel.together():
             start = time.perf_counter()
             self._saver.wait()
             if scheduled and self._team.leads:
                 self._schedule.waited(self._step, time.perf_counter() - start, self._save_seconds)
             self._pass_on_metrics()
-            summary = Summary(kind="checkpoint", step=self._step, finished=finished, skipped=self._skipped)
+            summary = Summary(kind="checkpoint", step=self._step, finished=self._finished, skipped=self._skipped)
             self._saver.save(self._binding, self._steward, summary, partial(self._committed, self._step))
         self._saved_step, self._half_updated = self._step, False
         self._schedule.saved(self._step)
@@ -337,11 +347,11 @@ class Run:
         raise Preempted(number, self._durable_step)
 
     def _leave_cleanly(self) -> None:
-        self._settle_break()
-        channel = self._team.channel()
+        channel = self._saver.channel
         with channel.together():
+            self._leave_step(in_order=True)
             self.wait()
-            if (self._step > self._durable_step or self._wants_save) and not self._half_updated:
+            if self._step > self._durable_step and not self._half_updated:
                 self._save(finished=not self._signals.received)
             self._finish()
         if number := channel.agree(self._signals.received, max):
@@ -349,7 +359,9 @@ class Run:
 
     def _leave_after(self, error: BaseException) -> None:
         """The save in flight finishes, and no other starts. Its failure must not hide the error that ended the loop."""
-        self._in_step = self._was_left = False
+        self._in_step = False
+        if not isinstance(error, Preempted):
+            self._saver.channel.fail(error)
         try:
             self._finish()
         except Exception as second:
@@ -377,8 +389,11 @@ class Run:
     def _require_open(self) -> None:
         if self._stack is None:
             raise CheckpointError("This Run is not open. Use it inside `with restpoint.Run(...) as run:`.")
-        if self._was_left:
-            self._settle_break()
+        if self._saver.background.is_current():
+            raise CheckpointError("on_commit runs beside training, and may call only run.log() and run.stop().")
+        if self._unraised is not None:
+            error, self._unraised = self._unraised, None
+            raise error
 
     @contextmanager
     def _stalling(self) -> Iterator[None]:

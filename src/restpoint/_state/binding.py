@@ -15,7 +15,7 @@ from restpoint._state.objects import ObjectEntry, ValueEntry, role_of
 from restpoint._state.optimizers import Name, OptimizerEntry
 from restpoint._state.rng import GENERATORS, GeneratorEntry, GlobalRngEntry
 from restpoint._state.tensors import identity, unsavable
-from restpoint._state.wrappers import is_instance, unwrap
+from restpoint._state.wrappers import is_data_parallel, is_instance, unwrap
 
 # Weights first, since others refer to their parameters. The RNGs last, since loading the rest may draw from them.
 _ORDER = ("weights", "value", "object", "optimizer", "scheduler", "scaler", "data", "files", "generator", "rng")
@@ -51,6 +51,11 @@ class Binding:
 
     def optimizers(self) -> list[OptimizerEntry]:
         return [entry for _, entry in self._bound.values() if isinstance(entry, OptimizerEntry)]
+
+    def synchronized(self) -> set[str]:
+        """The modules that DDP keeps equal on all ranks, and their optimizers."""
+        modules = {name for name, (value, _) in self._bound.items() if is_data_parallel(value)}
+        return modules | {entry.name for entry in self.optimizers() if modules and entry.owners() <= modules}
 
     def restless(self) -> set[int]:
         """The ids of parameters that a forward pass changes."""

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -49,8 +50,8 @@ def fill(fills: Sequence[Fill], spans: Sequence[Span], advance: Advance) -> None
     devices = {local(target).device for _, target in fills if not local(target).is_cpu}
     # The reading threads copy on each device's default stream, which need not be the caller's.
     _synchronize(devices)
-    pinned = any(device.type == "cuda" for device in devices)
-    load_spans(spans, advance=advance, allocate=_pinned_buffer if pinned else aligned_buffer)
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    load_spans(spans, advance=advance, allocate=aligned_buffer if gpu is None else partial(_pinned_buffer, gpu))
     _synchronize(devices)
 
 
@@ -61,8 +62,9 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
 
 
-def _pinned_buffer(size: int) -> memoryview:
-    return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().data
+def _pinned_buffer(gpu: torch.device, size: int) -> memoryview:
+    with torch.cuda.device(gpu):  # A new thread starts on device 0, and would open a context there.
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
 
 
 def _synchronize(devices: Iterable[torch.device]) -> None:

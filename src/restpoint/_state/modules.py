@@ -13,7 +13,7 @@ from restpoint._format.reader import StoredEntry
 from restpoint._log import listed
 from restpoint._state.entry import Capture, Entry, WeightFile
 from restpoint._state.plan import RestorePlan
-from restpoint._state.tensors import identity, unsavable
+from restpoint._state.tensors import Firsts, identity, unsavable
 from restpoint._state.trees import encode_tree
 from restpoint._state.wrappers import bare_name, is_instance, refuse_other_engines, unwrap
 
@@ -87,8 +87,11 @@ class ModuleEntry(Entry):
             return plan.mismatch(f"{self.name} is a whole model here, but {saved.layout} weights were saved; {advice}")
         state_dict = self._state_dict()
         tensors, extra = self._split(state_dict)
-        plan.match(self.name, saved.tensors, tensors)
-        saved_extra = saved.value() or {}
+        stored, saved_extra = dict(saved.tensors), saved.value() or {}
+        for name in tensors.keys() & stored.keys():
+            if tensors[name].shape != stored[name].shape and self._resizes(name):
+                extra[name], saved_extra[name] = tensors.pop(name), stored.pop(name)
+        plan.match(self.name, stored, tensors)
         names = {name for name in (*extra, *saved_extra) if not plan.skips(self.name, name)}
         if odd := sorted(name for name in names if (name in extra) != (name in saved_extra)):
             # Starting weights need no count of averaged steps, and a plain model can take an average's weights.
@@ -103,6 +106,17 @@ class ModuleEntry(Entry):
             self.module.load_state_dict(state_dict)
 
         return plan.then(self.name, load)
+
+    def _resizes(self, name: str) -> bool:
+        """Whether this buffer's module loads it in its own way, as quantisation's observers do to give it a shape."""
+        *path, leaf = name.split(".")
+        owner = self.module
+        for part in path:
+            owner = unwrap(getattr(owner, part, None))
+        own_way = not getattr(getattr(owner, "_load_from_state_dict", None), "__module__", "torch.nn.").startswith(
+            "torch.nn."
+        )
+        return own_way and leaf in owner._buffers
 
     def _state_dict(self) -> Any:
         return self.module.state_dict(keep_vars=True) if self._keeps_variables else self.module.state_dict()
@@ -139,8 +153,8 @@ class ModuleEntry(Entry):
                 and source not in declared
                 and identity(tensors[name]) == identity(tensors[source])
             }
-        firsts: dict[Hashable, str] = {}
-        return {name: first for name, t in tensors.items() if (first := firsts.setdefault(identity(t), name)) != name}
+        firsts = Firsts()
+        return {name: first for name, tensor in tensors.items() if (first := firsts.first_name(tensor, name)) != name}
 
     def _config_files(self, tensors: Iterable[torch.Tensor]) -> dict[str, bytes]:
         if self.layout == "module":

@@ -104,7 +104,7 @@ class ValueEntry(Entry):
             plan.note(f"state[{self.name!r}] could not be filled in place, so it was replaced in the dict.")
 
         def put() -> None:
-            self._state[self.name] = _merge(live, built, set())
+            self._state[self.name] = _merge(live, built, plan.containers)
 
         plan.then(self.name, put)
 

@@ -10,6 +10,7 @@ from restpoint._log import listed
 from restpoint._state.entry import Capture, Entry
 from restpoint._state.objects import note_overrides
 from restpoint._state.plan import RestorePlan
+from restpoint._state.tensors import identity
 from restpoint._state.trees import encode_tree
 from restpoint._state.wrappers import refuse_other_engines
 
@@ -37,6 +38,10 @@ class OptimizerEntry(Entry):
         """Each group's parameters, in order, as "entry.name"."""
         return [{".".join(self._name(p)): p for p in group["params"]} for group in self.optimizer.param_groups]
 
+    def owners(self) -> set[str]:
+        """The entries that hold its parameters."""
+        return {self._name(p)[0] for group in self.optimizer.param_groups for p in group["params"]}
+
     def expected_bytes(self) -> int:
         """A guess at the state that the first step will add, so that memory for it can be made ready early."""
         if self.optimizer.state:
@@ -58,6 +63,7 @@ class OptimizerEntry(Entry):
         parameters = {name: parameter for group in groups for name, parameter in group.items()}
         saved_names = {name for group in stored["param_groups"] for name in group["params"]}
         fresh = {name for name in (*parameters, *saved_names) if plan.skips(*self._split(name, parameters))}
+        fresh |= {name for name, parameter in parameters.items() if plan.fresh and identity(parameter) in plan.fresh}
         order = self._match_groups(stored["param_groups"], groups, fresh, plan)
         if order is None:
             return None

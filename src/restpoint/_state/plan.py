@@ -1,5 +1,6 @@
 """A restore, worked out in full before anything changes."""
 
+from bisect import bisect_left, insort
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -24,18 +25,25 @@ _MOST_PROBLEMS = 30
 class RestorePlan:
     """Entries add to it. Then it is checked, the tensors are filled, and the actions run in order."""
 
-    def __init__(self, location: str, *, skip: Iterable[str] = (), cast: bool = False) -> None:
+    def __init__(
+        self, location: str, *, skip: Iterable[str] = (), cast: bool = False, entries: Iterable[str] = ()
+    ) -> None:
         self.location = location
         self.cast = cast
         """Whether floats may come from another precision, as starting weights may."""
         self.skip = tuple(skip)
+        self.fresh: set[Hashable] = set()
+        """The `identity` of each live tensor that is skipped, under any of its names."""
+        self.containers: set[int] = set()
+        """The ids of the live dicts and lists that have been filled. One can stand in two entries."""
+        self._entries = set(entries)
         self.skips_used: set[str] = set()
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.fills: list[Fill] = []
         self._actions: list[tuple[str, Callable[[], object]]] = []
         self._sources: dict[Hashable, tuple[str, StoredTensor]] = {}
-        self._storages: set[int] = set()
+        self._taken: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
         self._built: dict[StoredTensor, torch.Tensor] = {}
         self._casts: set[str] = set()
         self._last: list[Callable[[], None]] = []
@@ -61,12 +69,13 @@ class RestorePlan:
 
     def skips(self, entry: str, name: str | None = None) -> bool:
         """Whether the user asked for this entry, or this tensor of it, to start fresh."""
-        names = [entry] if name is None else [f"{entry}.{name}", name]
-        hits = [
-            pattern
-            for pattern in self.skip
-            if any(n == pattern or fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in names)
-        ]
+        hits = []
+        for pattern in self.skip:
+            # A pattern that starts with one entry's name must not hit a like-named part of another.
+            elsewhere = pattern.partition(".")[0] in self._entries - {entry}
+            names = [entry] if name is None else [] if elsewhere else [f"{entry}.{name}", name]
+            if any(n == pattern or fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in names):
+                hits.append(pattern)
         self.skips_used.update(hits)
         return bool(hits)
 
@@ -74,6 +83,7 @@ class RestorePlan:
         """Fill the live tensors from the saved ones of the same names. Each must be accounted for, on both sides."""
         skipped = {name for name in (*saved, *live) if self.skips(entry, name)} if self.skip else set()
         fresh = {identity(live[name]) for name in skipped if name in live and not unsavable(live[name])}
+        self.fresh |= fresh
         if missing := [name for name in live if name not in saved and name not in skipped]:
             self.mismatch(f"{entry}: {_count(missing)} not in the checkpoint: {listed(missing)}")
         if surplus := [name for name in saved if name not in live and name not in skipped]:
@@ -96,10 +106,20 @@ class RestorePlan:
         first_label, first = self._sources.setdefault(identity(target), (label, stored))
         if first_label == label:
             self.fills.append((stored, target))
-            self._storages.add(local(target).untyped_storage().data_ptr())
+            self.reserve(target)
         elif first is not stored and not _equal(first, stored):
             self.mismatch(f"{first_label} and {label} are one tensor here, but differ in the checkpoint")
         return None
+
+    def reserve(self, tensor: torch.Tensor) -> None:
+        """No tree's tensor is filled in this one's memory."""
+        if not unsavable(tensor) and not self._is_taken(tensor):
+            insort(self._taken[tensor.device], _extent(tensor))
+
+    def _is_taken(self, tensor: torch.Tensor) -> bool:
+        (start, stop), taken = _extent(tensor), self._taken[tensor.device]
+        before = bisect_left(taken, (stop, 0))
+        return start < stop and before > 0 and taken[before - 1][1] > start
 
     def build(self, label: str, saved: Any, live: Any = None, *, like: torch.Tensor | None = None) -> Any:
         """A saved tree with real tensors: the live tree's where they fit, else new ones placed as `like` is.
@@ -174,7 +194,7 @@ class RestorePlan:
             return False
         part = local(live)
         expanded = any(size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True))
-        taken = part.numel() > 0 and part.untyped_storage().data_ptr() in self._storages
+        taken = self._is_taken(live)
         return (live.shape, live.dtype) == (stored.shape, TORCH_DTYPES.get(stored.dtype)) and not (expanded or taken)
 
     def _tagged(self, label: str, saved: Tagged, live: Any, like: torch.Tensor | None) -> Any:
@@ -230,6 +250,13 @@ def _device_for(stored: StoredTensor, like: torch.Tensor | None, live: Any) -> t
         return like.device
     accelerator = torch.accelerator.current_accelerator(check_available=True) if stored.device != "cpu" else None
     return accelerator or torch.device("cpu")
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses that its values span."""
+    part = local(tensor)
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
+    return (part.data_ptr(), part.data_ptr() + reach * part.element_size()) if part.numel() else (0, 0)
 
 
 def _equal(a: StoredTensor, b: StoredTensor) -> bool:

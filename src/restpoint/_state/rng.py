@@ -73,6 +73,8 @@ class GlobalRngEntry(Entry):
             for name, generator in _globals().items():
                 if name in states:
                     _set_state(generator, states[name])
+            if usable and hasattr(module, "init"):  # Else the script's seed, still queued, would be set after this.
+                module.init()
             for index, state in enumerate(usable):
                 module.set_rng_state(state, index)
 

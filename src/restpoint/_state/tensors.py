@@ -26,7 +26,7 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """The values that this rank holds."""
-    part: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    part: torch.Tensor = tensor if type(tensor) in _PLAIN or not is_sharded(tensor) else tensor._local_tensor
     return part
 
 
@@ -67,6 +67,22 @@ def identity(tensor: torch.Tensor) -> Hashable:
     if is_sharded(tensor) or not (address := tensor.data_ptr()):
         return id(tensor)
     return address, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
+
+
+class Firsts:
+    """Finds tied tensors. It is in every stall, so it takes the whole `identity` only where addresses are equal."""
+
+    def __init__(self) -> None:
+        self._at: dict[int, tuple[torch.Tensor, str]] = {}
+        self._sharing: dict[Hashable, str] = {}
+
+    def first_name(self, tensor: torch.Tensor, name: str) -> str:
+        """The name under which this tensor was first seen."""
+        first, first_name = self._at.setdefault(tensor.data_ptr() if type(tensor) in _PLAIN else 0, (tensor, name))
+        if first is tensor:
+            return first_name
+        self._sharing.setdefault(identity(first), first_name)
+        return self._sharing.setdefault(identity(tensor), name)
 
 
 def unsavable(tensor: Any) -> str | None:

@@ -1,6 +1,5 @@
 """The tree codec, with torch's types added."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 
 from restpoint._format.dtypes import Array
 from restpoint._format.tree import Encoder
-from restpoint._state.tensors import identity, unsavable
+from restpoint._state.tensors import Firsts, unsavable
 
 
 class _TorchEncoder(Encoder):
@@ -16,11 +15,11 @@ class _TorchEncoder(Encoder):
         super().__init__(label)
         self.tensors: dict[str, torch.Tensor] = {}
         self._prefix = prefix
-        self._names: dict[Hashable, str] = {}
+        self._firsts = Firsts()
 
     def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
-        if type(value) is torch.Tensor:  # Most of an optimizer's leaves.
-            return self.encode_other(value, path, depth)
+        if type(value) is torch.Tensor and not unsavable(value):  # Most of an optimizer's leaves.
+            return {"$": "tensor", "v": self._keep(value, path)}
         return super().encode(value, path, depth)
 
     def keep_array(self, array: Array, path: str) -> str:
@@ -46,14 +45,12 @@ class _TorchEncoder(Encoder):
         return super().encode_other(value, path, depth)
 
     def _keep(self, tensor: torch.Tensor, path: str) -> str:
-        key = identity(tensor)
-        if key not in self._names:
-            name = self._prefix + (path.lstrip("/") or "value")
-            while name in self.tensors:  # The keys 1 and "1" have the same path.
-                name += "'"
-            self._names[key] = name
-            self.tensors[name] = tensor
-        return self._names[key]
+        name = self._prefix + (path.lstrip("/") or "value")
+        while name in self.tensors:  # The keys 1 and "1" have the same path.
+            name += "'"
+        first = self._firsts.first_name(tensor, name)
+        self.tensors.setdefault(first, tensor)
+        return first
 
 
 def encode_tree(value: Any, entry: str, *, prefix: str = "") -> tuple[Any, dict[str, torch.Tensor]]:

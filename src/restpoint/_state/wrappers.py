@@ -46,6 +46,15 @@ def unwrap(value: Any) -> Any:
     return value
 
 
+def is_data_parallel(value: Any) -> bool:
+    """Whether DDP is among its wrappers."""
+    while not isinstance(value, torch.nn.parallel.DistributedDataParallel):
+        if (attribute := _inner_attribute(value)) is None:
+            return False
+        value = getattr(value, attribute)
+    return not value.parameters_to_ignore
+
+
 def bare_name(module: torch.nn.Module, name: str) -> str:
     """A state-dict key or parameter name of `module`, without its wrappers. A real child called `module` stays."""
     parts = name.split(".")
