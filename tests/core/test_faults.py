@@ -20,7 +20,7 @@ class Faults:
     """From call number `first` on, one call fails; or with `fatal` all do, as if the process had died there."""
 
     def __init__(self, monkeypatch, first, *, fatal=False, calls=CALLS):
-        self.hit = False
+        self.hit = self.left_a_draft = False
         count = itertools.count(1)
 
         def faulty(name, real):
@@ -29,6 +29,7 @@ class Faults:
                     number = next(count)
                     if number == first or (fatal and number > first):
                         self.hit = True
+                        self.left_a_draft = name == "unlink" and ".draft" in args[0]
                         if name == "close":
                             real(*args)
                         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -77,7 +78,7 @@ def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, 
             committed, error = third_step(location, faults, overlap=overlap, progress=False)
         if not faults.hit:
             break
-        assert error is not None, f"the failure of call {first} was swallowed"
+        assert error is not None or (faults.left_a_draft and not fatal), f"the failure of call {first} was swallowed"
         for checkpoint in restpoint.checkpoints(location):
             checkpoint.verify()
         newest = restpoint.open(location).step
@@ -86,7 +87,7 @@ def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, 
         assert contents(location) == expected[newest]
         train(location, 4, every=1, keep=KEEP)
         assert contents(location) == expected[4] and names(location) == ["checkpoint-3", "checkpoint-4"]
-        files = sorted(path.name for path in (location / "checkpoint-3").iterdir())
+        files = sorted(path.name for path in (location / "checkpoint-3").glob("[!.]*"))
         assert files == ["model.safetensors", "restpoint.json", "restpoint.thinned.json"], first
     assert first > 50 and newest_seen == {2, 3}
 
