@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
+from itertools import islice
 
 import pytest
 import torch
@@ -410,3 +411,12 @@ def test_skip_hits_only_what_it_names(tmp_path):
     before = copy_of(fresh["model"])
     restpoint.save(tmp_path / "c", saved).restore(fresh, skip=["model"])
     assert same(copy_of(fresh["model"]), before) and same(copy_of(fresh["teacher"]), copy_of(saved["teacher"]))
+
+
+def test_steps_can_be_taken_in_slices(tmp_path):
+    with Run(tmp_path, {}, every=2) as run:
+        numbers = run.steps(5)
+        assert [(part, step) for part in "abc" for step in islice(numbers, 2)] == list(
+            zip("aabbc", range(1, 6), strict=True)
+        )
+    assert steps(tmp_path) == [2, 4, 5]

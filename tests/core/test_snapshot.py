@@ -205,3 +205,13 @@ def test_a_gpu_run_resumes_exactly_and_uses_little_device_memory(tmp_path):
 
     go(tmp_path / "broken", 2)
     assert go(tmp_path / "broken", 4) == go(tmp_path / "unbroken", 4)
+
+
+def test_the_code_after_the_loop_may_change_the_weights(tmp_path, monkeypatch):
+    gate, state = gate_on(monkeypatch, LocalStore, "write"), tiny_state()
+    with restpoint.Run(tmp_path, state, overlap=True) as run:
+        list(run.steps(1))
+        before = copy_of(state["model"])
+        torch.nn.init.zeros_(state["model"][3].weight)
+        gate.set()
+    assert same(dict(restpoint.open(tmp_path).weights()), before)

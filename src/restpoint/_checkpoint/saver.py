@@ -29,7 +29,7 @@ from restpoint._state.tensors import local
 
 
 class Saver:
-    def __init__(self, team: Team, *, memory: int | None = None, overlap: bool = False) -> None:
+    def __init__(self, team: Team, *, memory: int | None = None) -> None:
         """`Team()` saves alone, even under torch.distributed."""
         self.background = Background()
         self.guard = Guard()
@@ -37,7 +37,6 @@ class Saver:
         self.channel = team.channel()
         """For the training thread."""
         self._arena = Arena(memory, team.local_size)
-        self._overlap = overlap
         self._cached: tuple[object, Arrangement] | None = None
         self._snapshot: Snapshot | None = None
         self._pending: Future[Outcome] | None = None
@@ -58,6 +57,8 @@ class Saver:
         destination: Destination,
         summary: Summary,
         then: Callable[[Outcome], None] | None = None,
+        *,
+        overlap: bool = False,
     ) -> None:
         """Returns once training may go on. `then` runs on the background thread, after the commit."""
         self.wait()
@@ -65,7 +66,7 @@ class Saver:
         captures, own, arrangement, live = self._arrange(binding)
         # Detached, a source keeps its memory even if the parameter is given other data.
         snapshot = self._snapshot = Snapshot(self._arena, arrangement, [local(tensor).detach() for tensor in live])
-        later = self._deferred(binding, live) if self._overlap and not snapshot.streams else []
+        later = self._deferred(binding, live) if overlap and not snapshot.streams else []
         if snapshot.streams and not self._said_streaming:
             self._said_streaming = True
             log.warning(

@@ -94,7 +94,7 @@ class Run:
         self._resumed_from: Checkpoint | None = None
         self._in_step = self._wants_save = self._wants_stop = self._stopped = False
         self._half_updated = False
-        self._finished = False
+        self._may_go_on = self._finished = False
         self._unraised: BaseException | None = None
         self._save_seconds = 0.0
 
@@ -140,7 +140,7 @@ class Run:
         total = operator.index(total)
         self._require_open()
         self._leave_step(in_order=True)
-        self._wants_stop = self._stopped = False
+        self._wants_stop = self._stopped = self._may_go_on = False
         self._team.forget_stop()
         if self._step >= total and self._team.leads:
             log.info("Step %d is already reached: the run is at step %d. There is nothing to train.", total, self._step)
@@ -203,7 +203,7 @@ class Run:
         steward = self._steward
         team = self._team = stack.enter_context(closing(join_team(self._timeout)))
         stack.callback(self._binding.close)
-        self._saver = Saver(team, memory=self._memory, overlap=self._overlap)
+        self._saver = Saver(team, memory=self._memory)
         self._grace: float | None = None
         stack.callback(lambda: self._saver.close(self._grace))
         self._saver.rehearse(self._binding, warm=False)
@@ -235,6 +235,8 @@ class Run:
         return catalog
 
     def _steps(self, total: int) -> Iterator[int]:
+        if self._may_go_on:  # The same steps() is taken up again, as after islice: that step has ended after all.
+            self._end_step(last=self._step + 1 == total)
         try:
             while self._step < total and not self._stopped:
                 self._in_step = True
@@ -253,9 +255,9 @@ class Run:
         self._in_step = self._wants_save = False
         if left and complete:
             self._count_step()
-            self._save(finished=False)
+            self._save(finished=False, ends_loop=True)
         elif left:
-            self._half_updated = True
+            self._half_updated, self._may_go_on = True, in_order
             log.warning(
                 "Step %d was left before its end, so the state may be half updated, and is not saved. The last "
                 "save was at step %d.%s",
@@ -266,7 +268,7 @@ class Run:
 
     def _count_step(self) -> None:
         self._step += 1
-        self._half_updated = self._finished = False
+        self._half_updated = self._may_go_on = self._finished = False
         if self._progress is not None:
             self._progress.advance(self._step)
 
@@ -298,7 +300,7 @@ class Run:
             self.wait()
             drilling.await_kill()
 
-    def _save(self, *, finished: bool, scheduled: bool = False) -> None:
+    def _save(self, *, finished: bool, scheduled: bool = False, ends_loop: bool = False) -> None:
         self._finished |= finished
         with self._stalling(), self._saver.channel.together():
             start = time.perf_counter()
@@ -307,7 +309,11 @@ class Run:
                 self._schedule.waited(self._step, time.perf_counter() - start, self._save_seconds)
             self._pass_on_metrics()
             summary = Summary(kind="checkpoint", step=self._step, finished=self._finished, skipped=self._skipped)
-            self._saver.save(self._binding, self._steward, summary, partial(self._committed, self._step))
+            # After a loop there is no pass to hide the copy behind, and scripts go on to load or cast their weights.
+            overlap = self._overlap and not (finished or ends_loop)
+            self._saver.save(
+                self._binding, self._steward, summary, partial(self._committed, self._step), overlap=overlap
+            )
         self._saved_step, self._half_updated = self._step, False
         self._schedule.saved(self._step)
 
