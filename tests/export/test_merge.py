@@ -9,6 +9,7 @@ import restpoint
 from support import export_models as models
 from support.cli import cli
 from support.export_models import contents, export, loaded, logits, provenance, read_json
+from support.reader_fixtures import lycoris_targets
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -112,14 +113,14 @@ def test_a_new_head_changes_the_class_and_the_labels(base, tmp_path, out):
 
 @pytest.mark.parametrize("settings", [{}, {"decompose_both": True, "dora_wd": True}])
 def test_a_merged_lokr_computes_what_the_adapted_model_did(settings, tmp_path, out):
-    from lycoris import LycorisNetwork, create_lycoris
+    from lycoris import create_lycoris
 
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**models.text_sizes() | {"hidden_size": 64})
     model = transformers.LlamaForCausalLM(config).requires_grad_(False)
     stock = models.publish(model, tmp_path / "base")
-    LycorisNetwork.apply_preset({"target_module": [], "target_name": [".*q_proj", ".*up_proj"]})
-    network = create_lycoris(model, 1.0, linear_dim=2, linear_alpha=1, algo="lokr", **settings)
+    with lycoris_targets(".*q_proj", ".*up_proj"):
+        network = create_lycoris(model, 1.0, linear_dim=2, linear_alpha=1, algo="lokr", **settings)
     network.apply_to()
     train(network).save_weights(str(tmp_path / "lokr_weights.safetensors"), torch.float32, {})
     export(tmp_path / "lokr_weights.safetensors", out, base=stock, merge=True)

@@ -1,6 +1,7 @@
 """Checkpoints written by the real libraries, and what to compare them with."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import torch
@@ -113,13 +114,18 @@ def lora_net(seed=0, trained=True):
     return get_peft_model(base, LoraConfig(r=2, target_modules=["body.0", "body.3"], init_lora_weights=not trained))
 
 
+def lycoris_targets(*names):
+    """LyCORIS keeps its preset on the class, where it would reach other tests."""
+    return mock.patch.multiple("lycoris.LycorisNetwork", TARGET_REPLACE_MODULE=[], TARGET_REPLACE_NAME=list(names))
+
+
 def lokr_net(seed=0):
-    from lycoris import LycorisNetwork, create_lycoris
+    from lycoris import create_lycoris
 
     base = Net().requires_grad_(False)
     torch.manual_seed(seed)
-    LycorisNetwork.apply_preset({"target_module": [], "target_name": ["body.0", "body.3"]})
-    network = create_lycoris(base, 1.0, linear_dim=2, linear_alpha=2, algo="lokr", factor=2)
+    with lycoris_targets("body.0", "body.3"):
+        network = create_lycoris(base, 1.0, linear_dim=2, linear_alpha=2, algo="lokr", factor=2)
     network.apply_to()
     return base, network
 
