@@ -9,7 +9,7 @@ The tests run both functions locally. This file has never been run on Modal's se
 
 import modal
 
-WORK, HUB_CACHE = "/work", "/hub-cache"
+WORK, HUB_CACHE = "/training", "/hub-cache"
 
 work = modal.Volume.from_name("restpoint-example", create_if_missing=True)
 hub_cache = modal.Volume.from_name("hub-cache", create_if_missing=True)

@@ -101,7 +101,7 @@ def test_a_file_that_the_user_holds_open_is_named(service):
 
 def test_wrong_arguments(service):
     with pytest.raises(TypeError, match=r"modal\.Volume"):
-        on_volume("/work/run", service)
+        on_volume("/training/run", service)
     with pytest.raises(ValueError, match="absolute"):
         on_volume(service, "run")
 
