@@ -17,6 +17,7 @@ from restpoint._checkpoint.names import place_companions, values_key
 from restpoint._checkpoint.replicas import find_own, gather_whole_files
 from restpoint._checkpoint.snapshot import Snapshot
 from restpoint._checkpoint.writing import Destination, Outcome, Save
+from restpoint._collector import collector_paused
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import BLOCK
 from restpoint._format.manifest import EntryRecord, Summary
@@ -64,8 +65,9 @@ class Saver:
         self.wait()
         started = time.perf_counter()
         captures, own, arrangement, live = self._arrange(binding)
-        # Detached, a source keeps its memory even if the parameter is given other data.
-        snapshot = self._snapshot = Snapshot(self._arena, arrangement, [local(tensor).detach() for tensor in live])
+        # Detached, a source that is copied later keeps its memory even if the parameter is given other data.
+        sources = [local(tensor).detach() if overlap else local(tensor) for tensor in live]
+        snapshot = self._snapshot = Snapshot(self._arena, arrangement, sources)
         later = self._deferred(binding, live) if overlap and not snapshot.streams else []
         if snapshot.streams and not self._said_streaming:
             self._said_streaming = True
@@ -124,6 +126,7 @@ class Saver:
         self.background.submit(self._arena.close)
         self.background.close(timeout)
 
+    @collector_paused()
     def _arrange(self, binding: Binding) -> tuple[list[Capture], dict[str, set[str]], Arrangement, list[torch.Tensor]]:
         team, channel = self._team, self.channel
         with channel.together():
