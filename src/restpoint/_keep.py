@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 _DAMAGED = "damaged: kept for you to look at, and not counted"
 
@@ -55,18 +57,16 @@ def metrics_needed(keep: Keep) -> list[str]:
     return [*(keep.lowest or ()), *(keep.highest or ())]
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(msgspec.Struct, frozen=True):
     name: str
     step: int
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = msgspec.field(default_factory=dict)
     full: bool = True
     finite: bool = True
     damaged: bool = False
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(msgspec.Struct, frozen=True):
     name: str
     action: Literal["keep", "thin", "delete"]
     reasons: tuple[str, ...]

@@ -200,7 +200,7 @@ def prune(store: Store, keep: Keep, *, dry_run: bool = False, advance: Advance =
 
 
 def _with_damage(reader: NativeReader, damage: Mapping[str, str]) -> Candidate:
-    return dataclasses.replace(candidate(reader), damaged=bool(reader.damage) or reader.name in damage)
+    return msgspec.structs.replace(candidate(reader), damaged=bool(reader.damage) or reader.name in damage)
 
 
 def _prove(readers: Sequence[NativeReader], keep: Keep, advance: Advance) -> dict[str, str]:
