@@ -1,6 +1,8 @@
 """What the benchmarks share: interleaved rounds, medians, scratch space and tables."""
 
+import ctypes
 import logging
+import mmap
 import os
 import random
 import statistics
@@ -15,6 +17,8 @@ from pathlib import Path
 
 Figures = dict[str, float]
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
+MANY_ROUNDS = 2 * ROUNDS + 1
+"""For short cases that lie close together."""
 
 # A child's peak memory starts from its parent's, so a small process stands between.
 _MEASURE = """
@@ -74,6 +78,23 @@ def evict(path: Path) -> None:
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def ready_free_memory(size: int = 3 << 30) -> None:
+    """Touch and free this much. A virtual machine may hand free pages to its host, and getting them back is slow.
+
+    That would fall on whatever goes through the page cache, which is the peers.
+    """
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, as a GPU's allocator does. Else a CPU step's time is mostly page faults."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def table(title: str, rows: Mapping[str, Figures]) -> None:
     """Print a Markdown table."""
     columns = list(dict.fromkeys(key for row in rows.values() for key in row))
@@ -88,7 +109,7 @@ def table(title: str, rows: Mapping[str, Figures]) -> None:
 def ratio(label: str, ours: float, theirs: float, goal: float) -> None:
     """Print a ratio beside the most that it should be."""
     print(
-        f"- {label}: {ours / theirs:.2f}x (goal {goal:g}x: {'met' if ours <= goal * theirs else 'missed'})", flush=True
+        f"- {label}: {ours / theirs:.3g}x (goal {goal:g}x: {'met' if ours <= goal * theirs else 'missed'})", flush=True
     )
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -13,7 +14,20 @@ from torch.distributed.fsdp import fully_shard
 
 import restpoint
 from benchmarks import peers
-from benchmarks.harness import Figures, evict, interleave, memory_of, quiet, ratio, scratch, table, timed, whole_process
+from benchmarks.harness import (
+    MANY_ROUNDS,
+    Figures,
+    evict,
+    interleave,
+    memory_of,
+    quiet,
+    ratio,
+    ready_free_memory,
+    scratch,
+    table,
+    timed,
+    whole_process,
+)
 from restpoint._checkpoint import folders
 from restpoint._checkpoint.assembly import Part, assemble
 from restpoint._format.manifest import EntryRecord, FileRecord, Manifest, Summary, TensorRecord
@@ -33,6 +47,7 @@ def slowest(figures: Figures) -> Figures:
 def one_save(peer: peers.Peer) -> Figures:
     if dist.get_rank() == 0:
         peer.discard()
+        ready_free_memory()
     dist.barrier()
     stall = timed(peer.save)
     return slowest({"stall s": stall, "durable s": stall + timed(peer.wait)})
@@ -40,6 +55,7 @@ def one_save(peer: peers.Peer) -> Figures:
 
 def cold(folder: Path, work) -> Figures:
     evict(folder)
+    ready_free_memory()
     dist.barrier()
     return slowest({"load s": timed(work)})
 
@@ -57,13 +73,14 @@ def rank_main(rank: int, folder: Path) -> None:
     contenders = {}
 
     def first_save() -> None:
-        contenders["restpoint"] = peers.Restpoint(state, folder / "ours")
-        one_save(contenders["restpoint"])
+        ours = contenders["restpoint"] = peers.Restpoint(state, folder / "ours")
+        ours.save()
+        ours.wait()
 
     extra = slowest({"MB": memory_of(first_save)})["MB"]
     contenders["DCP save"] = peers.DcpSync(state, folder / "sync")
     contenders["DCP async_save"] = peers.DcpAsync(state, folder / "async")
-    rows = interleave({name: partial(one_save, peer) for name, peer in contenders.items()})
+    rows = interleave({name: partial(one_save, peer) for name, peer in contenders.items()}, MANY_ROUNDS)
     theirs = contenders["DCP save"]
     loads = {
         "restpoint": lambda: restpoint.open(folder / "ours").restore(state),
@@ -82,12 +99,24 @@ def rank_main(rank: int, folder: Path) -> None:
     dist.destroy_process_group()
 
 
+def plan(names: list[str], shards: int) -> float:
+    """With fewer shards than ranks, the rest are replicas."""
+    rows, widths = 4096 // shards, (1024, 4096, 11008)
+    offers = [
+        [
+            Offer(name, (4096, width), (rank % shards * rows, 0), (rows, width), 4)
+            for name, width in zip(names, cycle(widths))
+        ]
+        for rank in range(RANKS)
+    ]
+    return timed(lambda: assign(offers))
+
+
 def simulate(folder: Path) -> None:
     """Rank 0's own work, on the messages that 1,024 ranks would send. No tensor data is written."""
     shape, rows, names = (4 * RANKS, 256), 4, [f"layers.{number}.weight" for number in range(TENSORS)]
     boxes = [((rank * rows, 0), (rows, 256)) for rank in range(RANKS)]
-    offers = [[Offer(name, shape, *box, 4) for name in names] for box in boxes]
-    figures = {"plan, once s": timed(lambda: assign(offers))}
+    figures = {f"plan, {shards} shards s": plan(names, shards) for shards in (RANKS, RANKS // 8, 1)}
     record = EntryRecord("model", "weights", [TensorRecord(name, "F32", shape) for name in names], layout="module")
     parts = [
         Part(

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import statistics
 import time
 from contextlib import closing
 from functools import partial
@@ -15,10 +16,22 @@ import torch.distributed.checkpoint as dcp
 
 import restpoint
 from benchmarks import peers
-from benchmarks.harness import Figures, evict, interleave, quiet, ratio, scratch, table, timed
+from benchmarks.harness import (
+    MANY_ROUNDS,
+    Figures,
+    evict,
+    interleave,
+    keep_freed_memory,
+    quiet,
+    ratio,
+    ready_free_memory,
+    scratch,
+    table,
+    timed,
+)
 from benchmarks.peers import OTHERS, OURS, Peer, train_step
 
-STEPS_A_SAVE = 10
+STEPS_A_SAVE, SAVES = 10, 5
 
 
 def cpu_seconds() -> float:
@@ -27,6 +40,7 @@ def cpu_seconds() -> float:
 
 
 def one_save(peer: Peer) -> Figures:
+    ready_free_memory()
     cpu, start = cpu_seconds(), time.perf_counter()
     peer.save()
     stall = time.perf_counter() - start
@@ -47,15 +61,24 @@ def first_save(kind: type[Peer], state: dict, folder: Path) -> Figures:
 
 
 def stretch(peer: Peer) -> Figures:
+    """Ten steps after a save, against the steps on either side, since a shared machine's pace drifts."""
+
+    def step() -> None:
+        train_step(peer.state, peer.lock())
+
     def work() -> None:
         peer.save()
         for _ in range(STEPS_A_SAVE):
-            train_step(peer.state, peer.lock())
+            step()
         peer.wait()
 
+    paces = [timed(step) for _ in range(3)]
+    ready_free_memory()
     seconds = timed(work)
+    paces += [timed(step) for _ in range(3)]
     peer.discard()
-    return {"seconds": seconds}
+    usual = STEPS_A_SAVE * statistics.median(paces)
+    return {"lost s": SAVES * (seconds - usual), "usual s": SAVES * usual}
 
 
 def saves(state: dict, folder: Path) -> None:
@@ -68,19 +91,20 @@ def saves(state: dict, folder: Path) -> None:
         return {"durable s": seconds}
 
     cases = {name: partial(one_save, peer) for name, peer in contenders.items()}
-    rows = interleave(cases | {"bare copy": lambda: {"stall s": timed(bare.copy)}, "bare write": bare_write})
+    rows = interleave(
+        cases | {"bare copy": lambda: {"stall s": timed(bare.copy)}, "bare write": bare_write}, MANY_ROUNDS
+    )
     idle = Peer(state, folder / "idle")
     stretches = interleave({n: partial(stretch, p) for n, p in (contenders | {"idle": idle}).items()}, warmup=0)
+    rows["no saves"] = {"lost s": stretches["idle"]["lost s"]}
     for name, peer in contenders.items():
-        rows[name]["lost s"] = 5 * (stretches[name]["seconds"] - stretches["idle"]["seconds"])
+        rows[name]["lost s"] = stretches[name]["lost s"]
         peer.close()
     contenders.clear()
     cases = {name: partial(first_save, kind, state, folder) for name, kind in (OURS | OTHERS).items()}
     for name, figures in interleave(cases, rounds=3, warmup=0).items():
         rows[name] |= figures
-    table(
-        f"Saving (lost: over 50 steps with 5 saves, which take {5 * stretches['idle']['seconds']:.1f} s without)", rows
-    )
+    table(f"Saving (lost: over 50 steps with 5 saves, which take {stretches['idle']['usual s']:.0f} s without)", rows)
     if path := os.environ.get("BENCH_JSON"):
         Path(path).write_text(json.dumps(rows))
 
@@ -119,6 +143,7 @@ def restores(state: dict, folder: Path) -> None:
 
     def cold(work) -> Figures:
         evict(folder)
+        ready_free_memory()
         return {"seconds": timed(work)}
 
     works = {
@@ -127,13 +152,14 @@ def restores(state: dict, folder: Path) -> None:
         "torch.load": with_torch,
         "DCP load": lambda: dcp.load(saved[peers.DcpSync].state_dicts(), checkpoint_id=saved[peers.DcpSync].path),
     }
-    rows = interleave({name: partial(cold, work) for name, work in works.items()})
+    rows = interleave({name: partial(cold, work) for name, work in works.items()}, MANY_ROUNDS)
     table("Cold restore", rows)
     ratio("to safetensors", rows["restpoint, every byte checked"]["seconds"], rows["safetensors"]["seconds"], 1)
 
 
 def main() -> None:
     quiet()
+    keep_freed_memory()
     state = peers.gpt2()
     train_step(state)
     for part in (saves, restores):
