@@ -68,6 +68,24 @@ def test_a_run_resumes_and_thins_and_says_once_what_it_cannot_promise(root, said
     assert said().count("One writer cannot be guaranteed") == (not root.startswith("s3://"))
 
 
+@parts
+@pytest.mark.parametrize("cause", ["fails its checksum", "bytes", "is missing"])
+def test_damage_in_a_bucket_is_found_and_passed_over(minio, cause):
+    run, key = minio.url(), "checkpoint-4/model.safetensors"
+    jobs.train(run, 4)
+    store, weights = store_at(run), restpoint.open(run).weights()
+    data = store.read(key)
+    store.delete(key)
+    if cause != "is missing":
+        data = data[:-1] + (b"" if cause == "bytes" else bytes([data[-1] ^ 1]))
+        store.write(key, len(data), [data])
+    with pytest.raises(restpoint.DamagedError, match=cause):
+        dict(weights)
+    weights, first = jobs.train(run, 6)
+    assert first == 2
+    assert jobs.same(weights, jobs.unbroken(6))
+
+
 def test_a_head_is_saved_again_and_loaded(root):
     model, other = jobs.new_state()["model"], jobs.new_state()["model"]
     for _ in range(2):

@@ -69,12 +69,26 @@ class Blob:
             count = self.source.read_into(self.key, start, buffer)
         except NotFoundError:
             raise self.damaged("is missing") from None
-        if count < len(buffer):
+        self._check(start, len(buffer), buffer[:count])
+
+    def borrow(self, start: int, length: int) -> memoryview | None:
+        """The same without a copy, read-only, from a source that has a `lend` method. Else None."""
+        if (lend := getattr(self.source, "lend", None)) is None:
+            return None
+        try:
+            data: memoryview = lend(self.key, start, length)
+        except NotFoundError:
+            raise self.damaged("is missing") from None
+        self._check(start, length, data)
+        return data
+
+    def _check(self, start: int, length: int, data: memoryview) -> None:
+        if len(data) < length:
             self.check_size(self.source.size(self.key))
-            raise self.damaged(f"ends at byte {start + count:,} of {self.size:,}")
+            raise self.damaged(f"ends at byte {start + len(data):,} of {self.size:,}")
         if self.checksums is not None:
-            for offset in range(0, len(buffer), self.block):
-                block = buffer[offset : offset + self.block]
+            for offset in range(0, length, self.block):
+                block = data[offset : offset + self.block]
                 if checksum(block) != self.checksums[(start + offset) // self.block]:
                     first = start + offset
                     raise self.damaged(f"fails its checksum in bytes {first:,} to {first + len(block):,}")

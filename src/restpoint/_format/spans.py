@@ -33,17 +33,20 @@ def load_spans(
     spans: Iterable[Span],
     *,
     advance: Advance = no_progress,
-    allocate: Callable[[int], memoryview] = aligned_buffer,
+    allocate: Callable[[int], memoryview] | None = None,
 ) -> None:
+    """With `allocate`, the bytes are delivered from memory that it gives."""
     windows = list(_windows(spans))
     room = max((window.stop - window.start for window in windows), default=0)
     scratch = threading.local()
 
     def load(window: _Window) -> None:
-        if not hasattr(scratch, "buffer"):
-            scratch.buffer = allocate(room)
-        buffer = scratch.buffer[: window.stop - window.start]
-        window.spans[0].blob.fetch(window.start, buffer)
+        blob, length = window.spans[0].blob, window.stop - window.start
+        if allocate or (buffer := blob.borrow(window.start, length)) is None:
+            if not hasattr(scratch, "buffer"):
+                scratch.buffer = (allocate or aligned_buffer)(room)
+            buffer = scratch.buffer[:length]
+            blob.fetch(window.start, buffer)
         for span in window.spans:
             span.deliver(buffer[span.start - window.start : span.stop - window.start])
         advance(sum(span.stop - span.start for span in window.spans))

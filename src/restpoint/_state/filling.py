@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from restpoint._format.blobs import aligned_buffer
 from restpoint._format.dtypes import Array, DType
 from restpoint._format.spans import Span, load_spans
 from restpoint._format.tensors import ArraySink, Sink, StoredTensor, piece_spans, view_of
@@ -51,7 +50,7 @@ def fill(fills: Sequence[Fill], spans: Sequence[Span], advance: Advance) -> None
     # The reading threads copy on each device's default stream, which need not be the caller's.
     _synchronize(devices)
     gpu = next((device for device in devices if device.type == "cuda"), None)
-    load_spans(spans, advance=advance, allocate=aligned_buffer if gpu is None else partial(_pinned_buffer, gpu))
+    load_spans(spans, advance=advance, allocate=None if gpu is None else partial(_pinned_buffer, gpu))
     _synchronize(devices)
 
 

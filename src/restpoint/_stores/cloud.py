@@ -64,6 +64,10 @@ class CloudStore(Store):
         buffer[: len(data)] = data
         return len(data)
 
+    def lend(self, key: str, start: int, length: int) -> memoryview:
+        """The range in the memory that it arrived in."""
+        return self._get(key, start, length)
+
     def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         if transient:
             pieces = map(bytes, pieces)
