@@ -78,7 +78,7 @@ def evict(path: Path) -> None:
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def ready_free_memory(size: int = 3 << 30) -> None:
+def ready_free_memory(size: int = 2 << 30) -> None:
     """Touch and free this much. A virtual machine may hand free pages to its host, and getting them back is slow.
 
     That would fall on whatever goes through the page cache, which is the peers.

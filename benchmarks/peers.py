@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import restpoint
-from benchmarks.harness import files_in
+from benchmarks.harness import files_in, ready_free_memory
 
 
 def gpt2() -> dict:
@@ -55,6 +55,10 @@ class Peer:
 
     def state_dicts(self) -> dict:
         return {name: value.state_dict() for name, value in self.state.items()}
+
+    def prepare(self) -> None:
+        """Called before a save, outside the timing."""
+        ready_free_memory()
 
     def save(self) -> None: ...
 
@@ -103,6 +107,9 @@ class Restpoint(Peer):
         super().__init__(state, folder)
         self.run = restpoint.Run(folder, state, overlap=self.overlap, progress=False, signals=False).__enter__()
         self.path = folder / "checkpoint-0"
+
+    def prepare(self) -> None:
+        """Like the bare write, it takes no new memory."""
 
     def save(self) -> None:
         self.run.save()

@@ -47,7 +47,7 @@ def slowest(figures: Figures) -> Figures:
 def one_save(peer: peers.Peer) -> Figures:
     if dist.get_rank() == 0:
         peer.discard()
-        ready_free_memory()
+        peer.prepare()
     dist.barrier()
     stall = timed(peer.save)
     return slowest({"stall s": stall, "durable s": stall + timed(peer.wait)})
@@ -55,7 +55,8 @@ def one_save(peer: peers.Peer) -> Figures:
 
 def cold(folder: Path, work) -> Figures:
     evict(folder)
-    ready_free_memory()
+    if dist.get_rank() == 0:
+        ready_free_memory()
     dist.barrier()
     return slowest({"load s": timed(work)})
 

@@ -40,7 +40,7 @@ def cpu_seconds() -> float:
 
 
 def one_save(peer: Peer) -> Figures:
-    ready_free_memory()
+    peer.prepare()
     cpu, start = cpu_seconds(), time.perf_counter()
     peer.save()
     stall = time.perf_counter() - start
@@ -73,7 +73,7 @@ def stretch(peer: Peer) -> Figures:
         peer.wait()
 
     paces = [timed(step) for _ in range(3)]
-    ready_free_memory()
+    peer.prepare()
     seconds = timed(work)
     paces += [timed(step) for _ in range(3)]
     peer.discard()
