@@ -117,4 +117,6 @@ def _plain(value: object) -> object:
         return [_plain(item) for item in value]
     if hasattr(type(value), "__dataclass_fields__"):
         return _plain(vars(value))
+    if fields := getattr(value, "__struct_fields__", None):
+        return {field: _plain(getattr(value, field)) for field in fields}
     return repr(value)
