@@ -14,7 +14,7 @@ def colour(name: str) -> str:
 
 
 def main(source: str, target: str) -> None:
-    rows = {name: row for name, row in json.loads(Path(source).read_text()).items() if row.keys() & PANELS}
+    rows = json.loads(Path(source).read_text())
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     for axes, (column, title) in zip(figure.subplots(1, 3, sharey=True), PANELS.items(), strict=True):
         values = [row.get(column, 0) for row in rows.values()]

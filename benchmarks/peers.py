@@ -12,11 +12,11 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import restpoint
-from benchmarks.harness import files_in, ready_free_memory
+from benchmarks.harness import files_in, keep_freed_memory, quiet, ready_free_memory
 
 
 def gpt2() -> dict:
-    """GPT-2 124M and AdamW, after one step: 1.49 GB."""
+    """GPT-2 124M and AdamW: 1.49 GB after a step."""
     import transformers
 
     torch.manual_seed(0)
@@ -30,6 +30,14 @@ def train_step(state: dict, lock: AbstractContextManager | None = None) -> None:
     with lock or nullcontext():
         state["optimizer"].step()
     state["optimizer"].zero_grad(set_to_none=False)
+
+
+def trained_gpt2() -> dict:
+    quiet()
+    keep_freed_memory()
+    state = gpt2()
+    train_step(state)
+    return state
 
 
 def flat_tensors(state: dict) -> dict[str, torch.Tensor]:

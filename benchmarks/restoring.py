@@ -1,0 +1,56 @@
+"""A cold restore of GPT-2 124M with AdamW, beside the peers."""
+
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+
+import restpoint
+from benchmarks import peers
+from benchmarks.harness import MANY_ROUNDS, Figures, evict, interleave, ratio, ready_free_memory, scratch, table, timed
+
+
+def restores(state: dict, folder: Path) -> None:
+    """Each fills the live model and optimizer from files that are not in the page cache."""
+    ours = restpoint.save(folder / "ours", state)
+    saved = {
+        kind: kind(state, folder / f"restore-{kind.__name__}")
+        for kind in (peers.Safetensors, peers.TorchSave, peers.DcpSync)
+    }
+    for peer in saved.values():
+        peer.save()
+
+    def with_safetensors() -> None:
+        loaded = safetensors.torch.load_file(saved[peers.Safetensors].path / "state.safetensors")
+        for name, tensor in peers.flat_tensors(state).items():
+            tensor.copy_(loaded[name])
+
+    def with_torch() -> None:
+        for name, loaded in torch.load(saved[peers.TorchSave].path / "state.pt").items():
+            state[name].load_state_dict(loaded)
+
+    def with_restpoint() -> None:
+        restpoint.open(ours.location).restore(state)
+
+    def cold(work) -> Figures:
+        evict(folder)
+        if work is not with_restpoint:  # It reads past the page cache.
+            ready_free_memory()
+        return {"seconds": timed(work)}
+
+    works = {
+        "restpoint, every byte checked": with_restpoint,
+        "safetensors": with_safetensors,
+        "torch.load": with_torch,
+        "DCP load": lambda: dcp.load(saved[peers.DcpSync].state_dicts(), checkpoint_id=saved[peers.DcpSync].path),
+    }
+    rows = interleave({name: partial(cold, work) for name, work in works.items()}, MANY_ROUNDS)
+    table("Cold restore", rows)
+    ratio("to safetensors", rows["restpoint, every byte checked"]["seconds"], rows["safetensors"]["seconds"], 1)
+
+
+if __name__ == "__main__":
+    with scratch() as folder:
+        restores(peers.trained_gpt2(), folder)
