@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 from restpoint._adapters.parts import LIVE, TRAINED, by_component, split_key
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import is_safe_key
-from restpoint._format.reader import StoredEntry
-from restpoint._format.tensors import StoredTensor
 from restpoint._stores import join
 
 # Not model.safetensors: from_pretrained would load that, and fill the rest with random numbers.
@@ -21,12 +19,6 @@ _SIDE_FILES = {TRAINED: f"{_SIDE_FOLDER}/trained.safetensors", LIVE: f"{_SIDE_FO
 class Placement(NamedTuple):
     weights: dict[str, tuple[dict[str, str], dict[str, str]]]
     """For each file: the entry's name for each name in the file, and the file's metadata."""
-    configs: dict[str, bytes]
-
-
-class AdapterFiles(NamedTuple):
-    weights: dict[str, tuple[dict[str, StoredTensor], dict[str, str]]]
-    """For each file: its tensors, and its metadata."""
     configs: dict[str, bytes]
 
 
@@ -50,16 +42,6 @@ def place(layout: str, names: Iterable[str], details: Mapping[str, Any]) -> Plac
             text = json.dumps(config, indent=2, sort_keys=True)
             placement.configs[join(owner, "adapter_config.json")] = text.encode() + b"\n"
     return placement
-
-
-def adapter_files(entry: StoredEntry) -> AdapterFiles:
-    """An adapter for inference alone: without what only a resume needs."""
-    placement = place(entry.layout, (name for name in entry.tensors if not name.startswith(LIVE)), entry.details)
-    weights = {
-        key: ({inner: entry.tensors[name] for inner, name in names.items()}, metadata)
-        for key, (names, metadata) in placement.weights.items()
-    }
-    return AdapterFiles(weights, placement.configs)
 
 
 def _main_file(layout: str, config: dict[str, Any] | None, names: Iterable[str]) -> tuple[str, dict[str, str]]:

@@ -23,8 +23,6 @@ class Beginning(NamedTuple):
     step: int
     reader: Reader | None
     """What was restored in full."""
-    is_own: bool
-    """Whether that lies in this run, so that its step needs no new save."""
     skipped: list[str]
     damage: dict[str, str]
     """The cause, for each of the run's folders that was proven damaged on the way."""
@@ -55,21 +53,21 @@ def begin(
             log.info("%s is not used, since the run has checkpoints.", "resume_from" if init is None else "init")
         return _resume(store, choices, entries, team, skip)
     if source is None:
-        return Beginning(0, None, False, list(skip), {})
+        return Beginning(0, None, list(skip), {})
     with team.channel().together():
         reader = reader_of(source)
     if init is not None:
         restore(reader, entries, team, scope="weights", skip=skip)
         if team.leads:
             log.info("Starting from the weights of %s.", reader.location)
-        return Beginning(0, None, False, list(skip), {})
+        return Beginning(0, None, list(skip), {})
     if reader.step is None:
         raise CheckpointError(
             f"{reader.location} does not record its step, so a run cannot go on from it. To start from its weights, "
             "pass it as init; to take its other entries too, call restpoint.open(...).restore(state) before the Run."
         )
     restore(reader, entries, team, scope="everything", skip=skip)
-    return Beginning(reader.step, reader, False, list(skip), {})
+    return Beginning(reader.step, reader, list(skip), {})
 
 
 def _lies_in(source: Source | None, store: Store) -> bool:
@@ -127,7 +125,7 @@ def _resume(
         if anew and team.leads:
             caveat = " Some of it may hold values that were read from the damaged checkpoint." if partial else ""
             log.warning("As skip asks, this starts fresh: %s.%s", listed(anew), caveat)
-        return Beginning(reader.step, reader, choices.native, list(skip), damage if choices.native else {})
+        return Beginning(reader.step, reader, list(skip), damage if choices.native else {})
     raise _no_way_on(store.location, list(damage.values()), partial=partial)
 
 

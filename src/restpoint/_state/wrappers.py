@@ -1,6 +1,5 @@
 """Sees through the wrappers that leave no trace in saved names, and refuses the engines that we cannot save."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -71,11 +70,6 @@ def bare_name(module: torch.nn.Module, name: str) -> str:
             bare.append(parts.pop(0))
             current = getattr(current, "_modules", {}).get(bare[-1])
     return ".".join(bare)
-
-
-def bare_names(module: torch.nn.Module, names: Iterable[str]) -> dict[str, str]:
-    """Each of these names of `module`, by its bare name."""
-    return {bare_name(module, name): name for name in names}
 
 
 def is_instance(value: object, library: str, name: str) -> bool:
