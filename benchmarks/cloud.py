@@ -28,20 +28,17 @@ def new_state() -> dict:
     return {"model": torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))}
 
 
-def memory(field: str) -> float:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) * 1024 / 1e6
-
-
 def extra_memory(url: str) -> float:
     """In a process of its own: the peak over three saves, less what the state alone took."""
     logging.getLogger("restpoint").setLevel(logging.ERROR)
     state = new_state()
-    before = memory("VmRSS")
-    with restpoint.Run(url, state, every=1, keep=1, progress=False) as run:
-        for _ in run.steps(3):
-            pass
-    return memory("VmHWM") - before
+
+    def three_saves() -> None:
+        with restpoint.Run(url, state, every=1, keep=1, progress=False) as run:
+            for _ in run.steps(3):
+                pass
+
+    return harness.memory_of(three_saves)
 
 
 def save(run: restpoint.Run) -> harness.Figures:

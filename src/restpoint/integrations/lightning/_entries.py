@@ -1,6 +1,6 @@
 """Lightning's checkpoint, which is one dict, as entries: its weights where every tool finds them, and the rest."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from restpoint._ranks.team import Team
 from restpoint._state.entry import MAIN, Capture, Entry, WeightFile
 from restpoint._state.objects import ValueEntry
 from restpoint._state.plan import RestorePlan
-from restpoint._state.tensors import identity, unsavable
+from restpoint._state.tensors import Firsts, unsavable
 from restpoint._state.trees import encode_tree
 
 _REST = "lightning"
@@ -32,8 +32,8 @@ class _Weights(Entry):
 
     def capture(self) -> Capture:
         tensors = {name: x for name, x in self.values.items() if isinstance(x, torch.Tensor) and not unsavable(x)}
-        firsts: dict[Hashable, str] = {}
-        ties = {name: first for name, x in tensors.items() if (first := firsts.setdefault(identity(x), name)) != name}
+        firsts = Firsts()
+        ties = {name: first for name, x in tensors.items() if (first := firsts.first_name(x, name)) != name}
         extra = {name: value for name, value in self.values.items() if name not in tensors}
         tree, inner = encode_tree(extra, self.key, prefix="/") if extra else (None, {})
         file = WeightFile(f"{self.folder}/model.safetensors".lstrip("/"), {n: n for n in tensors if n not in ties})
