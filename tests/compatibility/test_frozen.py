@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import restpoint
-from support.core import names, same, steps
 
 FROZEN = Path(__file__).parent / "frozen"
 VALUES = {"pair": (1, b"x"), 7: {2.5}, "big": 2**70, "count": Counter("aab"), "array": np.arange(3), "low": -np.inf}
@@ -39,7 +38,7 @@ def step(state):
 
 def test_format_1_opens_verifies_and_resumes(tmp_path):
     location = shutil.copytree(FROZEN / "format-1", tmp_path / "run")
-    assert steps(location) == [1, 2]
+    assert [checkpoint.step for checkpoint in restpoint.checkpoints(location)] == [1, 2]
     assert all(checkpoint.verify() for checkpoint in restpoint.checkpoints(location))
     thinned = restpoint.open(location, step="lowest:score")
     assert thinned.metrics == {"loss": 1.0, "score": 0.25} and thinned.weights()["1.weight"].eq(-1).all()
@@ -47,12 +46,14 @@ def test_format_1_opens_verifies_and_resumes(tmp_path):
         thinned.restore(build())
     state = build()
     with restpoint.Run(location, state, keep=1) as run:
-        assert same(state["values"], VALUES) and state["ema"].weight.item() == 0.5
+        assert repr(state["values"]) == repr(VALUES)  # Unlike ==, this tells types and dtypes apart.
+        assert state["ema"].weight.item() == 0.5
         assert torch.randint(1 << 30, ()).item() == torch.randint(1 << 30, (), generator=torch.manual_seed(5)).item()
         for _ in run.steps(3):
             assert next(state["data"].forever()).tolist() == [4, 5]
             step(state)
-    assert state["model"][0].weight.eq(-1 - 1.5 / 2 - 1.75 / 4).all() and names(location) == ["checkpoint-3"]
+    assert state["model"][0].weight.eq(-1 - 1.5 / 2 - 1.75 / 4).all()
+    assert [folder.name for folder in location.glob("[!.]*/")] == ["checkpoint-3"]
 
 
 def test_format_1_of_two_ranks_opens_and_restores():
