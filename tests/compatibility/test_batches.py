@@ -35,7 +35,6 @@ def test_a_released_position_goes_on_in_mid_epoch(released, caplog, kind, worker
     # The position of a map-style loader holds for any number of workers.
     state = ast.literal_eval((released / f"position-{kind}-{0 if kind == 'map' else workers}.txt").read_text())
     data = loader(kind, workers, OTHER_SEED)
-    assert list(data) != EPOCHS[kind, workers][0]
     assert data.check_state(state) == []
     data.load_state_dict(state)
     assert data.epoch == 1

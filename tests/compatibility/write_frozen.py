@@ -7,14 +7,15 @@ The folder must be new. What a release wrote is never written again; a later rel
 
 import json
 import os
+import shutil
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import chdir, suppress
 from itertools import islice
 from pathlib import Path
 
 import restpoint
-from compatibility import scenarios
+from compatibility import scenarios, surface
 from compatibility.scenarios import FIRST_SEED, FROZEN_STEP
 
 
@@ -43,6 +44,13 @@ def write_positions():
         Path(f"position-{kind}-{workers}.txt").write_text(f"{data.state_dict()!r}\n")
 
 
+def write_surface():
+    with tempfile.TemporaryDirectory() as scratch, chdir(shutil.copytree(".", f"{scratch}/copy")):
+        parts = {name: list(describe()) for name, describe in surface.PARTS.items()}
+    for name, facts in parts.items():
+        Path(f"surface-{name}.txt").write_text("".join(f"{fact}\n" for fact in dict.fromkeys(facts)))
+
+
 def main(folder):
     os.makedirs(folder)
     os.chdir(folder)  # Relative locations keep this machine's paths out of the files.
@@ -51,6 +59,7 @@ def main(folder):
         scenarios.export_language_model(f"{scratch}/source", "export", FIRST_SEED)
     write_head()
     write_positions()
+    write_surface()
     for lock in Path().rglob("*lock"):
         lock.write_bytes(b"")  # It names the host and the process that held it.
 
