@@ -78,7 +78,7 @@ def classifier(seed):
 
 def train_in_run(location, model, entry, crash):
     optimizer = torch.optim.AdamW([parameter for _, parameter in trained_parameters(model)], **ADAM)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
     data, seen = restpoint.resumable(points()), []
     state = {"model": entry, "optimizer": optimizer, "scheduler": scheduler, "data": data}
     with restpoint.Run(location, state, every=FROZEN_STEP, progress=False) as run:
@@ -178,7 +178,7 @@ def lightning_module():
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), **ADAM)
-            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, self.hparams.decay)
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.hparams.decay**step)
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     return Regression

@@ -110,7 +110,7 @@ copy odd copied-odd --json
 prune odd --keep 1 --dry-run --json
 prune plain --keep 2 --full 1 --json
 export transformers exported --no-processor --json
-export before tried --verify --json
+export trainable tried --verify --json
 report lora --json
 drill --json --folder drilled -- PYTHON -c 'raise SystemExit(5)' {run}
 --version

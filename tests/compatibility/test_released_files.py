@@ -9,7 +9,7 @@ import restpoint
 from compatibility import scenarios
 from compatibility.scenarios import FIRST_SEED, FROZEN_STEP, LAST_STEP, OTHER_SEED, SCRIPTS
 
-# Rounding differs between CPUs by about 1e-7. A lost moment, schedule or RNG moves a weight by 1e-3 or more.
+# Rounding differs between CPUs by less than 1e-7. Losing any one entry of the state moves a weight by over 1e-4.
 TOLERANCE = 1e-5
 
 
