@@ -28,11 +28,11 @@ from benchmarks.harness import (
     timed,
     whole_process,
 )
-from restpoint._checkpoint import folders
-from restpoint._checkpoint.assembly import Part, assemble
 from restpoint._format.manifest import EntryRecord, FileRecord, Manifest, Summary, TensorRecord
-from restpoint._ranks.offers import Offer
-from restpoint._ranks.planner import assign
+from restpoint._native import folders
+from restpoint._save.assembly import RankPart, assemble
+from restpoint._save.balance import assign
+from restpoint._save.write_items import WriteItem
 from restpoint._stores import store_at
 
 RANKS, TENSORS = 1024, 1000
@@ -105,7 +105,7 @@ def plan(names: list[str], shards: int) -> float:
     rows, widths = 4096 // shards, (1024, 4096, 11008)
     offers = [
         [
-            Offer(name, (4096, width), (rank % shards * rows, 0), (rows, width), 4)
+            WriteItem(name, (4096, width), (rank % shards * rows, 0), (rows, width), 4)
             for name, width in zip(names, cycle(widths))
         ]
         for rank in range(RANKS)
@@ -120,7 +120,7 @@ def simulate(folder: Path) -> None:
     figures = {f"plan, {shards} shards s": plan(names, shards) for shards in (RANKS, RANKS // 8, 1)}
     record = EntryRecord("model", "weights", [TensorRecord(name, "F32", shape) for name in names], layout="module")
     parts = [
-        Part(
+        RankPart(
             [FileRecord(f"model.rank-{rank:05d}.safetensors", 4096 * TENSORS, ["0" * 16])],
             [record] if rank == 0 else [],
             [("model", name, False, 0, 4096 * number, *box) for number, name in enumerate(names)],
@@ -134,7 +134,7 @@ def simulate(folder: Path) -> None:
     figures["manifest MB"] = (folder / "checkpoint-1/restpoint.json").stat().st_size / 1e6
     tensors = {}
     figures["open s"] = timed(lambda: tensors.update(restpoint.open(folder)._reader.weight_set().tensors))
-    figures["read all chunk lists s"] = timed(lambda: [len(tensor.pieces) for tensor in tensors.values()])
+    figures["read all chunk lists s"] = timed(lambda: [len(tensor.chunks) for tensor in tensors.values()])
     figures["ls s"] = whole_process([sys.executable, "-m", "restpoint", "ls", folder])["seconds"]
     table("Simulated: 1,024 ranks and 1,000 tensors", {"rank 0": figures})
 

@@ -16,12 +16,12 @@ from restpoint._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from restpoint import memory
+    from restpoint._adapters.entries.trainable import trainable
+    from restpoint._adapters.heads.api import claim, load_head, save_head
     from restpoint._api import Checkpoint, checkpoints, open, save
     from restpoint._data import resumable
-    from restpoint._heads import claim, load_head, save_head
-    from restpoint._keep import Keep
+    from restpoint._native.retention import Keep
     from restpoint._run.run import Run
-    from restpoint._state.trainable import trainable
 
 __all__ = [
     "BusyError",
@@ -48,16 +48,16 @@ __all__ = [
 # Loaded on first use, so that importing restpoint does not import torch.
 _HOMES = {
     "Checkpoint": "_api",
-    "Keep": "_keep",
+    "Keep": "_native.retention",
     "Run": "_run.run",
     "checkpoints": "_api",
-    "claim": "_heads",
-    "load_head": "_heads",
+    "claim": "_adapters.heads.api",
+    "load_head": "_adapters.heads.api",
     "open": "_api",
     "resumable": "_data",
     "save": "_api",
-    "save_head": "_heads",
-    "trainable": "_state.trainable",
+    "save_head": "_adapters.heads.api",
+    "trainable": "_adapters.entries.trainable",
 }
 
 if not TYPE_CHECKING:

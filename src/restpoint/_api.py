@@ -5,9 +5,9 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Unpack
 
 from restpoint._errors import DamagedError, NotFoundError
+from restpoint._foreign.locate import list_readers, open_reader
 from restpoint._format.reader import Check, Reader
 from restpoint._format.tensors import StoredTensor
-from restpoint._locate import list_readers, open_reader
 from restpoint._stores import Location, store_at
 
 if TYPE_CHECKING:
@@ -55,23 +55,23 @@ class Checkpoint:
 
         With sharded tensors in `state`, every rank must call this. Otherwise any one may.
         """
-        from restpoint._checkpoint.restore import restore
-        from restpoint._ranks.team import place_in_team
-        from restpoint._state.binding import Binding
+        from restpoint._dist.group import local_group
+        from restpoint._restore.restore import restore
+        from restpoint._state.app_state import AppState
 
-        with closing(Binding(state, rng=False)) as binding:
-            restore(self._reader, binding.entries(), place_in_team(), scope="given", skip=skip_patterns(skip))
+        with closing(AppState(state, rng=False)) as app_state:
+            restore(self._reader, app_state.entries(), local_group(), scope="given", skip=skip_patterns(skip))
 
     def weights(self, entry: str | None = None) -> Mapping[str, "torch.Tensor"]:
         """A model's tensors by name. Each is read, and checked, when it is looked up."""
-        return _Weights(self._reader.weight_set(entry).tensors)
+        return _LazyWeights(self._reader.weight_set(entry).tensors)
 
     def verify(self) -> list[Check]:
         """Read and check everything. Raises DamagedError if a check fails.
 
         Each result has a `name`, an `outcome` ("passed" or "not checked") and a `detail`.
         """
-        from restpoint._checks.verify import verify
+        from restpoint._ops.verify import verify
 
         checks = verify(self._reader)
         if failed := [check for check in checks if check.outcome == "failed"]:
@@ -86,12 +86,12 @@ class Checkpoint:
         return export(self._reader, destination, **options).location
 
 
-class _Weights(Mapping[str, "torch.Tensor"]):
+class _LazyWeights(Mapping[str, "torch.Tensor"]):
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
 
     def __getitem__(self, name: str) -> "torch.Tensor":
-        from restpoint._state.tensors import read_tensor
+        from restpoint._torch.tensors import read_tensor
 
         return read_tensor(self._tensors[name])
 
@@ -123,8 +123,8 @@ def checkpoints(location: Location) -> list[Checkpoint]:
 
 def save(location: Location, state: MutableMapping[str, Any]) -> Checkpoint:
     """Write one checkpoint, outside any run, and return once it is durable. Under torchrun, every rank calls it."""
-    from restpoint._checkpoint.native import NativeReader
-    from restpoint._checkpoint.single import save_alone
+    from restpoint._native.reader import NativeReader
+    from restpoint._save.single import save_alone
 
     store = store_at(location)
     save_alone(store, state)

@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterable
 
-Advance = Callable[[int], None]
+ProgressCallback = Callable[[int], None]
 """Told of each further run of bytes that a long job has dealt with. It may be called from any thread."""
 
 

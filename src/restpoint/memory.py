@@ -49,7 +49,7 @@ def offload(model: nn.Module, names: Iterable[str]) -> list[str]:
     A name that the model lacks is passed over, so one list can serve several architectures. A submodule that
     shares a tensor with a part that stays is refused, before anything moves.
     """
-    from restpoint._state.wrappers import unwrap
+    from restpoint._torch.wrappers import unwrap
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"offload takes a torch.nn.Module, not {type(model).__name__}.")

@@ -4,10 +4,10 @@ import torch
 from safetensors.torch import save_file
 
 import restpoint
+from restpoint._adapters.effect import effects
 from restpoint._adapters.parts import read_adapters
 from restpoint._adapters.updates import values_of
-from restpoint._checks.effect import effects
-from restpoint._locate import open_reader
+from restpoint._foreign.locate import open_reader
 from support import processes
 from support.adapters import (
     Classifier,

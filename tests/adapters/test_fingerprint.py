@@ -4,13 +4,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from restpoint._adapters.base import Base, check_base, check_stored_base, recorded_base
-from restpoint._adapters.prints import stored_print
+from restpoint._adapters.fingerprints.base import Base, check_base, check_stored_base, recorded_base
+from restpoint._adapters.fingerprints.live import take_fingerprints
+from restpoint._adapters.fingerprints.record import stored_fingerprint
 from restpoint._errors import DamagedError
 from restpoint._format.blobs import blob_at
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensorfile import read_tensor_file
-from restpoint._state.fingerprint import take_prints
 from restpoint._stores import store_at
 from support import adapters, processes
 
@@ -33,7 +33,9 @@ def weights(*route):
 
 
 def base_of(tensors, name="org/base", **more):
-    record = Base(name, prints=take_prints({k: torch.nn.Parameter(t, False) for k, t in tensors.items()}), **more)
+    record = Base(
+        name, fingerprints=take_fingerprints({k: torch.nn.Parameter(t, False) for k, t in tensors.items()}), **more
+    )
     return recorded_base(StoredEntry("model", "weights", details=json.loads(json.dumps({"base": record.to_json()}))))
 
 
@@ -78,7 +80,9 @@ def test_a_change_that_no_sample_sees_is_refused(tmp_path, recorded, given, chan
         tuned["embedding.weight"][601, 3] *= 1.02
     else:
         tuned["embedding.weight"][[601, 602]] = tuned["embedding.weight"][[602, 601]]
-    assert take_prints(tuned)["embedding.weight"].samples == take_prints(weights())["embedding.weight"].samples
+    assert (
+        take_fingerprints(tuned)["embedding.weight"].samples == take_fingerprints(weights())["embedding.weight"].samples
+    )
     assert outcomes(tmp_path, weights(recorded), {name: t.to(given) for name, t in tuned.items()}) == {"failed"}
 
 
@@ -92,15 +96,15 @@ def test_in_float32_a_change_below_bfloat16_rounding_is_refused(tmp_path, route)
 @pytest.mark.parametrize("dtype", [F64, F32, F16, BF16, torch.float8_e4m3fn, torch.int64, torch.uint8, torch.bool])
 def test_files_and_live_tensors_give_the_same_prints(tmp_path, dtype):
     tensors = {name: (t * 9).abs().to(dtype) for name, t in weights().items()} | {"empty": torch.empty(0, 3)}
-    live = take_prints(tensors)
+    live = take_fingerprints(tensors)
     for name, stored in on_disk(tmp_path, tensors).items():
-        assert stored_print(stored).to_json()[:4] == live[name].to_json()[:4]
+        assert stored_fingerprint(stored).to_json()[:4] == live[name].to_json()[:4]
 
 
 def test_prints_are_part_of_the_format():
     tensor = torch.arange(6000, dtype=F32).reshape(30, 200) / 7
-    assert take_prints({"w": tensor})["w"].to_json()[3] == "27b4a745 7a9767ce c1d56f55"
-    assert take_prints({"w": tensor.T.contiguous().T}) == take_prints({"w": tensor})
+    assert take_fingerprints({"w": tensor})["w"].to_json()[3] == "27b4a745 7a9767ce c1d56f55"
+    assert take_fingerprints({"w": tensor.T.contiguous().T}) == take_fingerprints({"w": tensor})
 
 
 def test_files_may_name_tensors_otherwise(tmp_path):

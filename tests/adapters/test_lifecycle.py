@@ -8,9 +8,9 @@ from peft import PeftModel
 
 import restpoint
 from restpoint import DamagedError, Keep, MismatchError
-from restpoint._checkpoint import restore
-from restpoint._checks.effect import check_effect
-from restpoint._locate import open_reader
+from restpoint._adapters.effect import check_effect
+from restpoint._foreign.locate import open_reader
+from restpoint._restore import restore
 from support.adapters import adam, behaviour, gpt2, lora, lora_config, same, tensors_of, train_step, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

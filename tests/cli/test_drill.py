@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import restpoint
-from restpoint._drill.compare import differences
-from restpoint._drill.processes import run_until
-from restpoint._locate import open_reader
+from restpoint._foreign.locate import open_reader
+from restpoint._ops.drill.differences import differences
+from restpoint._ops.drill.processes import run_until
 from support.cli import cli
 from support.processes import ROOT, TIMEOUT
 

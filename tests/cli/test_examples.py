@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import restpoint
-from restpoint._drill.compare import differences
-from restpoint._locate import open_reader
+from restpoint._foreign.locate import open_reader
+from restpoint._ops.drill.differences import differences
 from support.cli import cli
 from support.processes import ROOT
 

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import restpoint
-from restpoint._report.chart import chart
-from restpoint._report.curves import BUCKETS, Scale, reduce_curve
-from restpoint._report.facts import Facts, Series
+from restpoint._ops.report.chart import chart
+from restpoint._ops.report.curves import BUCKETS, Scale, reduce_curve
+from restpoint._ops.report.facts import Facts, Series
 from support.cli import cli
 from support.cli_browser import chromium
 from support.cli_runs import contents, flip_a_bit, train

@@ -12,8 +12,8 @@ from hypothesis.extra import numpy as arrays
 
 import restpoint
 from restpoint._format.dtypes import DTYPES, all_finite
-from restpoint._format.tensors import Box
-from restpoint._state.tensors import TORCH_DTYPES, as_bits
+from restpoint._format.tensors import Region
+from restpoint._torch.tensors import TORCH_DTYPES, as_bits
 from support.core import same
 
 hashable = st.recursive(
@@ -163,7 +163,7 @@ def test_any_view_comes_back_across_blocks(tmp_path_factory, data):
     assert same(fresh, view)
     assert as_bits(safetensors.torch.load_file(folder / "model.safetensors")["t"]).tobytes() == as_bits(view).tobytes()
     offsets = tuple(data.draw(st.integers(0, size // 2)) for size in view.shape)
-    box = Box(offsets, tuple(size - first for size, first in zip(view.shape, offsets, strict=True)))
+    box = Region(offsets, tuple(size - first for size, first in zip(view.shape, offsets, strict=True)))
     stored = checkpoint._reader.weight_set().tensors["t"]
     assert stored.read_bits(box).tobytes() == as_bits(view[box.slices]).tobytes()
 

@@ -9,7 +9,7 @@ import transformers as tf
 from tokenizers import Tokenizer, models
 
 import restpoint
-from restpoint._checkpoint import arrangement
+from restpoint._save import plan as arrangement
 from restpoint._stores import LocalStore
 from support.core import same
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import restpoint
 from restpoint import Keep
-from restpoint._keep import Candidate, judge
+from restpoint._native.retention import Candidate, judge
 from support.core import flip_bit, names, steps, tiny_state, train, train_step
 
 counts = st.integers(1, 3)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import restpoint
 from restpoint import CheckpointError, MismatchError, Run
-from restpoint._checkpoint import metrics
+from restpoint._native import metrics
 from restpoint._stores import LocalStore
 from support import processes
 from support.core import contents, copy_of, hold_run, names, same, script, steps, tiny_state, train, train_step, tree_of
@@ -318,7 +318,7 @@ def test_a_logged_tensor_is_not_read_at_every_step_and_keeps_its_value(tmp_path,
                 reads.append(function)
             return super().__torch_function__(function, types, args, kwargs or {})
 
-    monkeypatch.setattr("restpoint._run.journal._PAUSE", 1e6)
+    monkeypatch.setattr("restpoint._run.metrics._PAUSE", 1e6)
     total = torch.zeros(1).as_subclass(Watched)
     with Run(tmp_path, {}) as run:
         for _ in run.steps(100):

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import restpoint
-from restpoint._checkpoint import arena
-from restpoint._checkpoint.guard import Guard
-from restpoint._checkpoint.saver import Saver
-from restpoint._checkpoint.snapshot import Snapshot
+from restpoint._save import staging as arena
+from restpoint._save.overlap import OverlapGuard
+from restpoint._save.saver import Saver
+from restpoint._save.snapshot import Snapshot
 from restpoint._stores import LocalStore
 from support.core import contents, copy_of, names, same, steps, tiny_state, train, train_step
 
@@ -79,10 +79,10 @@ def test_overlap_saves_the_same_even_if_the_copy_starts_only_once_training_waits
 
         monkeypatch.setattr(owner, name, call)
 
-    open_gate_in(Guard, "release")
+    open_gate_in(OverlapGuard, "release")
     open_gate_in(Saver, "wait")
     assert amp_run(tmp_path / "overlap", device, fused, overlap=True) == expected
-    assert len(expected) == 4 and held_by.count(Guard) >= 2
+    assert len(expected) == 4 and held_by.count(OverlapGuard) >= 2
 
 
 def test_an_early_change_is_named_and_that_save_is_not_committed(tmp_path, monkeypatch):
@@ -108,8 +108,8 @@ def test_after_the_optimizer_has_waited_anything_may_change(tmp_path, monkeypatc
 
 
 def test_any_optimizer_waits_for_the_copy(tmp_path, monkeypatch):
-    gate, state, release = slow_copy(monkeypatch), tiny_state(), Guard.release
-    monkeypatch.setattr(Guard, "release", lambda guard: (gate.set(), release(guard))[1])
+    gate, state, release = slow_copy(monkeypatch), tiny_state(), OverlapGuard.release
+    monkeypatch.setattr(OverlapGuard, "release", lambda guard: (gate.set(), release(guard))[1])
     with restpoint.Run(tmp_path, state, overlap=True) as run:
         before = copy_of(state["model"])
         run.save()
@@ -141,7 +141,7 @@ def test_a_state_past_the_budget_streams(tmp_path, said, device, memory, overlap
     state = {"model": model, "optimizer": torch.optim.Adagrad(model.parameters())}
     with restpoint.Run(tmp_path, state, every=1, snapshot_memory=memory, overlap=overlap) as run:
         list(run.steps(2))
-        assert run._saver._arena._slots <= 5
+        assert run._saver._staging._slots <= 5
     assert same(dict(restpoint.open(tmp_path).weights()), {k: v.cpu() for k, v in model.state_dict().items()})
     assert restpoint.open(tmp_path).verify() and said().count("streams through") == 1
 
@@ -179,7 +179,7 @@ def test_the_default_budget_respects_a_jobs_limit(tmp_path):
 
 def test_local_ranks_share_half_of_the_free_memory(monkeypatch):
     monkeypatch.setattr(arena, "available_memory", lambda: 80 * arena.BLOCK)
-    assert arena.Arena(None, local_ranks=4).grant(1000) == 10
+    assert arena.StagingBuffer(None, local_ranks=4).grant(1000) == 10
 
 
 def test_saves_that_come_too_fast_are_said_once_with_an_interval(tmp_path, monkeypatch, said):

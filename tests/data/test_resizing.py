@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, Sampler
 
-from restpoint._data.source import Source
+from restpoint._data.source import BatchSource
 from support.loader_data import Noisy, Rewinding, indices, trace, wrapped
 
 
@@ -114,7 +114,7 @@ def test_a_stream_starts_its_epoch_again_and_says_so(said):
 
 def test_ranks_that_only_their_seeds_set_apart_keep_those(monkeypatch, said):
     state = wrapped(Noisy(), batch_size=3, shuffle=True).state_at(1, 2)
-    monkeypatch.setattr(Source, "ranks", 2)
+    monkeypatch.setattr(BatchSource, "ranks", 2)
     loaders = [wrapped(Noisy(), seed, batch_size=3, shuffle=True) for seed in (1, 2)]
     for data in loaders:
         data.load_state_dict(state)

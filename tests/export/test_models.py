@@ -255,13 +255,15 @@ def test_a_sharded_source_is_put_together(tmp_path, out):
     from restpoint._export.stream import Writer, tensor_parts
     from restpoint._format.blobs import blob_at
     from restpoint._format.dtypes import DTYPES
-    from restpoint._format.tensors import Box, Piece, StoredTensor
+    from restpoint._format.tensors import Region, StoredChunk, StoredTensor
     from restpoint._stores import LocalStore
 
     whole, store, pieces = torch.randn(2_100, 2_100), LocalStore(str(tmp_path)), []
-    for rank, box in enumerate([Box((0, 0), (2_100, 700)), Box((0, 700), (1, 1_400)), Box((1, 700), (2_099, 1_400))]):
+    for rank, box in enumerate(
+        [Region((0, 0), (2_100, 700)), Region((0, 700), (1, 1_400)), Region((1, 700), (2_099, 1_400))]
+    ):
         (tmp_path / f"rank{rank}").write_bytes(whole[box.slices].contiguous().numpy().tobytes())
-        pieces.append(Piece(box, blob_at(store, f"rank{rank}"), 0))
+        pieces.append(StoredChunk(box, blob_at(store, f"rank{rank}"), 0))
     weights = Weights("model.safetensors", {"w": StoredTensor(DTYPES["F32"], (2_100, 2_100), pieces)})
     with Writer(LocalStore(str(out)), lambda count: None) as writer:
         writer.write(weights.key, tensor_parts(weights, ["w"], set()))

@@ -12,10 +12,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
-from restpoint._export.child import try_folder
-from restpoint._export.child.findings import Request
-from restpoint._export.child.images import image_fault
-from restpoint._export.trial import environment
+from restpoint._export.smoke_child import try_folder
+from restpoint._export.smoke_child.findings import Request
+from restpoint._export.smoke_child.images import image_fault
+from restpoint._export.smoke_test import environment
 from support import export_models as models
 from support.cli import cli
 from support.export_models import contents, export, saved

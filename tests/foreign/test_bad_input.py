@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from restpoint import CheckpointError, DamagedError, NotFoundError
-from restpoint._checks.diff import diff
-from restpoint._checks.verify import is_whole, verify, verify_run
-from restpoint._foreign import unpickle as pickles
+from restpoint._foreign.locate import find, name_of, open_reader
+from restpoint._foreign.pickle import unpickle as pickles
 from restpoint._foreign.values import plain
-from restpoint._locate import find, name_of, open_reader
+from restpoint._ops.diff import diff
+from restpoint._ops.verify import is_whole, verify, verify_run
 from support import reader_fixtures as made
 from support.reader_fixtures import Net, failures
 

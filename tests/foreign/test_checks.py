@@ -11,10 +11,10 @@ from torch import nn
 
 import restpoint
 from restpoint import DamagedError, NotFoundError, StorageError
-from restpoint._checks import diff as diffs
-from restpoint._checks.diff import bytes_to_diff, diff
-from restpoint._checks.verify import bytes_to_verify, is_whole, verify, verify_run
-from restpoint._locate import find, name_of, open_reader
+from restpoint._foreign.locate import find, name_of, open_reader
+from restpoint._ops import diff as diffs
+from restpoint._ops.diff import bytes_to_diff, diff
+from restpoint._ops.verify import bytes_to_verify, is_whole, verify, verify_run
 from restpoint._stores import LocalStore
 from support import reader_fixtures as made
 from support.reader_fixtures import Net, assert_holds, failures, outcomes
@@ -41,7 +41,7 @@ def of_tensors(path, **tensors):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_flipped_bit_fails_or_is_said_to_be_beyond_the_format(tmp_path, kind):
     model = Net()
-    file = next(iter(written(tmp_path / "a", model, kind).weight_set().tensors.values())).pieces[0].blob
+    file = next(iter(written(tmp_path / "a", model, kind).weight_set().tensors.values())).chunks[0].blob
     made.flip_in(type(tmp_path)(str(file)), model.body[0].weight)
     checks = verify(open_reader(tmp_path / "a"))
     if kind in ("safetensors", "legacy"):

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from restpoint import NotFoundError
-from restpoint._checks.verify import is_whole, verify
-from restpoint._locate import find, list_readers, name_of, open_reader
+from restpoint._foreign.locate import find, list_readers, name_of, open_reader
+from restpoint._ops.verify import is_whole, verify
 from support import processes
 from support import reader_fixtures as made
 from support.reader_fixtures import Net, assert_holds, outcomes

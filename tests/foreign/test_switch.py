@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 import restpoint
 from restpoint import CheckpointError, DamagedError, MismatchError
-from restpoint._checks.diff import diff
-from restpoint._checks.verify import verify
-from restpoint._locate import open_reader
+from restpoint._foreign.locate import open_reader
+from restpoint._ops.diff import diff
+from restpoint._ops.verify import verify
 from restpoint._stores import store_at
 from support import reader_fixtures as made
 from support.reader_fixtures import Net, training_state

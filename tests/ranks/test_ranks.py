@@ -6,8 +6,8 @@ import safetensors.torch
 
 import restpoint
 from restpoint import CheckpointError
-from restpoint._ranks.offers import Offer
-from restpoint._ranks.planner import assign
+from restpoint._save.balance import assign
+from restpoint._save.write_items import WriteItem
 from support import core_ranks
 from support.core import contents, flip_bit, names, same, steps
 from support.core_ranks import launch, train
@@ -161,21 +161,21 @@ def test_models_that_differ_between_ranks_are_not_taken_for_replicas(tmp_path):
 
 
 def test_the_planner_spreads_replicas_evenly_and_refuses_gaps():
-    replicas = [Offer(f"t{size}", (size,), (0,), (size,), 4) for size in range(1, 41)]
+    replicas = [WriteItem(f"t{size}", (size,), (0,), (size,), 4) for size in range(1, 41)]
     shares = assign([replicas] * 4)
     assert sorted(offer for share in shares for offer in share) == sorted(replicas)
     assert {sum(offer.shape[0] for offer in share) for share in shares} == {205}
     with pytest.raises(CheckpointError, match="do not add up"):
-        assign([[Offer("t", (9,), (0,), (4,), 4)], [Offer("t", (9,), (5,), (4,), 4)]])
+        assign([[WriteItem("t", (9,), (0,), (4,), 4)], [WriteItem("t", (9,), (5,), (4,), 4)]])
 
 
 def rows(name, first, count):
-    return Offer(name, (8, 64), (first, 0), (count, 64), 4)
+    return WriteItem(name, (8, 64), (first, 0), (count, 64), 4)
 
 
 def test_tensors_that_are_sharded_alike_are_all_written_once():
     def quarters(rank):
-        return [Offer(name, (8, 64), (rank // 2 * 4, rank % 2 * 32), (4, 32), 2) for name in "ab"]
+        return [WriteItem(name, (8, 64), (rank // 2 * 4, rank % 2 * 32), (4, 32), 2) for name in "ab"]
 
     offers = [[*quarters(rank), rows("c", rank * 2, 2), rows("replicas", rank % 2 * 4, 4)] for rank in range(4)]
     shares = assign(offers)

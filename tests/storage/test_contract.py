@@ -153,14 +153,14 @@ def test_only_an_empty_folder_is_removed(store):
 
 
 def test_a_claim_keeps_others_out_until_it_is_released(store, kind):
-    claim = store.claim("sub/lock", "the run")
+    claim = store.acquire_lock("sub/lock", "the run")
     assert claim.fenced == (kind == "disk")
     with pytest.raises(
         BusyError, match=f"the run is being written by PID {os.getpid()} on host {socket.gethostname()}"
     ):
-        store.claim("sub/lock", "the run")
+        store.acquire_lock("sub/lock", "the run")
     claim.check()
     claim.release()
     claim.release()
-    store.claim("sub/lock", "the run").release(remove=True)
+    store.acquire_lock("sub/lock", "the run").release(remove=True)
     assert store.walk() == {}

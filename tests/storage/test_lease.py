@@ -32,7 +32,7 @@ def test_a_live_owner_is_watched_for_one_period_and_then_named(owner):
     store, process, _ = owner
     start = time.monotonic()
     with pytest.raises(BusyError, match=f"PID {process.pid} on host"):
-        store.claim("lock", "the run")
+        store.acquire_lock("lock", "the run")
     assert time.monotonic() - start >= storage_jobs.LEASE
 
 
@@ -40,7 +40,7 @@ def test_a_dead_owner_is_replaced_by_one_of_two_rivals(owner, said):
     store, process, _ = owner
     process.kill()
     with ThreadPoolExecutor(2) as pool:
-        rivals = [pool.submit(store.claim, "lock", "the run") for _ in range(2)]
+        rivals = [pool.submit(store.acquire_lock, "lock", "the run") for _ in range(2)]
     assert sorted(type(rival.exception()).__name__ for rival in rivals) == ["BusyError", "NoneType"]
     next(rival.result() for rival in rivals if not rival.exception()).release()
     assert f"leased to PID {process.pid}" in said()
@@ -50,7 +50,7 @@ def test_a_dead_owner_is_replaced_by_one_of_two_rivals(owner, said):
 def test_an_owner_that_wakes_up_stops_at_its_first_check(owner, then):
     store, process, pipe = owner
     os.kill(process.pid, signal.SIGSTOP)
-    claim = store.claim("lock", "the run")
+    claim = store.acquire_lock("lock", "the run")
     if then != "holds":
         claim.release(remove=then == "removed")
     pipe.send("check")
@@ -65,13 +65,13 @@ def test_an_owner_that_wakes_up_stops_at_its_first_check(owner, then):
 def test_a_released_lease_is_taken_without_a_wait(minio, said):
     store = store_at(minio.url())
     for _ in range(2):
-        store.claim("lock", "the run").release()
+        store.acquire_lock("lock", "the run").release()
     assert said() == ""
 
 
 def test_an_outage_holds_up_commits_but_not_steps(minio, proxy, monkeypatch, said):
     monkeypatch.setenv("RESTPOINT_RETRY_SECONDS", "1")
-    claim = store_at(minio.url()).claim("lock", "the run")
+    claim = store_at(minio.url()).acquire_lock("lock", "the run")
     working, proxy.rule = proxy.rule, lambda request, forward: (503, {}, b"")
     wait_until(lambda: "Still trying" in said(), "a renewal has failed")
     claim.check(confirm=False)
@@ -105,7 +105,7 @@ def test_a_server_without_conditional_writes_works_and_is_named_once(minio, aim,
         aim(proxy.environment)
         store = store_at(minio.url())
         for _ in range(2):
-            claim = store.claim("lock", store.location)
+            claim = store.acquire_lock("lock", store.location)
             claim.release()
         assert [store.publish("name", b"1"), store.publish("name", b"2"), store.read("name")] == [True, False, b"1"]
     assert said().count("One writer cannot be guaranteed") == 1
@@ -114,4 +114,4 @@ def test_a_server_without_conditional_writes_works_and_is_named_once(minio, aim,
 def test_a_wrong_period_is_refused(minio, monkeypatch):
     monkeypatch.setenv("RESTPOINT_LEASE_SECONDS", "soon")
     with pytest.raises(ValueError, match="RESTPOINT_LEASE_SECONDS is 'soon'"):
-        store_at(minio.url()).claim("lock", "the run")
+        store_at(minio.url()).acquire_lock("lock", "the run")

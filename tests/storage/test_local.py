@@ -40,7 +40,7 @@ def mounted_as(tmp_path, monkeypatch):
 def test_a_mount_that_cannot_exclude_other_hosts_says_so_once(mounted_as, said, kind, options, fenced, moves):
     store = mounted_as(kind, options)
     for _ in range(2):
-        claim = store.claim("lock", store.location)
+        claim = store.acquire_lock("lock", store.location)
         claim.release()
     assert claim.fenced == fenced
     assert said().count("One writer cannot be guaranteed") == (not fenced)
@@ -51,7 +51,7 @@ def test_a_mount_that_cannot_exclude_other_hosts_says_so_once(mounted_as, said, 
 def test_an_owner_stops_once_it_sees_another_host_s_signature(mounted_as, monkeypatch):
     monkeypatch.setenv("RESTPOINT_LEASE_SECONDS", "0.1")
     store = mounted_as("fuse")
-    claim = store.claim("lock", "the run")
+    claim = store.acquire_lock("lock", "the run")
     store.publish("lock", b'{"host": "other", "pid": 7, "token": "x"}', replace=True)
     with pytest.raises(BusyError, match="taken over by PID 7 on host other"):
         wait_until(claim.check, "the check fails", timeout=10)
@@ -68,7 +68,7 @@ def test_files_get_the_umask(tmp_path, umask):
         store.publish("created", b"x")
         store.publish("replaced", b"x", replace=True)
         store.append("log", b"x", durable=True)
-        store.claim("lock", "the run").release()
+        store.acquire_lock("lock", "the run").release()
     finally:
         os.umask(before)
     modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in tmp_path.rglob("*")}

@@ -153,7 +153,7 @@ def sharded_prints(rank, ranks, folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-    from restpoint._state.fingerprint import take_prints
+    from restpoint._adapters.fingerprints.live import take_fingerprints
 
     _join(rank, ranks, folder)
     mesh = init_device_mesh("cpu", (ranks,))
@@ -166,7 +166,7 @@ def sharded_prints(rank, ranks, folder):
     }
     placements = {"rows": Shard(0), "columns": Shard(1), "one": Shard(0), "all": Replicate()}
     shared = {name: distribute_tensor(tensor, mesh, [placements[name]]) for name, tensor in whole.items()}
-    assert take_prints(shared) == take_prints(whole)
+    assert take_fingerprints(shared) == take_fingerprints(whole)
     torch.distributed.destroy_process_group()
 
 

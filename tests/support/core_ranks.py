@@ -163,7 +163,7 @@ def language_model():
 
 
 def save_language_model(folder):
-    from restpoint._checkpoint import arrangement
+    from restpoint._save import plan as arrangement
 
     arrangement._LEAST_SHARD = 1000
     restpoint.save(Path(folder) / "ddp", {"model": nn.parallel.DistributedDataParallel(language_model())})

@@ -174,7 +174,7 @@ def contents(folder):
 
 def export(source, destination, **options):
     from restpoint._export import export
-    from restpoint._locate import open_reader
+    from restpoint._foreign.locate import open_reader
 
     return export(open_reader(source), destination, **options)
 

@@ -21,7 +21,7 @@ def settle(environment):
 
 def hold_lease(environment, url, pipe):
     settle(environment)
-    claim = store_at(url).claim("lock", "the run")
+    claim = store_at(url).acquire_lock("lock", "the run")
     pipe.send("holding")
     pipe.recv()
     with pytest.raises(restpoint.BusyError) as raised:

@@ -11,7 +11,7 @@ _STYLES = {"copied": "green", "already there": "dim", "skipped": "yellow", "fail
 def copy(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A run or a checkpoint: a path or a URL.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The folder that becomes the copy.")],
-    step: options.Step = None,
+    step: options.StepOption = None,
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Leave out the optimizer and other training state.")
     ] = False,
@@ -22,11 +22,11 @@ def copy(
     Every byte is checked as it is read, and read back after it is written. Run it again to finish a copy that
     was cut short, or to add a run's new checkpoints.
     """
-    from restpoint._copy import Copy
+    from restpoint._ops.copy import Copy
 
     job = Copy(source, destination, step=options.chosen_step(step), weights_only=weights_only)
-    with output.progress("copying and checking", job.work) as advance:
-        report = job.run(advance)
+    with output.progress("copying and checking", job.work) as on_progress:
+        report = job.run(on_progress)
     if json:
         output.print_json(report)
     else:

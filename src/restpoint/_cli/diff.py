@@ -7,10 +7,10 @@ from restpoint._cli import exits
 from restpoint._cli.options import CHECKPOINT_HELP, Json
 from restpoint._cli.output import Cell, Styled, line, print_json, progress, table
 from restpoint._log import listed, number_text
-from restpoint._report.wording import counted, share_text
+from restpoint._ops.wording import counted, share_text
 
 if TYPE_CHECKING:
-    from restpoint._checks.diff import Diff
+    from restpoint._ops.diff import Diff
 
 _ROWS = 20
 
@@ -32,15 +32,15 @@ def diff(
     json: Json = False,
 ) -> None:
     """Compare the weights of two checkpoints, module by module. Exits with 0 only when they are equal."""
-    from restpoint._checks import diff as comparing
-    from restpoint._locate import open_reader
+    from restpoint._foreign.locate import open_reader
+    from restpoint._ops import diff as comparing
 
     if weights and len(weights) > 2:
         exits.fail("Give --weights once, for both checkpoints, or twice, for one each.", exits.USAGE)
     sets = dict(zip(("weights", "new_weights"), weights or (), strict=False))
     first, second = open_reader(old), open_reader(new)
-    with progress("diff", comparing.bytes_to_diff(first, second, **sets)) as advance:
-        found = comparing.diff(first, second, **sets, advance=advance)
+    with progress("diff", comparing.bytes_to_diff(first, second, **sets)) as on_progress:
+        found = comparing.diff(first, second, **sets, on_progress=on_progress)
     if json:
         print_json({"a": first.location, "b": second.location} | _facts(found, depth))
     else:

@@ -15,7 +15,7 @@ from restpoint._cli.output import OUTCOME_STYLES, Styled, line, print_json, tabl
 from restpoint._log import listed, log
 
 if TYPE_CHECKING:
-    from restpoint._drill.drill import Drill, Finding
+    from restpoint._ops.drill.drill import Drill, Finding
 
 
 def drill(
@@ -38,8 +38,8 @@ def drill(
 
     For example: restpoint drill -- python train.py --out {run} --steps 60
     """
-    from restpoint._drill.drill import Drill
-    from restpoint._drill.stage import PLACEHOLDER, Stage
+    from restpoint._ops.drill.drill import Drill
+    from restpoint._ops.drill.sandbox import PLACEHOLDER, Sandbox
 
     if not any(PLACEHOLDER in word for word in command):
         example = "restpoint drill -- python train.py --out {run}"
@@ -53,7 +53,7 @@ def drill(
     kept = folder is not None
     try:
         with _leaving_on_signals():
-            attempt = Drill(Stage(scratch, command, verbose=verbose), kills=kills, ignore=ignore or ())
+            attempt = Drill(Sandbox(scratch, command, verbose=verbose), kills=kills, ignore=ignore or ())
             finding = attempt.run()
         kept |= finding.outcome != "passed"
     finally:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from restpoint._cli import exits, output
-from restpoint._cli.options import Json, Step, chosen_step
+from restpoint._cli.options import Json, StepOption, chosen_step
 
 if TYPE_CHECKING:
-    from restpoint._export.trial import Trial
+    from restpoint._export.smoke_test import SmokeTest
 
 
 def _option(flag: str, metavar: str | None, text: str) -> Any:
@@ -21,7 +21,7 @@ def _option(flag: str, metavar: str | None, text: str) -> Any:
 def export(
     source: Annotated[str, typer.Argument(help="A checkpoint in any format that restpoint reads, or a run.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The folder to make: a path or a URL.")],
-    step: Step = None,
+    step: StepOption = None,
     base: Annotated[
         str | None, _option("--base", "SOURCE", "What the checkpoint lacks. By default, the base that it recorded.")
     ] = None,
@@ -78,7 +78,7 @@ def export(
     A SOURCE is a path, a URL, or a Hub id as org/name@revision:subfolder.
     """
     from restpoint._export import job
-    from restpoint._locate import open_reader
+    from restpoint._foreign.locate import open_reader
 
     grafts = {}
     for text, new in _pairs("--bundle-into", "NAME:OLD=NEW", bundle_into).items():
@@ -114,7 +114,7 @@ def export(
             device=device,
             trust_remote_code=trust_remote_code,
         )
-    except job.FailedTrialError as error:
+    except job.FailedSmokeTestError as error:
         if as_json:
             output.print_json({"location": None, **vars(error.trial)})
         else:
@@ -153,7 +153,7 @@ def _value(text: str) -> Any:
         return text
 
 
-def _show(trial: "Trial") -> None:
+def _show(trial: "SmokeTest") -> None:
     output.print_checks(trial.checks)
     if trial.sample is not None:
         output.line(output.Styled(f"Sample, in {trial.sample_path}:", "bold"))

@@ -6,10 +6,10 @@ from restpoint._cli import exits
 from restpoint._cli.options import Json
 from restpoint._cli.output import Cell, Styled, line, print_json, table
 from restpoint._log import number_text, size_text
-from restpoint._report.wording import counted
+from restpoint._ops.wording import counted
 
 if TYPE_CHECKING:
-    from restpoint._report.overview import Overview
+    from restpoint._ops.overview import Overview
 
 _METRICS = 4
 
@@ -19,16 +19,16 @@ def ls(
     json: Json = False,
 ) -> None:
     """List a run's checkpoints, oldest first. It reads no tensors, and so checks none: that is `verify`."""
-    from restpoint._locate import find
-    from restpoint._report.overview import overviews
+    from restpoint._foreign.locate import find
+    from restpoint._ops.overview import overviews
 
     found = find(location)
     rows = overviews(found)
     unreadable = {name: str(error) for name, error in sorted(found.unreadable.items())}
     unfinished = sorted(found.unfinished)
-    strangers = _lookalikes(found.catalog.strangers) if found.catalog else []
+    unknown_dirs = _lookalikes(found.run_index.unknown_dirs) if found.run_index else []
     if json:
-        odd = {"unreadable": unreadable, "unfinished": unfinished, "unrecognised": strangers}
+        odd = {"unreadable": unreadable, "unfinished": unfinished, "unrecognised": unknown_dirs}
         print_json({"location": found.location, "checkpoints": rows, **odd})
     else:
         if rows:
@@ -43,7 +43,7 @@ def ls(
             line(Styled(f"{name} cannot be read: ", "red"), error)
         for name in unfinished:
             line(Styled(f"{name} is unfinished: ", "yellow"), "it is being written or deleted, or a crash left it.")
-        for name in strangers:
+        for name in unknown_dirs:
             line(Styled(f"{name} has no manifest: ", "yellow"), "it is kept, and not counted.")
     if not rows:
         exits.fail(
@@ -56,7 +56,7 @@ def _lookalikes(folders: list[str]) -> list[str]:
 
 
 def _print_rows(rows: "list[Overview]") -> None:
-    from restpoint._report.overview import metric_columns, remarks, time_text
+    from restpoint._ops.overview import metric_columns, remarks, time_text
 
     columns: list[tuple[str, list[Cell], bool]] = [
         ("name", [row.name for row in rows], False),

@@ -7,7 +7,7 @@ import typer
 CHECKPOINT_HELP = "A run, a checkpoint or a file in one: a path, a URL or a Hub id."
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-Step = Annotated[
+StepOption = Annotated[
     str | None,
     typer.Option(
         "--step",

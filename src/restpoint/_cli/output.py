@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from restpoint._log import Advance, no_progress, printable
+from restpoint._log import ProgressCallback, no_progress, printable
 
 if TYPE_CHECKING:
     from restpoint._format.reader import Check
@@ -65,7 +65,7 @@ def print_json(value: object) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int | None = None) -> Iterator[Advance]:
+def progress(label: str, total: int | None = None) -> Iterator[ProgressCallback]:
     """A bar of bytes on stderr, if that is a terminal. It leaves no trace."""
     if not sys.stderr.isatty():
         yield no_progress
@@ -75,11 +75,11 @@ def progress(label: str, total: int | None = None) -> Iterator[Advance]:
     lock = threading.Lock()
     with tqdm(desc=printable(label), total=total, unit="B", unit_scale=True, leave=False, dynamic_ncols=True) as bar:
 
-        def advance(count: int) -> None:
+        def on_progress(count: int) -> None:
             with lock:
                 bar.update(count)
 
-        yield advance
+        yield on_progress
 
 
 def _styled(cell: Cell) -> Styled:

@@ -8,9 +8,9 @@ from restpoint._cli.output import Cell, Styled, line, print_json, progress, tabl
 from restpoint._log import listed, log, size_text
 
 if TYPE_CHECKING:
-    from restpoint._checkpoint.catalog import Catalog
-    from restpoint._checkpoint.native import NativeReader
-    from restpoint._keep import Keep, Verdict
+    from restpoint._native.reader import NativeReader
+    from restpoint._native.retention import Keep, RetentionDecision
+    from restpoint._native.scan import RunIndex
 
 _STYLES = {"keep": "green", "thin": "yellow", "delete": "red"}
 
@@ -42,9 +42,9 @@ def prune(
 
     Before it deletes any, it reads the one that the run would resume from, to be sure that it is whole.
     """
-    from restpoint._checkpoint import ledger
-    from restpoint._checkpoint.catalog import survey
-    from restpoint._keep import Keep
+    from restpoint._native import directory
+    from restpoint._native.retention import Keep
+    from restpoint._native.scan import scan_run
     from restpoint._stores import store_at
 
     if not (last or every or lowest or highest):
@@ -52,12 +52,12 @@ def prune(
         exits.fail(f"Say what to keep: {rules}. Nothing was deleted.", exits.USAGE)
     keep = Keep(last or 1, every, _counts("--lowest", lowest), _counts("--highest", highest), full)
     store = store_at(location)
-    before = survey(store)
+    before = scan_run(store)
     _warn_of_unknown_metrics(keep, before)
     sizes = {reader.name: _sizes(reader) for reader in before.own}
-    with progress("check") as advance:
-        verdicts = ledger.prune(store, keep, dry_run=dry_run, advance=advance)
-    after = before if dry_run else survey(store)
+    with progress("check") as on_progress:
+        verdicts = directory.prune(store, keep, dry_run=dry_run, on_progress=on_progress)
+    after = before if dry_run else scan_run(store)
     verdicts = [*_left_alone(before), *(verdict if dry_run else _as_done(verdict, after) for verdict in verdicts)]
     freed = sum(sizes.get(verdict.name, {}).get(verdict.action, 0) for verdict in verdicts)
     if json:
@@ -65,11 +65,11 @@ def prune(
         return
     rows: list[list[Cell]] = [[v.name, Styled(v.action, _STYLES[v.action]), "; ".join(v.reasons)] for v in verdicts]
     table(("name", "action", "reason"), rows)
-    deleted, thinned = (sum(verdict.action == action for verdict in verdicts) for action in ("delete", "thin"))
+    deleted, stripped = (sum(verdict.action == action for verdict in verdicts) for action in ("delete", "thin"))
     if dry_run:
-        line(f"Dry run: nothing was changed. This would delete {deleted}, thin {thinned} and free {size_text(freed)}.")
+        line(f"Dry run: nothing was changed. This would delete {deleted}, thin {stripped} and free {size_text(freed)}.")
     else:
-        line(f"Deleted {deleted}, thinned {thinned} and freed {size_text(freed)}.")
+        line(f"Deleted {deleted}, thinned {stripped} and freed {size_text(freed)}.")
 
 
 def _counts(flag: str, rules: list[str] | None) -> dict[str, int] | None:
@@ -82,12 +82,12 @@ def _counts(flag: str, rules: list[str] | None) -> dict[str, int] | None:
     return counts or None
 
 
-def _warn_of_unknown_metrics(keep: "Keep", catalog: "Catalog") -> None:
-    from restpoint._keep import metrics_needed
+def _warn_of_unknown_metrics(keep: "Keep", run_index: "RunIndex") -> None:
+    from restpoint._native.retention import metrics_needed
 
-    seen = sorted({name for reader in catalog.own for name in reader.metrics})
+    seen = sorted({name for reader in run_index.own for name in reader.metrics})
     for metric in metrics_needed(keep):
-        if catalog.own and metric not in seen:
+        if run_index.own and metric not in seen:
             log.warning("No checkpoint has %r, so all are kept. They have: %s.", metric, listed(seen, 20) or "none")
 
 
@@ -102,20 +102,22 @@ def _sizes(reader: "NativeReader") -> dict[str, int]:
     return {"delete": sum(file.size for file in present), "thin": sum(file.size for file in present if file.state)}
 
 
-def _left_alone(catalog: "Catalog") -> "list[Verdict]":
-    from restpoint._keep import Verdict
+def _left_alone(run_index: "RunIndex") -> "list[RetentionDecision]":
+    from restpoint._native.retention import RetentionDecision
 
-    reasons = {reader.name: "yours: renamed, or copied in" for reader in catalog.users}
-    reasons |= {name: f"cannot be read: {error}" for name, error in catalog.unreadable.items()}
-    reasons |= {name: "restpoint did not write it" for name in catalog.strangers if name.startswith("checkpoint-")}
-    return [Verdict(name, "keep", (reason,)) for name, reason in sorted(reasons.items())]
+    reasons = {reader.name: "yours: renamed, or copied in" for reader in run_index.user_owned}
+    reasons |= {name: f"cannot be read: {error}" for name, error in run_index.unreadable.items()}
+    reasons |= {name: "restpoint did not write it" for name in run_index.unknown_dirs if name.startswith("checkpoint-")}
+    return [RetentionDecision(name, "keep", (reason,)) for name, reason in sorted(reasons.items())]
 
 
-def _as_done(verdict: "Verdict", after: "Catalog") -> "Verdict":
+def _as_done(verdict: "RetentionDecision", after: "RunIndex") -> "RetentionDecision":
     """Pruning passes over a checkpoint whose manifest turns out to be damaged."""
-    from restpoint._keep import Verdict
+    from restpoint._native.retention import RetentionDecision
 
-    whole = {reader.name for reader in after.own if verdict.action == "delete" or not reader.thinned}
+    whole = {reader.name for reader in after.own if verdict.action == "delete" or not reader.stripped}
     if verdict.action != "keep" and verdict.name in whole | set(after.unreadable):
-        return Verdict(verdict.name, "keep", ("its manifest is damaged, so its files are not known to be ours",))
+        return RetentionDecision(
+            verdict.name, "keep", ("its manifest is damaged, so its files are not known to be ours",)
+        )
     return verdict

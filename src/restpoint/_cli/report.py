@@ -18,9 +18,9 @@ def report(
     json: Json = False,
 ) -> None:
     """Write one HTML page on a run: its curves, what is kept and why, and how far each module moved."""
-    from restpoint._locate import find
-    from restpoint._report.facts import gather
-    from restpoint._report.page import render
+    from restpoint._foreign.locate import find
+    from restpoint._ops.report.facts import gather
+    from restpoint._ops.report.page import render
     from restpoint._stores import store_at
 
     found = find(location)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from restpoint._cli.options import CHECKPOINT_HELP, Json, Step, chosen_step
+from restpoint._cli.options import CHECKPOINT_HELP, Json, StepOption, chosen_step
 from restpoint._cli.output import Cell, Styled, line, print_json, table
 from restpoint._log import number_text, size_text
 
@@ -19,12 +19,12 @@ _SMALL = 1 << 20
 
 def show(
     location: Annotated[str, typer.Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP)],
-    step: Step = None,
+    step: StepOption = None,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor, with its dtype and shape.")] = False,
     json: Json = False,
 ) -> None:
     """Say what a checkpoint holds, whoever wrote it. It reads headers alone, and runs no code from the files."""
-    from restpoint._locate import open_reader
+    from restpoint._foreign.locate import open_reader
 
     reader = open_reader(location, step=chosen_step(step))
     reader.check_files()
@@ -59,7 +59,7 @@ def _entry_facts(reader: "Reader", entry: "StoredEntry", *, tensors: bool) -> di
     facts |= _totals(entry.tensors.values())
     facts["dtypes"] = sorted({tensor.dtype.name for tensor in entry.tensors.values()})
     if entry.role == "weights" and entry.layout not in ("module", "transformers", "diffusers"):
-        from restpoint._adapters.base import recorded_base
+        from restpoint._adapters.fingerprints.base import recorded_base
 
         if base := recorded_base(entry):
             facts["base"] = str(base)

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from restpoint._cli import exits
-from restpoint._cli.options import CHECKPOINT_HELP, Json, Step, chosen_step
+from restpoint._cli.options import CHECKPOINT_HELP, Json, StepOption, chosen_step
 from restpoint._cli.output import Cell, Styled, line, print_checks, print_json, progress, table
 from restpoint._log import number_text
-from restpoint._report.wording import counted
+from restpoint._ops.wording import counted
 
 if TYPE_CHECKING:
-    from restpoint._checks.effect import ModuleEffect
-    from restpoint._export.trial import Trial
+    from restpoint._adapters.effect import ModuleEffect
+    from restpoint._export.smoke_test import SmokeTest
     from restpoint._format.reader import Check, Reader
 
 _MODULES = 40
@@ -23,7 +23,7 @@ class _Result:
     reader: "Reader"
     checks: "list[Check]"
     modules: "list[ModuleEffect]" = field(default_factory=list)
-    trial: "Trial | None" = None
+    trial: "SmokeTest | None" = None
 
     @property
     def all_checks(self) -> "list[Check]":
@@ -36,7 +36,7 @@ class _Result:
 
 def verify(
     location: Annotated[str, typer.Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP)],
-    step: Step = None,
+    step: StepOption = None,
     quick: Annotated[bool, typer.Option("--quick", help="Check only that each file is there, at its size.")] = False,
     run: Annotated[
         bool, typer.Option("--run", help="Also load it with its own library, offline, in a new process, and run it.")
@@ -51,8 +51,8 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check all that the format allows. Given a run, check each checkpoint, and name the newest that is whole."""
-    from restpoint._checks import verify as checks
-    from restpoint._locate import find, name_of
+    from restpoint._foreign.locate import find, name_of
+    from restpoint._ops import verify as checks
 
     if not run and (base or device or trust_remote_code):
         exits.fail("--base, --device and --trust-remote-code only apply with --run.", exits.USAGE)
@@ -61,12 +61,15 @@ def verify(
     readers = [*found.checkpoints, *found.others] if whole_run else [found.pick(chosen_step(step))]
     if not readers and not found.unreadable:
         exits.fail(f"{found.location} holds no checkpoint.", exits.USAGE)
-    with progress("verify", None if quick else sum(map(checks.bytes_to_verify, readers))) as advance:
+    with progress("verify", None if quick else sum(map(checks.bytes_to_verify, readers))) as on_progress:
         if whole_run:
-            verdict = checks.verify_run(found, quick=quick, advance=advance)
+            verdict = checks.verify_run(found, quick=quick, on_progress=on_progress)
             results, chosen = [_Result(*pair) for pair in verdict.results], verdict.newest_whole
         else:
-            results, chosen = [_Result(readers[0], checks.verify(readers[0], quick=quick, advance=advance))], readers[0]
+            results, chosen = (
+                [_Result(readers[0], checks.verify(readers[0], quick=quick, on_progress=on_progress))],
+                readers[0],
+            )
     for result in (result for result in results if result.reader is chosen):
         if not quick:
             result.modules = _module_effects(result)
@@ -96,26 +99,28 @@ def verify(
 def _module_effects(result: _Result) -> "list[ModuleEffect]":
     if not any(check.name.startswith("effect of ") for check in result.checks):
         return []
-    from restpoint._checks.effect import effects
+    from restpoint._adapters.effect import effects
 
     return [module for effect in effects(result.reader) for module in effect.modules]
 
 
-def _trial(result: _Result, **options: Any) -> "Trial":
-    from restpoint._export.trial import Trial, run_folder
+def _trial(result: _Result, **options: Any) -> "SmokeTest":
+    from restpoint._export.smoke_test import SmokeTest, run_folder
     from restpoint._format.reader import Check
 
     reader = result.reader
     if result.failed:
-        return Trial([Check("runs", "not checked", "it has already failed a check")])
+        return SmokeTest([Check("runs", "not checked", "it has already failed a check")])
     if reader.location != reader.store.location:
-        return Trial([Check("runs", "not checked", "it is a single file: `restpoint export` makes a folder to run")])
+        return SmokeTest(
+            [Check("runs", "not checked", "it is a single file: `restpoint export` makes a folder to run")]
+        )
     model = reader.weight_sets().get("model")
     return run_folder(reader.store.child(model.folder) if model and model.folder else reader.store, **options)
 
 
 def _facts(result: _Result) -> dict[str, Any]:
-    from restpoint._locate import name_of
+    from restpoint._foreign.locate import name_of
 
     reader = result.reader
     facts = {"name": name_of(reader), "location": reader.location, "kind": reader.kind, "step": reader.step}
@@ -125,7 +130,7 @@ def _facts(result: _Result) -> dict[str, Any]:
 
 def _print(results: Sequence[_Result], unreadable: dict[str, str], *, in_full: "Reader | None", quick: bool) -> None:
     """One checkpoint in full; of the others, what failed."""
-    from restpoint._locate import name_of
+    from restpoint._foreign.locate import name_of
 
     for result in results:
         reader, checks = result.reader, result.all_checks

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from restpoint._data.order import Order, packed
 from restpoint._data.samplers import Samplers
 from restpoint._data.seeds import derive, seed_globals
-from restpoint._data.source import Failure, Reading, Source, State, length_of
+from restpoint._data.source import BatchSource, Failure, Reading, State, length_of
 from restpoint._data.workers import Job, Workers, tell_epoch
 from restpoint._log import log
 
@@ -44,7 +44,7 @@ class _Fetch(Job):
         return [self.dataset[index] for index in indices]
 
 
-class Indexed(Source):
+class Indexed(BatchSource):
     kind = "map-style"
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:

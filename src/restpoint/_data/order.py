@@ -11,7 +11,7 @@ import xxhash
 from torch.utils.data import BatchSampler
 
 from restpoint._data.samplers import Samplers, same
-from restpoint._data.seeds import Loan, derive, seed_globals
+from restpoint._data.seeds import ForkedRng, derive, seed_globals
 from restpoint._data.source import State
 from restpoint._data.workers import tell_epoch
 from restpoint._log import log
@@ -38,7 +38,7 @@ class Order:
         self._seed = self.seed_of(seed, epoch)
         self.rest = rest
         """Set when the epoch began in another layout: the recipe of its order, and how much of that was used."""
-        self._loan = Loan()
+        self._loan = ForkedRng()
         self._iterator: Iterator[Any] | None = None
         self._waiting: deque[Any] = deque()
         self._taken = self._draws = self._digest = 0

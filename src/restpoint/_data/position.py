@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from restpoint._data.source import Failure, Source, State
+from restpoint._data.source import BatchSource, Failure, State
 from restpoint._errors import MismatchError
 from restpoint._log import log
 
@@ -17,7 +17,7 @@ _SHOWN = frozenset(
 Delivery = Generator[Any, None, None]
 
 
-def deliver(source: Source) -> Delivery:
+def deliver(source: BatchSource) -> Delivery:
     """The rest of the epoch. The position moves as each batch is handed out."""
     for batch, mark in source.read():
         source.take(mark)
@@ -30,7 +30,7 @@ class Resumable:
     It has one position, however many iterators there are, and they all follow a restore.
     """
 
-    def __init__(self, loader: Any, source: Source, deliver: Callable[[Source], Delivery] = deliver) -> None:
+    def __init__(self, loader: Any, source: BatchSource, deliver: Callable[[BatchSource], Delivery] = deliver) -> None:
         self._loader = loader
         self._source = source
         self._deliver = deliver

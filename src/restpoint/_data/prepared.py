@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restpoint._data.position import Delivery, Resumable, deliver
-from restpoint._data.source import Failure, Source
+from restpoint._data.source import BatchSource, Failure
 
 _POSITION = "_restpoint_position"
 
@@ -52,7 +52,7 @@ def position_of(loader: object) -> Resumable | None:
     return getattr(loader, "__dict__", {}).get(_POSITION)
 
 
-def take_over(loader: Any, source: Source) -> Resumable:
+def take_over(loader: Any, source: BatchSource) -> Resumable:
     kind: Any = type(loader)
     if _is_accelerated(loader):
         _agree(loader, source)
@@ -66,7 +66,7 @@ def take_over(loader: Any, source: Source) -> Resumable:
     return data
 
 
-def _agree(loader: Any, source: Source) -> None:
+def _agree(loader: Any, source: BatchSource) -> None:
     """Accelerate's processes deal out one order. Agree on it once, where Accelerate does so at every epoch."""
     from accelerate.utils import broadcast_object_list, synchronize_rng_states
 
@@ -102,7 +102,7 @@ class _Fed(DataLoader[Any]):
         return feed
 
 
-def _through_accelerate(loader: Any, kind: Any, source: Source) -> Delivery:
+def _through_accelerate(loader: Any, kind: Any, source: BatchSource) -> Delivery:
     marks: deque[Any] = deque()
     dispatches = _is_dispatcher(loader)
 
@@ -133,7 +133,7 @@ def _through_accelerate(loader: Any, kind: Any, source: Source) -> Delivery:
         loader.end()
 
 
-def _through_fabric(loader: Any, kind: type, source: Source) -> Delivery:
+def _through_fabric(loader: Any, kind: type, source: BatchSource) -> Delivery:
     move = sys.modules[kind.__module__].move_data_to_device
     for batch in deliver(source):
         yield batch if loader.device is None or isinstance(batch, Failure) else move(batch, loader.device)

@@ -45,7 +45,7 @@ def _is_distributed(sampler: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankLayout:
     """Each step takes the next `replicas * batch_size` indices of one order that all ranks share."""
 
     length: int
@@ -105,7 +105,7 @@ class Samplers:
         """Whether indices that do not go round the ranks are dropped, rather than padded."""
         return _is_distributed(self.sampler) and bool(self.sampler.drop_last)
 
-    def layout(self) -> Layout | None:
+    def layout(self) -> RankLayout | None:
         """None where batches or shares are made in a way of the user's own."""
         distributed = _is_distributed(self.sampler)
         length = length_of(self.sampler.dataset if distributed else self.sampler)
@@ -113,10 +113,12 @@ class Samplers:
             return None
         size, drop_last = (self.batcher.batch_size, self.batcher.drop_last) if self.batcher else (1, False)
         if self._dealer is None:
-            return Layout(length, self.replicas, size, drop_last) if distributed or self.replicas == 1 else None
+            return RankLayout(length, self.replicas, size, drop_last) if distributed or self.replicas == 1 else None
         if distributed:
             return None
-        return Layout(length, self.replicas, size // self.replicas if self._dealer.split_batches else size, drop_last)
+        return RankLayout(
+            length, self.replicas, size // self.replicas if self._dealer.split_batches else size, drop_last
+        )
 
     def recipe(self, epoch: int, seed: int) -> int | str:
         """How the shared order can be made again: the seed of a permutation, "sorted", or only by the "sampler"."""

@@ -27,7 +27,7 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed & _WORD)
 
 
-class Loan:
+class ForkedRng:
     """Whatever is done to the global RNGs inside `with loan:` is undone on leaving.
 
     Without workers this happens for every batch. Getting and setting NumPy's state would be most of the cost, so

@@ -32,7 +32,7 @@ class Failure:
         raise self.error
 
 
-class Source(ABC):
+class BatchSource(ABC):
     """Reading runs ahead of training, so only `take` moves the position."""
 
     kind: str

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restpoint._data.seeds import derive, seed_globals
-from restpoint._data.source import Reading, Source, State
+from restpoint._data.source import BatchSource, Reading, State
 from restpoint._data.workers import Job, Workers, describe_worker, tell_epoch
 from restpoint._errors import MismatchError
 from restpoint._log import log
@@ -104,7 +104,7 @@ class _Read(Job):
         return made
 
 
-class Streamed(Source):
+class Streamed(BatchSource):
     """The workers take turns, as in a DataLoader, and each batch comes with its worker's cursor."""
 
     kind = "iterable"

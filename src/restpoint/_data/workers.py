@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from restpoint._data.seeds import Loan
+from restpoint._data.seeds import ForkedRng
 from restpoint._data.shield import ignore_signals, shielded
 
 
@@ -20,7 +20,7 @@ class Job(Dataset[Any]):
         self.collate = loader.collate_fn
         self.in_worker = False
         self._init_worker = loader.worker_init_fn
-        self._loan = Loan()
+        self._loan = ForkedRng()
 
     def own_rngs(self) -> AbstractContextManager[None]:
         return nullcontext() if self.in_worker else self._loan
@@ -53,7 +53,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class _Keys:
+class _KeySampler:
     def __init__(self) -> None:
         self.current: Iterator[Any] = iter(())
 
@@ -65,7 +65,7 @@ class Workers:
     def __init__(self, loader: DataLoader[Any], job: Job) -> None:
         self._like = loader
         self._job = job
-        self._keys = _Keys()
+        self._keys = _KeySampler()
         self._generator = torch.Generator()
         self._loader: DataLoader[Any] | None = None
         # Collected as part of a cycle, torch's iterator loses its queues first, and then waits 5 s for each worker.

@@ -10,7 +10,7 @@ from restpoint._data.indexed import Indexed
 from restpoint._data.position import Resumable
 from restpoint._data.samplers import Samplers
 from restpoint._data.seeds import derive
-from restpoint._data.source import Source
+from restpoint._data.source import BatchSource
 from restpoint._data.streamed import Streamed
 from restpoint._log import log
 
@@ -51,7 +51,7 @@ def _generator(loader: DataLoader[Any]) -> torch.Generator:
     return next((generator for generator in found if isinstance(generator, torch.Generator)), torch.default_generator)
 
 
-def _source(loader: Any, seed: int | None = None) -> Source:
+def _source(loader: Any, seed: int | None = None) -> BatchSource:
     _check(loader)
     if seed is None:
         generator = _generator(loader)

@@ -1,6 +1,6 @@
 """The base of an export: which one it is, and whether it is the one that was trained on."""
 
-from restpoint._adapters.base import check_stored_base, recorded_base
+from restpoint._adapters.fingerprints.base import check_stored_base, recorded_base
 from restpoint._errors import CheckpointError, MismatchError, NotFoundError
 from restpoint._export.folder import ModelFolder, open_folder
 from restpoint._export.options import Options
@@ -42,5 +42,5 @@ def check_fingerprint(entry: StoredEntry, base: ModelFolder) -> str:
     if check.outcome == "failed":
         raise MismatchError(f"{entry.name} does not fit this base: {check.detail}. Nothing was written.")
     if check.outcome == "not checked":
-        (log.warning if recorded.prints else log.info)(f"The base was not checked: {check.detail}.")
+        (log.warning if recorded.fingerprints else log.info)(f"The base was not checked: {check.detail}.")
     return check.outcome

@@ -27,7 +27,7 @@ def open_bundle(name: str, source: Location, *, whole: bool) -> Bundle:
     return Bundle(name, found, ModelFolder(found.store.split()[0]))
 
 
-def graft(bundle: Bundle, old: str, new: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def inline_bundle(bundle: Bundle, old: str, new: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The bundle's tensors under their new prefix, but for those that the checkpoint has itself."""
     stock = {new + name[len(old) :]: t for name, t in bundle.folder.tensors.items() if name.startswith(old)}
     if not stock:

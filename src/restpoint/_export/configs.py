@@ -89,9 +89,9 @@ def cleaned(config: Config, file: str) -> Config:
         if isinstance(value, list):
             return [clean(item, f"{path}.{index}") for index, item in enumerate(value)]
         if isinstance(value, dict):
-            doomed = [key for key, item in value.items() if isinstance(item, str) and _must_go(key, item)]
-            removed.extend(f"{path}.{key}".lstrip(".") for key in doomed)
-            return {key: clean(item, f"{path}.{key}") for key, item in value.items() if key not in doomed}
+            to_delete = [key for key, item in value.items() if isinstance(item, str) and _must_go(key, item)]
+            removed.extend(f"{path}.{key}".lstrip(".") for key in to_delete)
+            return {key: clean(item, f"{path}.{key}") for key, item in value.items() if key not in to_delete}
         if isinstance(value, str) and "\n" not in value and (_PATH.search(value) or _SECRET.search(value)):
             kept.append(path.lstrip("."))
         return value

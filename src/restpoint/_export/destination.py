@@ -13,7 +13,6 @@ from contextlib import contextmanager
 
 import msgspec
 
-from restpoint._checkpoint import folders
 from restpoint._errors import BusyError, CheckpointError
 from restpoint._export.package import is_weight_file
 from restpoint._foreign.base import Folder
@@ -21,7 +20,8 @@ from restpoint._foreign.weights import main_files
 from restpoint._format.blobs import blob_at
 from restpoint._format.manifest import MANIFEST, read_manifest
 from restpoint._log import listed, log
-from restpoint._stores import Claim, Store, folders_of
+from restpoint._native import folders
+from restpoint._stores import Store, WriterLock, folders_of
 
 CONFIG_ONLY = "restpoint.config-only.json"
 """The manifest of an export without weights. Under this name, nothing takes the folder for a whole one."""
@@ -82,8 +82,8 @@ class Destination:
         """Claim the place for these files. Unless the site is committed, leaving takes away all that was written."""
         parent, name = self.store.split()
         moves = parent.folder_moves(name) if name else "none"
-        home, lock = (self.store, _LOCK) if moves == "none" else (parent, f".{name}{_LOCK}")
-        claim = home.claim(lock, self.store.location)
+        home, lock_key = (self.store, _LOCK) if moves == "none" else (parent, f".{name}{_LOCK}")
+        lock = home.acquire_lock(lock_key, self.store.location)
         site: Site | None = None
         try:
             present, earlier = self.survey()
@@ -93,11 +93,11 @@ class Destination:
                     "break the export that is there. Nothing was written. Export to a new folder."
                 )
             if present and moves == "exchange":
-                site = _Staged(self.store, claim, keys, earlier)
+                site = _Staged(self.store, lock, keys, earlier)
             elif present or moves == "none" or self.store.size(folders.MARKER) is not None:
-                site = _InPlace(self.store, claim, keys)
+                site = _InPlace(self.store, lock, keys)
             else:
-                site = _Staged(self.store, claim, keys, None)
+                site = _Staged(self.store, lock, keys, None)
             site.begin()
             yield site
         finally:
@@ -107,7 +107,7 @@ class Destination:
             except CheckpointError as error:  # Whatever else went wrong is the thing to report.
                 log.warning(f"The next export to {self.store.location} will clear away what this one left. {error}")
             finally:
-                claim.release(remove=True)
+                lock.release(remove=True)
 
 
 class Site:
@@ -115,10 +115,10 @@ class Site:
 
     store: Store
 
-    def __init__(self, target: Store, claim: Claim, keys: Collection[str]) -> None:
+    def __init__(self, target: Store, lock: WriterLock, keys: Collection[str]) -> None:
         self._target = target
         self._keys = keys
-        self.claim = claim
+        self.lock = lock
 
     def begin(self) -> None:
         raise NotImplementedError
@@ -151,8 +151,8 @@ class Site:
 
 
 class _Staged(Site):
-    def __init__(self, target: Store, claim: Claim, keys: Collection[str], replaced: set[str] | None) -> None:
-        super().__init__(target, claim, keys)
+    def __init__(self, target: Store, lock: WriterLock, keys: Collection[str], replaced: set[str] | None) -> None:
+        super().__init__(target, lock, keys)
         self._parent, self._name = target.split()
         self._draft = f".{self._name}.restpoint-export"
         self._replaced = replaced
@@ -168,7 +168,7 @@ class _Staged(Site):
     def commit(self, manifest: str, content: bytes) -> None:
         self.store.sync([*folders_of(self._keys), ""])
         self.store.publish(manifest, content, replace=True)
-        self.claim.check()
+        self.lock.check()
         if self._replaced is None:
             self._parent.move_folder(self._draft, self._name)
             return
@@ -185,8 +185,8 @@ class _Staged(Site):
 
 
 class _InPlace(Site):
-    def __init__(self, target: Store, claim: Claim, keys: Collection[str]) -> None:
-        super().__init__(target, claim, keys)
+    def __init__(self, target: Store, lock: WriterLock, keys: Collection[str]) -> None:
+        super().__init__(target, lock, keys)
         self.store = target
         # The name is this writer's own: where locks do not reach other hosts, it shows that another came in.
         self._marker = folders.Marker(sorted(keys), _MARK + os.urandom(8).hex())
@@ -215,7 +215,7 @@ class _InPlace(Site):
             self.store.delete(folders.MARKER)
 
     def _check_owner(self) -> None:
-        self.claim.check()
+        self.lock.check()
         if folders.read_marker(self.store) != self._marker:
             raise BusyError(f"Another export has taken over {self.store.location}, so this one was not finished.")
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from restpoint._export.configs import Config
-from restpoint._export.declared import Declared, declared_by
-from restpoint._export.differences import Differences
-from restpoint._export.library import Skeleton, skeleton_of
+from restpoint._export.mismatches import Differences
 from restpoint._export.package import Tensor, main_dtype
 from restpoint._format.dtypes import DType
-from restpoint._format.tensors import StoredTensor, slabs
+from restpoint._format.tensors import StoredTensor, tiles
+from restpoint._hf.declared import Declared, declared_by
+from restpoint._hf.skeleton import Skeleton, skeleton_of
 
 
 class Fit(NamedTuple):
@@ -28,7 +28,7 @@ def fit(
     config: Config | None,
     base: Mapping[str, StoredTensor],
     *,
-    binding: bool,
+    app_state: bool,
     ask_library: bool,
     spare: Collection[str] = (),
 ) -> Fit:
@@ -39,7 +39,7 @@ def fit(
     quick = _against_base(tensors, config or {}, base)
     if config and (quick.differences or ask_library) and (skeleton := skeleton_of(config)):
         return _against_skeleton(tensors, skeleton, base, spare)
-    return quick if binding else quick._replace(differences=Differences([], [], {}))
+    return quick if app_state else quick._replace(differences=Differences([], [], {}))
 
 
 def tied_by(config: Config, declared: Declared, base: Collection[str]) -> dict[str, str]:
@@ -171,9 +171,10 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     if not isinstance(a, StoredTensor) or not isinstance(b, StoredTensor) or a.shape != b.shape:
         return False
     if a.dtype == b.dtype:
-        return a.pieces == b.pieces or all(
-            np.array_equal(a.read_bits(box), b.read_bits(box)) for box in slabs(a.shape, a.dtype.size)
+        return a.chunks == b.chunks or all(
+            np.array_equal(a.read_bits(region), b.read_bits(region)) for region in tiles(a.shape, a.dtype.size)
         )
     return all(
-        np.array_equal(a.read(box).astype(np.float64), b.read(box).astype(np.float64)) for box in slabs(a.shape, 8)
+        np.array_equal(a.read(region).astype(np.float64), b.read(region).astype(np.float64))
+        for region in tiles(a.shape, 8)
     )

@@ -4,17 +4,17 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 
-from restpoint._checkpoint.folders import MARKER
-from restpoint._checkpoint.native import NativeReader
 from restpoint._errors import DamagedError, NotFoundError
 from restpoint._export.configs import Config, read_config
 from restpoint._foreign.base import Folder
+from restpoint._foreign.locate import open_reader
 from restpoint._foreign.weights import main_files, read_weights
 from restpoint._format.blobs import Blob, is_safe_key
 from restpoint._format.manifest import MANIFEST
 from restpoint._format.reader import Reader
 from restpoint._format.tensors import StoredTensor
-from restpoint._locate import open_reader
+from restpoint._native.folders import MARKER
+from restpoint._native.reader import NativeReader
 from restpoint._stores import Location, Store, join, source_at
 
 CONFIG = "config.json"
@@ -87,7 +87,7 @@ class ModelFolder:
     @property
     def weight_files(self) -> dict[str, Blob]:
         """The files that hold `tensors`, with their index."""
-        used = {piece.blob for tensor in self.tensors.values() for piece in tensor.pieces}
+        used = {chunk.blob for tensor in self.tensors.values() for chunk in tensor.chunks}
         return {key: blob for key, blob in self._files.blobs.items() if blob in used or key == self._main}
 
     def side_files(self) -> dict[str, Blob]:

@@ -12,15 +12,15 @@ from restpoint._export.destination import CONFIG_ONLY, Destination, refuse_overl
 from restpoint._export.options import ExportOptions, Options
 from restpoint._export.plan import Plan
 from restpoint._export.provenance import provenance
+from restpoint._export.smoke_test import SmokeTest, run_folder
 from restpoint._export.source import check_crcs, check_finished, places_of, starts_of
-from restpoint._export.trial import Trial, run_folder
 from restpoint._export.write import Files
 from restpoint._format.manifest import MANIFEST, Code, Contents, Manifest, Summary, encode_manifest
 from restpoint._format.reader import Reader
-from restpoint._log import Advance, listed, log, no_progress, size_text
+from restpoint._log import ProgressCallback, listed, log, no_progress, size_text
 from restpoint._stores import Location, Store, store_at
 
-Watch = Callable[[int], AbstractContextManager[Advance]]
+ProgressFactory = Callable[[int], AbstractContextManager[ProgressCallback]]
 """Shows the progress of a job of so many bytes."""
 
 
@@ -30,17 +30,17 @@ class Exported:
     summary: Summary
     files: list[str]
     provenance: dict[str, Any]
-    trial: Trial | None
+    trial: SmokeTest | None
 
     @property
     def location(self) -> str:
         return self.store.location
 
 
-class FailedTrialError(CheckpointError):
+class FailedSmokeTestError(CheckpointError):
     """The folder did not run, so it was not published."""
 
-    def __init__(self, location: str, trial: Trial) -> None:
+    def __init__(self, location: str, trial: SmokeTest) -> None:
         faults = "; ".join(f"{check.name}: {check.detail}" for check in trial.checks if check.outcome == "failed")
         super().__init__(
             f"The export failed its check ({faults}), so {location} was left as it was. "
@@ -50,7 +50,7 @@ class FailedTrialError(CheckpointError):
 
 
 def export(
-    reader: Reader, destination: Location, *, watch: Watch | None = None, **options: Unpack[ExportOptions]
+    reader: Reader, destination: Location, *, watch: ProgressFactory | None = None, **options: Unpack[ExportOptions]
 ) -> Exported:
     """With `watch`, the caller shows the progress and the result; without, they go to a bar and the log."""
     chosen = Options(**options)
@@ -72,11 +72,11 @@ def export(
     record = provenance(reader, plan.choice, plan.origins, chosen)
     trial = None
     with place.writing([*files.parts, name]) as site:
-        with (watch or _bar)(files.size) as advance, ThreadPoolExecutor(1, "restpoint-crc") as checker:
+        with (watch or _bar)(files.size) as on_progress, ThreadPoolExecutor(1, "restpoint-crc") as checker:
             checked = checker.submit(check_crcs, reader, starts)
-            files.write(site, advance, loadable=False)
+            files.write(site, on_progress, loadable=False)
             checked.result()
-            files.write(site, advance, loadable=True)
+            files.write(site, on_progress, loadable=True)
         if files.not_finite:
             log.warning(f"The export holds NaN or Inf, in {listed(sorted(files.not_finite))}.")
         if chosen.verify:
@@ -84,7 +84,7 @@ def export(
             base = plan.base_of_adapter()
             trial = run_folder(site.store, base=base, device=chosen.device, trust_remote_code=chosen.trust_remote_code)
             if any(check.outcome == "failed" for check in trial.checks):
-                raise FailedTrialError(target.location, trial)
+                raise FailedSmokeTestError(target.location, trial)
         contents = files.contents(site.store, record)
         summary = _summary(contents, finite=not files.not_finite)
         site.commit(name, encode_manifest(Manifest(summary, contents)))
@@ -127,7 +127,7 @@ def _log_result(exported: Exported) -> None:
 
 
 @contextmanager
-def _bar(total: int) -> Iterator[Advance]:
+def _bar(total: int) -> Iterator[ProgressCallback]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield no_progress
         return
@@ -135,7 +135,7 @@ def _bar(total: int) -> Iterator[Advance]:
 
     with tqdm(desc="Exporting", total=total, unit="B", unit_scale=True, leave=False) as bar:
 
-        def advance(count: int) -> None:
+        def on_progress(count: int) -> None:
             bar.update(count)
 
-        yield advance
+        yield on_progress

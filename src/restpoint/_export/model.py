@@ -5,24 +5,24 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from restpoint._adapters.merge import merge
 from restpoint._adapters.parts import Adapter
 from restpoint._errors import CheckpointError, MismatchError
-from restpoint._export.choice import modules_called, outside, readable_tensors, renamed
 from restpoint._export.configs import Config, cleaned, edited, with_dtype
 from restpoint._export.fit import fit
 from restpoint._export.folder import CONFIG, ModelFolder
-from restpoint._export.library import class_for_task
-from restpoint._export.merge import merge
 from restpoint._export.options import Options
 from restpoint._export.package import Model, Package, Tensor, Weights, is_castable
+from restpoint._export.select import modules_called, outside, readable_tensors, renamed
 from restpoint._format.reader import StoredEntry
+from restpoint._hf.skeleton import class_for_task
 from restpoint._log import log
 from restpoint._stores import join
 
 _HEAD = re.compile(r"(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight")
 
 
-class Draft(NamedTuple):
+class ModelSpec(NamedTuple):
     """A model that is still to be checked against its config and its base."""
 
     subject: str
@@ -32,7 +32,7 @@ class Draft(NamedTuple):
     standard: Config | None
     """The one that the tensors must fit."""
     base: ModelFolder | None
-    binding: bool
+    app_state: bool
     """Whether they must fit the base's tensors too. If not, it gives only their types."""
     changed: bool = False
     """Whether names or config were changed, so that neither the base nor the checkpoint vouches for them."""
@@ -46,20 +46,20 @@ def draft_whole(
     base: ModelFolder | None,
     options: Options,
     *,
-    binding: bool,
-) -> Draft:
+    app_state: bool,
+) -> ModelSpec:
     """The config is the `given` one, else the checkpoint's `own`, else the base's."""
     tensors: dict[str, Tensor] = {**renamed(readable_tensors(entry), options.rename, entry.details.get("prefix", ""))}
     theirs = base.config() if base else None
     config = given or own or theirs
-    binding = base is not None and base.has_weights and not given and (binding or not own)
-    unvouched = bool(options.rename or given or not own) and not binding
-    return Draft(entry.name, tensors, config, (binding and theirs) or config, base, binding, unvouched)
+    app_state = base is not None and base.has_weights and not given and (app_state or not own)
+    unvouched = bool(options.rename or given or not own) and not app_state
+    return ModelSpec(entry.name, tensors, config, (app_state and theirs) or config, base, app_state, unvouched)
 
 
 def draft_merged(
     entry: StoredEntry, adapter: Adapter, given: Config | None, base: ModelFolder, options: Options
-) -> Draft:
+) -> ModelSpec:
     if not base.has_weights:
         raise MismatchError(f"{base} has no weights for {entry.name} to be merged into. Nothing was written.")
     config = given or base.config()
@@ -74,7 +74,7 @@ def draft_merged(
     trained_as = config if given or not config else _as_trained(config, entry, adapter)
     tensors, final, reshaped = merge(adapter, base.tensors, trained_as, str(base))
     changed = reshaped or trained_as != config or bool(given)
-    return Draft(entry.name, tensors, final, final, base, reshaped and not given, changed, merged=True)
+    return ModelSpec(entry.name, tensors, final, final, base, reshaped and not given, changed, merged=True)
 
 
 def _as_trained(config: Config, entry: StoredEntry, adapter: Adapter) -> Config:
@@ -90,7 +90,9 @@ def _as_trained(config: Config, entry: StoredEntry, adapter: Adapter) -> Config:
     return config
 
 
-def tailored(draft: Draft, grafts: Mapping[str, Tensor], options: Options, beside: set[str]) -> tuple[Draft, list[str]]:
+def apply_edits(
+    draft: ModelSpec, grafts: Mapping[str, Tensor], options: Options, beside: set[str]
+) -> tuple[ModelSpec, list[str]]:
     """With the frozen parts in, the unwanted modules out, and the config edited; and the paths of those modules.
 
     `beside` has the names of the parts outside this model, which `without` can name as well.
@@ -111,18 +113,18 @@ def tailored(draft: Draft, grafts: Mapping[str, Tensor], options: Options, besid
     return draft._replace(tensors=tensors, config=config, standard=standard, changed=changed), list(found.values())
 
 
-def add_model(package: Package, draft: Draft, folder: str, options: Options, left_out: list[str]) -> Model:
+def add_model(package: Package, draft: ModelSpec, folder: str, options: Options, left_out: list[str]) -> Model:
     """Check the draft, and add its weights and its config."""
     stock = draft.base.tensors if draft.base else {}
     stock = outside(stock, [*left_out, *modules_called(stock, left_out).values()])
     spare = stock.keys() if draft.merged else ()
     tensors, dtypes, differences = fit(
-        draft.tensors, draft.standard, stock, binding=draft.binding, ask_library=draft.changed, spare=spare
+        draft.tensors, draft.standard, stock, app_state=draft.app_state, ask_library=draft.changed, spare=spare
     )
     if differences:
         own = draft.standard != draft.config and not folder
         advice = "The checkpoint has a config of its own, which is used if --base is left out." if own else ""
-        raise differences.error(draft.subject, str(draft.base) if draft.binding else "its config", advice)
+        raise differences.error(draft.subject, str(draft.base) if draft.app_state else "its config", advice)
     if not tensors:
         raise CheckpointError(f"{draft.subject} has no tensors to export.")
     config = draft.config

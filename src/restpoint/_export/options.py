@@ -14,7 +14,7 @@ from restpoint._log import listed
 if TYPE_CHECKING:
     import torch
 
-Spec = str | os.PathLike[str]
+LocationSpec = str | os.PathLike[str]
 """A path, a URL, or a Hub id as `org/name@revision:subfolder`."""
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -22,7 +22,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 
 
 class ExportOptions(TypedDict, total=False):
-    base: Spec | None
+    base: LocationSpec | None
     revision: str | None
     weights: str | None
     component: str | None
@@ -30,13 +30,13 @@ class ExportOptions(TypedDict, total=False):
     dtype: "str | torch.dtype | None"
     max_shard_size: int | str
     merge: bool
-    processor: Spec | None
+    processor: LocationSpec | None
     no_processor: bool
-    bundle: Mapping[str, Spec]
+    bundle: Mapping[str, LocationSpec]
     bundle_keys: Mapping[str, Sequence[str]]
     bundle_into: Mapping[str, tuple[str, str]]
     without: Sequence[str]
-    config: Spec | None
+    config: LocationSpec | None
     set: Mapping[str, Any]
     config_only: bool
     overwrite: bool
@@ -49,7 +49,7 @@ class ExportOptions(TypedDict, total=False):
 class Options:
     """ExportOptions with their defaults. Making one raises ValueError or TypeError on what can never work."""
 
-    base: Spec | None = None
+    base: LocationSpec | None = None
     revision: str | None = None
     weights: str | None = None
     component: str | None = None
@@ -57,13 +57,13 @@ class Options:
     dtype: "str | torch.dtype | None" = None
     max_shard_size: int | str = SHARD_LIMIT
     merge: bool = False
-    processor: Spec | None = None
+    processor: LocationSpec | None = None
     no_processor: bool = False
-    bundle: Mapping[str, Spec] = field(default_factory=dict)
+    bundle: Mapping[str, LocationSpec] = field(default_factory=dict)
     bundle_keys: Mapping[str, Sequence[str]] = field(default_factory=dict)
     bundle_into: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     without: Sequence[str] = ()
-    config: Spec | None = None
+    config: LocationSpec | None = None
     set: Mapping[str, Any] = field(default_factory=dict)
     config_only: bool = False
     overwrite: bool = False

@@ -4,20 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from restpoint._adapters.merge import refuse_unmergeable
 from restpoint._adapters.parts import LAYOUTS, Adapter, read_adapters
 from restpoint._errors import CheckpointError, MismatchError
 from restpoint._export import bundles, pipeline
 from restpoint._export.adapter import add_adapter
 from restpoint._export.bases import check_fingerprint, find_base
-from restpoint._export.choice import Choice, choices_in, choose, companions, readable_tensors
 from restpoint._export.configs import Config, cleaned_file, read_config
 from restpoint._export.folder import CONFIG, ModelFolder, folder_of, open_folder
-from restpoint._export.merge import refuse_unmergeable
-from restpoint._export.model import Draft, add_model, draft_merged, draft_whole, tailored
+from restpoint._export.model import ModelSpec, add_model, apply_edits, draft_merged, draft_whole
 from restpoint._export.options import Options
 from restpoint._export.package import Package, Tensor
 from restpoint._export.processors import Needs, choose_processor, has_media_processor, processor_files
 from restpoint._export.provenance import origin
+from restpoint._export.select import Choice, choices_in, choose, companions, readable_tensors
 from restpoint._format.blobs import blob_at
 from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.tensors import Shape, StoredTensor
@@ -161,9 +161,9 @@ class Plan:
             draft = draft_merged(entry, adapters[0], given, base, options)
         else:
             own = self._own_config(entry, self._own)
-            draft = draft_whole(entry, own, given, base, options, binding=options.base is not None)
+            draft = draft_whole(entry, own, given, base, options, app_state=options.base is not None)
         beside = {*options.bundle, *(base.folders if base else ())}
-        draft, left_out = tailored(draft, self._grafts(draft.tensors), options, beside)
+        draft, left_out = apply_edits(draft, self._grafts(draft.tensors), options, beside)
         model = add_model(self.package, draft, "", options, left_out)
         processor = self._add_processor(base, self._needs(draft, base) if model.layout == "transformers" else None)
         side = (processor.code() if processor else {}) | (base.side_files() if base else {})
@@ -174,7 +174,7 @@ class Plan:
         for key, blob in side.items():
             self.package.add(key, cleaned_file(blob, key))
 
-    def _needs(self, draft: Draft, base: ModelFolder | None) -> Needs:
+    def _needs(self, draft: ModelSpec, base: ModelFolder | None) -> Needs:
         config = draft.config or {}
         names = [*(draft.tensors if "vision_config" in config else ()), *(bundle.name for bundle in self._bundles)]
         like_base = base is not None and not self.options.without and has_media_processor(base.files)
@@ -189,7 +189,7 @@ class Plan:
             )
         given = self._given_config()
         if options.merge:
-            drafts: dict[str, Draft] = {}
+            drafts: dict[str, ModelSpec] = {}
             for adapter in self._adapters():
                 shapes: dict[str, Shape | None] = {f"{update.module}.weight": None for update in adapter.updates}
                 shapes |= {name: tensor.shape for name, tensor in adapter.replacements.items()}
@@ -201,12 +201,14 @@ class Plan:
             named = entry.name if entry.name in pipeline.model_parts(base) else None
             name = pipeline.find_part(base, entry.name, _shapes(entry), options.component or named)
             own = self._own_config(entry, self._own)
-            drafts = {name: draft_whole(entry, own, given, base.child(name), options, binding=True)}
+            drafts = {name: draft_whole(entry, own, given, base.child(name), options, app_state=True)}
         (name, draft), *others = drafts.items()
         if name in options.without:
             raise ValueError(f"--without {name} would leave out the very part that is exported.")
         log.info(f"{entry.name} is the pipeline's {name}.")
-        draft, left_out = tailored(draft, self._grafts(draft.tensors), options, {*options.bundle, *base.components()})
+        draft, left_out = apply_edits(
+            draft, self._grafts(draft.tensors), options, {*options.bundle, *base.components()}
+        )
         add_model(self.package, draft, name, options, left_out)
         self.origins["components"] = dict.fromkeys(drafts, entry.name)
         for name, draft in others:
@@ -231,7 +233,11 @@ class Plan:
                     raise MismatchError("it is not the weights of one further part")
                 own = self._own_config(other, self._own_folder(Choice(other)))
                 add_model(
-                    self.package, draft_whole(other, own, None, parts[free[0]], plain, binding=True), free[0], plain, []
+                    self.package,
+                    draft_whole(other, own, None, parts[free[0]], plain, app_state=True),
+                    free[0],
+                    plain,
+                    [],
                 )
             except MismatchError as error:
                 if other.name in parts:
@@ -245,7 +251,7 @@ class Plan:
         grafts: dict[str, Tensor] = {}
         for bundle in self._bundles:
             if bundle.name in self.options.bundle_into:
-                grafts |= bundles.graft(bundle, *self.options.bundle_into[bundle.name], tensors)
+                grafts |= bundles.inline_bundle(bundle, *self.options.bundle_into[bundle.name], tensors)
         return grafts
 
     def _add_bundles(self) -> None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from restpoint._errors import CheckpointError
 from restpoint._export.configs import read_config
-from restpoint._export.declared import needs_no_vocabulary
 from restpoint._export.folder import ModelFolder
-from restpoint._format.blobs import Blob, impostor
+from restpoint._format.blobs import Blob, sniff_failed_download
+from restpoint._hf.declared import needs_no_vocabulary
 from restpoint._log import listed, log
 
 _VOCABULARY = re.compile(
@@ -82,6 +82,6 @@ def _fault(files: Mapping[str, Blob], needs: Needs) -> str | None:
     if needs.media and not has_media:
         return "has a tokenizer, but no image processor or feature extractor, which this model needs"
     for name, blob in files.items():
-        if _VOCABULARY.fullmatch(name) and (cause := impostor(blob.read(0, min(blob.size, 256)))):
+        if _VOCABULARY.fullmatch(name) and (cause := sniff_failed_download(blob.read(0, min(blob.size, 256)))):
             return f"has a {name} that {cause}"
     return None

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from restpoint._checkpoint.native import NativeReader
-from restpoint._export.choice import Choice
 from restpoint._export.configs import is_local, redacted
 from restpoint._export.options import Options
+from restpoint._export.select import Choice
 from restpoint._format.reader import Reader
+from restpoint._native.reader import NativeReader
 from restpoint._stores import HubStore, Location, Store
 from restpoint._stores.hub import SPEC
 from restpoint._version import __version__

@@ -4,9 +4,9 @@ import bisect
 import copy
 from collections.abc import Iterable
 
-from restpoint._foreign.archive import Crcs
 from restpoint._foreign.base import ForeignReader
-from restpoint._foreign.models import ModelReader
+from restpoint._foreign.formats.models import ModelReader
+from restpoint._foreign.pickle.archive import Crcs
 from restpoint._format.blobs import Blob
 from restpoint._format.reader import Reader
 from restpoint._format.spans import load_spans
@@ -30,8 +30,8 @@ def places_of(reader: Reader) -> list[Store]:
 
 def starts_of(tensors: Iterable[StoredTensor]) -> dict[Blob, list[int]]:
     starts: dict[Blob, list[int]] = {}
-    for piece in (piece for tensor in tensors for piece in tensor.pieces):
-        starts.setdefault(piece.blob, []).append(piece.start)
+    for chunk in (chunk for tensor in tensors for chunk in tensor.chunks):
+        starts.setdefault(chunk.blob, []).append(chunk.start)
     return {blob: sorted(found) for blob, found in starts.items()}
 
 

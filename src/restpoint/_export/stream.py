@@ -19,8 +19,8 @@ from restpoint._format.dtypes import DTYPES, Array, DType, all_finite
 from restpoint._format.manifest import FileRecord
 from restpoint._format.spans import Span, load_spans
 from restpoint._format.tensorfile import lay_out
-from restpoint._format.tensors import Box, StoredTensor, slabs
-from restpoint._log import Advance
+from restpoint._format.tensors import Region, StoredTensor, tiles
+from restpoint._log import ProgressCallback
 from restpoint._stores import Store
 
 _BATCH = 32 << 20
@@ -28,32 +28,32 @@ _SLAB = 8 << 20
 _AHEAD = 2
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """The next `size` bytes of a file, and the function that puts them in a buffer. Parts are filled in order."""
 
     size: int
     fill: Callable[[memoryview], None]
 
 
-class _Slab(NamedTuple):
+class _Tile(NamedTuple):
     name: str
     tensor: Tensor
     dtype: DType
-    box: Box
+    region: Region
 
     @property
     def size(self) -> int:
-        return math.prod(self.box.shape) * self.dtype.size
+        return math.prod(self.region.shape) * self.dtype.size
 
 
-def text_parts(data: bytes) -> list[Part]:
+def text_parts(data: bytes) -> list[FilePart]:
     def fill(buffer: memoryview) -> None:
         buffer[:] = data
 
-    return [Part(len(data), fill)] if data else []
+    return [FilePart(len(data), fill)] if data else []
 
 
-def copy_parts(blob: Blob) -> list[Part]:
+def copy_parts(blob: Blob) -> list[FilePart]:
     def fill(first: int, buffer: memoryview) -> None:
         def span(offset: int) -> Span:
             target = buffer[offset : offset + BLOCK]
@@ -61,74 +61,76 @@ def copy_parts(blob: Blob) -> list[Part]:
 
         load_spans(map(span, range(0, len(buffer), BLOCK)))
 
-    return [Part(min(_BATCH, blob.size - first), partial(fill, first)) for first in range(0, blob.size, _BATCH)]
+    return [FilePart(min(_BATCH, blob.size - first), partial(fill, first)) for first in range(0, blob.size, _BATCH)]
 
 
-def tensor_parts(weights: Weights, names: Iterable[str], not_finite: set[str]) -> list[Part]:
+def tensor_parts(weights: Weights, names: Iterable[str], not_finite: set[str]) -> list[FilePart]:
     """A safetensors file of these tensors. As it is written, those that hold NaN or Inf are added to `not_finite`."""
     layout = lay_out({name: (weights.dtype_of(name), weights.tensors[name].shape) for name in names}, weights.metadata)
     # Small tensors go together, so that a checksummed block which holds many of them is read once.
-    batches: list[list[_Slab]] = []
+    batches: list[list[_Tile]] = []
     room = 0
     for name in layout.starts:
         tensor, dtype = weights.tensors[name], weights.dtype_of(name)
         if 0 in tensor.shape:
             continue
         width = max(tensor.dtype.size, dtype.size, 4 if isinstance(tensor, Computed) else 1)
-        for box in slabs(tensor.shape, width, _SLAB):
-            if (cost := math.prod(box.shape) * width) > room:
+        for region in tiles(tensor.shape, width, _SLAB):
+            if (cost := math.prod(region.shape) * width) > room:
                 batches.append([])
                 room = _BATCH
-            batches[-1].append(_Slab(name, tensor, dtype, box))
+            batches[-1].append(_Tile(name, tensor, dtype, region))
             room -= cost
     computed: dict[Computed, Array] = {}
-    parts = (Part(sum(slab.size for slab in batch), partial(_fill, batch, computed, not_finite)) for batch in batches)
+    parts = (
+        FilePart(sum(tile.size for tile in batch), partial(_fill, batch, computed, not_finite)) for batch in batches
+    )
     return [*text_parts(layout.header), *parts]
 
 
-def _fill(batch: list[_Slab], computed: dict[Computed, Array], not_finite: set[str], buffer: memoryview) -> None:
+def _fill(batch: list[_Tile], computed: dict[Computed, Array], not_finite: set[str], buffer: memoryview) -> None:
     spans: list[Span] = []
     arrays = []
     offset = 0
-    for slab in batch:
-        target: Array = np.ndarray(slab.box.shape, slab.dtype.bits, buffer, offset)
-        offset += slab.size
+    for tile in batch:
+        target: Array = np.ndarray(tile.region.shape, tile.dtype.bits, buffer, offset)
+        offset += tile.size
         stored = target
-        if isinstance(slab.tensor, StoredTensor):
-            if slab.tensor.dtype != slab.dtype:
-                stored = np.empty(slab.box.shape, slab.tensor.dtype.bits)
-            spans += slab.tensor.spans_into(stored, slab.box)
+        if isinstance(tile.tensor, StoredTensor):
+            if tile.tensor.dtype != tile.dtype:
+                stored = np.empty(tile.region.shape, tile.tensor.dtype.bits)
+            spans += tile.tensor.spans_into(stored, tile.region)
         arrays.append((stored, target))
     load_spans(spans)
-    for slab, (stored, target) in zip(batch, arrays, strict=True):
+    for tile, (stored, target) in zip(batch, arrays, strict=True):
         values = None
-        if isinstance(slab.tensor, Computed):
-            if slab.tensor not in computed:
-                computed[slab.tensor] = slab.tensor.compute()
-            values = np.asarray(computed[slab.tensor][slab.box.slices])
-            if tuple(part.stop for part in slab.box.slices) == slab.tensor.shape:
-                del computed[slab.tensor]
+        if isinstance(tile.tensor, Computed):
+            if tile.tensor not in computed:
+                computed[tile.tensor] = tile.tensor.compute()
+            values = np.asarray(computed[tile.tensor][tile.region.slices])
+            if tuple(part.stop for part in tile.region.slices) == tile.tensor.shape:
+                del computed[tile.tensor]
         elif stored is not target:
-            values = stored.view(slab.tensor.dtype.numpy)
+            values = stored.view(tile.tensor.dtype.numpy)
         if values is not None:
             with np.errstate(over="ignore", invalid="ignore"):
-                np.copyto(target.view(slab.dtype.numpy), values, casting="unsafe")
-        if not all_finite(target, slab.dtype):
+                np.copyto(target.view(tile.dtype.numpy), values, casting="unsafe")
+        if not all_finite(target, tile.dtype):
             if values is not None:
-                _refuse_overflow(slab, values, target.view(slab.dtype.numpy))
-            is_buffer = isinstance(slab.tensor, StoredTensor) and slab.tensor.buffer
-            if not (is_buffer and all_finite(target, slab.dtype, allow_infinity=True)):
-                not_finite.add(slab.name)
+                _refuse_overflow(tile, values, target.view(tile.dtype.numpy))
+            is_buffer = isinstance(tile.tensor, StoredTensor) and tile.tensor.buffer
+            if not (is_buffer and all_finite(target, tile.dtype, allow_infinity=True)):
+                not_finite.add(tile.name)
 
 
-def _refuse_overflow(slab: _Slab, values: Array, cast: Array) -> None:
+def _refuse_overflow(tile: _Tile, values: Array, cast: Array) -> None:
     with np.errstate(invalid="ignore"):
         lost = values[np.isfinite(values) & ~np.isfinite(cast)]
     if lost.size:
         largest = float(np.abs(lost.astype(np.float64)).max())
-        wider = "bfloat16 or --dtype float32" if slab.dtype == DTYPES["F16"] else slab.tensor.dtype.name
+        wider = "bfloat16 or --dtype float32" if tile.dtype == DTYPES["F16"] else tile.tensor.dtype.name
         raise CheckpointError(
-            f"{slab.name} holds a value of {largest:,.6g}, which overflows {slab.dtype.name}. "
+            f"{tile.name} holds a value of {largest:,.6g}, which overflows {tile.dtype.name}. "
             f"Nothing was exported. Use --dtype {wider}."
         )
 
@@ -136,9 +138,9 @@ def _refuse_overflow(slab: _Slab, values: Array, cast: Array) -> None:
 class Writer:
     """Writes files from their parts, and gives the records for the manifest."""
 
-    def __init__(self, store: Store, advance: Advance) -> None:
+    def __init__(self, store: Store, on_progress: ProgressCallback) -> None:
         self._store = store
-        self._advance = advance
+        self._on_progress = on_progress
         self._filler = ThreadPoolExecutor(1, "restpoint-fill")
         self._hasher = ThreadPoolExecutor(1, "restpoint-hash")
         self._spare: list[memoryview] = []
@@ -150,13 +152,13 @@ class Writer:
         self._filler.shutdown(cancel_futures=True)
         self._hasher.shutdown()
 
-    def write(self, key: str, parts: list[Part]) -> FileRecord:
+    def write(self, key: str, parts: list[FilePart]) -> FileRecord:
         digest = _Digest()
         size = sum(part.size for part in parts)
-        self._store.write(key, size, self._pieces(parts, digest), transient=True)
+        self._store.write(key, size, self._chunks(parts, digest), transient=True)
         return digest.record(key)
 
-    def _pieces(self, parts: list[Part], digest: "_Digest") -> Iterator[memoryview]:
+    def _chunks(self, parts: list[FilePart], digest: "_Digest") -> Iterator[memoryview]:
         ahead: deque[tuple[Future[None], memoryview, int, int]] = deque()
         position = 0
         for number in range(len(parts) + _AHEAD):
@@ -172,10 +174,10 @@ class Writer:
                 filled.result()
                 data, head = memory[start:][:size], -start % mmap.PAGESIZE
                 hashed = self._hasher.submit(digest.update, data)
-                yield from (piece for piece in (data[:head], data[head:]) if piece)
+                yield from (chunk for chunk in (data[:head], data[head:]) if chunk)
                 hashed.result()
                 self._spare.append(memory)
-                self._advance(size)
+                self._on_progress(size)
 
 
 class _Digest:

@@ -8,11 +8,11 @@ import msgspec
 from restpoint._errors import CheckpointError
 from restpoint._export.destination import Site, last_to_write
 from restpoint._export.package import Model, Package
-from restpoint._export.stream import Part, Writer, copy_parts, tensor_parts, text_parts
+from restpoint._export.stream import FilePart, Writer, copy_parts, tensor_parts, text_parts
 from restpoint._format.blobs import Blob
-from restpoint._format.manifest import Chunk, Contents, EntryRecord, FileRecord, TensorRecord
+from restpoint._format.manifest import ChunkRecord, Contents, EntryRecord, FileRecord, TensorRecord
 from restpoint._format.tensorfile import index_file, read_tensor_file, shard
-from restpoint._log import Advance
+from restpoint._log import ProgressCallback
 from restpoint._stores import Store, folders_of
 
 
@@ -22,7 +22,7 @@ class Files:
     def __init__(self, package: Package, shard_limit: int) -> None:
         self.not_finite: set[str] = set()
         self._models = [(model, dict.fromkeys(model.copied, "")) for model in package.models]
-        files: list[tuple[str, list[Part]]] = []
+        files: list[tuple[str, list[FilePart]]] = []
         texts = list(package.texts.items())
         for model, prefixes in self._models:
             for weights in model.weights:
@@ -39,17 +39,17 @@ class Files:
         self.size = sum(part.size for parts in self.parts.values() for part in parts)
         self._records: dict[str, FileRecord] = {}
 
-    def write(self, site: Site, advance: Advance, *, loadable: bool) -> None:
+    def write(self, site: Site, on_progress: ProgressCallback, *, loadable: bool) -> None:
         """Write the files that make the folder `loadable`, or all the others."""
 
         def advanced(count: int) -> None:
-            site.claim.check(confirm=False)
-            advance(count)
+            site.lock.check(confirm=False)
+            on_progress(count)
 
         with Writer(site.store, advanced) as writer:
             for key, parts in self.parts.items():
                 if any(last_to_write(key)) == loadable:
-                    site.claim.check()
+                    site.lock.check()
                     self._records[key] = writer.write(key, parts)
         site.store.sync([*folders_of(self._records), ""])
 
@@ -66,7 +66,9 @@ class Files:
         records = []
         for key, prefix in prefixes.items():
             for name, tensor in read_tensor_file(Blob(store, key, self._records[key].size)).tensors.items():
-                chunks = [Chunk(numbers[key], piece.start, *piece.box) for piece in tensor.pieces if tensor.count]
+                chunks = [
+                    ChunkRecord(numbers[key], chunk.start, *chunk.region) for chunk in tensor.chunks if tensor.count
+                ]
                 encoded = msgspec.Raw(msgspec.json.encode(chunks))
                 name = prefix + name
                 records.append(TensorRecord(name, tensor.dtype.code, tensor.shape, encoded, buffer=name in buffers))

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from restpoint._errors import DamagedError
-from restpoint._foreign.archive import Archive, Crcs
-from restpoint._foreign.rebuild import Placeholder
-from restpoint._foreign.torchfile import TorchFile, read_torch_file
+from restpoint._foreign.pickle.archive import Archive, Crcs
+from restpoint._foreign.pickle.rebuild import Placeholder
+from restpoint._foreign.pickle.torchfile import TorchFile, read_torch_file
 from restpoint._format.blobs import Blob
 from restpoint._format.reader import Check, Reader, StoredEntry
 from restpoint._format.spans import Span, load_spans
 from restpoint._format.tensors import StoredTensor
-from restpoint._log import Advance, listed
+from restpoint._log import ProgressCallback, listed
 from restpoint._stores import Listing, Store, join
 
 TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|pkl|tar)", re.DOTALL)
@@ -103,7 +103,7 @@ class LazyTensors(Mapping[str, StoredTensor]):
         return len(self._tensors)
 
 
-class Proof:
+class CrcCheck:
     """What a foreign checkpoint's own checksums show. Load its spans, with any others, and then ask for its checks."""
 
     def __init__(self, folder: Folder, only: Collection[Blob] | None = None) -> None:
@@ -194,21 +194,21 @@ class ForeignReader(Reader):
             if key.endswith((".bin", ".pt", ".pth", ".pkl")) and key not in self.folder.unsummed:
                 self.folder.torch_file(key)
 
-    def proof(self) -> Proof:
+    def proof(self) -> CrcCheck:
         self.check_files()
         for open_archives in self.folder.deferred:
             open_archives()
-        return Proof(self.folder)
+        return CrcCheck(self.folder)
 
-    def check_contents(self, advance: Advance) -> Iterable[Check]:
+    def check_contents(self, on_progress: ProgressCallback) -> Iterable[Check]:
         proof = self.proof()
-        load_spans(proof.spans(), advance=advance)
+        load_spans(proof.spans(), on_progress=on_progress)
         return list(proof.checks())
 
     def check_weights(self) -> None:
         """Raise DamagedError if the weights fail a CRC. They may be taken from a checkpoint whose rest is broken."""
         tensors = [tensor for entry in self.weight_sets().values() for tensor in entry.tensors.values()]
-        proof = Proof(self.folder, {piece.blob for tensor in tensors for piece in tensor.pieces})
+        proof = CrcCheck(self.folder, {chunk.blob for tensor in tensors for chunk in tensor.chunks})
         load_spans(proof.spans())
         if failures := proof.failures():
             raise failures[0]

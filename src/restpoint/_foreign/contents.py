@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from restpoint._foreign.adapters import adapter_layout
+from restpoint._adapters.detect import adapter_layout
 from restpoint._foreign.base import LazyTensors
-from restpoint._foreign.rebuild import Placeholder
+from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._foreign.values import count_in, resolved, tensors_in
 from restpoint._format.reader import Role, StoredEntry
 from restpoint._format.tensors import StoredTensor

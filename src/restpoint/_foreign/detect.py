@@ -2,22 +2,22 @@
 
 import re
 
+from restpoint._adapters.heads.file import HeadReader, is_head
 from restpoint._errors import NotFoundError
-from restpoint._foreign.accelerate import AccelerateReader
-from restpoint._foreign.acestep import AceStepReader
 from restpoint._foreign.base import TENSOR_FILE, Folder, ForeignReader
 from restpoint._foreign.contents import as_state
-from restpoint._foreign.cosmos import CosmosReader
-from restpoint._foreign.dcp import DcpReader
-from restpoint._foreign.head import HeadReader, is_head
-from restpoint._foreign.lightning import LightningReader, is_lightning
-from restpoint._foreign.models import ModelReader
-from restpoint._foreign.pipeline import PipelineReader
-from restpoint._foreign.saved import SavedReader
-from restpoint._foreign.torchfile import is_torch_file
-from restpoint._foreign.trainer import TrainerReader
+from restpoint._foreign.formats.accelerate import AccelerateReader
+from restpoint._foreign.formats.acestep import AceStepReader
+from restpoint._foreign.formats.cosmos import CosmosReader
+from restpoint._foreign.formats.dcp import DcpReader
+from restpoint._foreign.formats.lightning import LightningReader, is_lightning
+from restpoint._foreign.formats.models import ModelReader
+from restpoint._foreign.formats.pipeline import PipelineReader
+from restpoint._foreign.formats.saved import SavedReader
+from restpoint._foreign.formats.trainer import TrainerReader
+from restpoint._foreign.pickle.torchfile import is_torch_file
 from restpoint._foreign.weights import INDEX, is_safetensors, is_shard
-from restpoint._format.blobs import Blob, impostor
+from restpoint._format.blobs import Blob, sniff_failed_download
 from restpoint._format.reader import Reader
 from restpoint._stores import Store
 
@@ -66,6 +66,6 @@ def file_reader(store: Store, key: str) -> Reader:
     if is_torch_file(head) or TENSOR_FILE.fullmatch(key):
         lightning = is_lightning(as_state(folder.torch_file(key).value))
         return LightningReader(folder, key) if lightning else SavedReader(folder, key)
-    if cause := impostor(head):
+    if cause := sniff_failed_download(head):
         raise Blob(store, key, 0).damaged(cause)
     raise NotFoundError(f"{store.locate(key)} is not a checkpoint in any format that restpoint reads.")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from restpoint._errors import CheckpointError, DamagedError, StorageError
 from restpoint._foreign.base import TENSOR_FILE, Folder, ForeignReader, natural
-from restpoint._foreign.cosmos import LATEST, announced
 from restpoint._foreign.detect import file_reader, folder_format, head_of, holds_tensors, pointed_at
-from restpoint._foreign.models import ModelReader
+from restpoint._foreign.formats.cosmos import LATEST, announced
+from restpoint._foreign.formats.models import ModelReader
 from restpoint._foreign.weights import is_shard, main_files
 from restpoint._format.reader import Reader
 from restpoint._stores import Listing, Store, join
@@ -31,7 +31,7 @@ class ForeignRun:
     ordered: bool = True
 
 
-def survey_foreign(store: Store, *, ours: tuple[str, ...], listing: Listing, numbered_only: bool = False) -> ForeignRun:
+def scan_foreign(store: Store, *, ours: tuple[str, ...], listing: Listing, numbered_only: bool = False) -> ForeignRun:
     """A folder that holds a file named in `ours` is passed over."""
     run = ForeignRun()
     found: dict[str, Reader] = {}

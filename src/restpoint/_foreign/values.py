@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from restpoint._foreign.rebuild import Placeholder
+from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._format.tensors import StoredTensor
 
 _SHOWN_VALUES = 2000

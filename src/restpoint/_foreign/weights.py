@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from restpoint._foreign.adapters import PEFT_CONFIG, add_settings, declared_layout
+from restpoint._adapters.detect import PEFT_CONFIG, add_settings, declared_layout
 from restpoint._foreign.base import Folder
 from restpoint._foreign.contents import as_state, entries_of, weights_entry
-from restpoint._foreign.torchfile import is_torch_file
+from restpoint._foreign.pickle.torchfile import is_torch_file
 from restpoint._format.blobs import is_safe_key
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensorfile import read_tensor_file

@@ -18,7 +18,7 @@ JSON_LIMIT = 100_000_000
 _WIPE_ON_FORK = 18
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     """The reading half of a store."""
 
     def locate(self, key: str) -> str: ...
@@ -31,7 +31,7 @@ class Blob:
     """A file of a known size. With `checksums`, one for each `block` bytes, no byte is handed out unchecked."""
 
     def __init__(
-        self, source: Source, key: str, size: int, checksums: Sequence[str] | None = None, block: int = BLOCK
+        self, source: ByteSource, key: str, size: int, checksums: Sequence[str] | None = None, block: int = BLOCK
     ) -> None:
         self.source = source
         self.key = key
@@ -111,10 +111,10 @@ class Blob:
         try:
             return json.loads(data)
         except (ValueError, RecursionError) as error:
-            raise self.damaged(impostor(data) or f"is not valid JSON ({error})") from None
+            raise self.damaged(sniff_failed_download(data) or f"is not valid JSON ({error})") from None
 
 
-def blob_at(source: Source, key: str) -> Blob:
+def blob_at(source: ByteSource, key: str) -> Blob:
     """A file for which there are no checksums."""
     size = source.size(key)
     if size is None:
@@ -122,7 +122,7 @@ def blob_at(source: Source, key: str) -> Blob:
     return Blob(source, key, size)
 
 
-def impostor(head: bytes) -> str | None:
+def sniff_failed_download(head: bytes) -> str | None:
     """What a file is instead, if its first bytes show one of the usual failed downloads."""
     text = head[:256].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from restpoint._errors import CheckpointError, DamagedError
-from restpoint._format.blobs import BLOCK, Blob, checksum, impostor, is_safe_key
+from restpoint._format.blobs import BLOCK, Blob, checksum, is_safe_key, sniff_failed_download
 from restpoint._format.dtypes import DTYPES
 from restpoint._format.reader import Role
 from restpoint._format.tensorfile import is_sane_shape
@@ -69,7 +69,7 @@ class FileRecord(msgspec.Struct, omit_defaults=True):
     """Training state, which thinning deletes."""
 
 
-class Chunk(msgspec.Struct, array_like=True, gc=False):
+class ChunkRecord(msgspec.Struct, array_like=True, gc=False):
     file: int
     """An index into the list of files."""
     start: int
@@ -162,8 +162,8 @@ def read_manifest(blob: Blob) -> Manifest:
     return Manifest(summary, contents)
 
 
-def read_chunks(blob: Blob, record: TensorRecord) -> list[Chunk]:
-    return _decode(blob, record.chunks, list[Chunk])
+def read_chunks(blob: Blob, record: TensorRecord) -> list[ChunkRecord]:
+    return _decode(blob, record.chunks, list[ChunkRecord])
 
 
 def _whole(blob: Blob) -> bytes:
@@ -181,7 +181,7 @@ def _envelope(blob: Blob, data: bytes) -> _Envelope:
             raise blob.damaged(f"is not a valid manifest ({error})") from None
         raise ForeignManifestError(f"{blob} is not a restpoint manifest ({error}).") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise blob.damaged(impostor(data) or f"is not valid JSON ({error})") from None
+        raise blob.damaged(sniff_failed_download(data) or f"is not valid JSON ({error})") from None
     if envelope.format != "restpoint":
         raise blob.damaged(f"is not a valid manifest: it calls its format {envelope.format[:40]!r}")
     return envelope

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from restpoint._errors import NotFoundError
 from restpoint._format.blobs import Blob
 from restpoint._format.tensors import StoredTensor
-from restpoint._log import Advance, listed
+from restpoint._log import ProgressCallback, listed
 
 if TYPE_CHECKING:
     from restpoint._stores import Store
@@ -85,7 +85,7 @@ class Reader:
     def check_files(self) -> None:
         """Raise DamagedError if a file is missing or has the wrong size or structure. Reads no values."""
 
-    def check_contents(self, advance: Advance) -> Iterable[Check]:
+    def check_contents(self, on_progress: ProgressCallback) -> Iterable[Check]:
         """What the format can prove of its bytes beyond reading each tensor, and, as not checked, what it cannot."""
         return ()
 

@@ -2,13 +2,13 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from restpoint._format.blobs import Blob, aligned_buffer
-from restpoint._log import Advance, no_progress
+from restpoint._log import ProgressCallback, no_progress
+from restpoint._threads import for_each
 
-_T = TypeVar("_T")
 _WINDOW = 4 << 20
 _REMOTE_WINDOW = 16 << 20
 _GAP = 64 << 10
@@ -32,7 +32,7 @@ class _Window(NamedTuple):
 def load_spans(
     spans: Iterable[Span],
     *,
-    advance: Advance = no_progress,
+    on_progress: ProgressCallback = no_progress,
     allocate: Callable[[int], memoryview] | None = None,
 ) -> None:
     """With `allocate`, the bytes are delivered from memory that it gives."""
@@ -49,7 +49,7 @@ def load_spans(
             blob.fetch(window.start, buffer)
         for span in window.spans:
             span.deliver(buffer[span.start - window.start : span.stop - window.start])
-        advance(sum(span.stop - span.start for span in window.spans))
+        on_progress(sum(span.stop - span.start for span in window.spans))
 
     remote = any(window.spans[0].blob.remote for window in windows)
     for_each(load, windows, threads=8 if remote else 4)
@@ -59,30 +59,6 @@ def whole_file(blob: Blob) -> Iterator[Span]:
     """Spans that read, and so check, every byte of a file."""
     for start in range(0, blob.size, blob.block):
         yield Span(blob, start, min(blob.size, start + blob.block), lambda data: None)
-
-
-def for_each(work: Callable[[_T], object], items: Sequence[_T], *, threads: int) -> None:
-    """Work through the items in order, on this thread and a few more. The first error stops all, and is raised."""
-    waiting = iter(items)
-    errors: list[BaseException] = []
-
-    def serve() -> None:
-        try:
-            for item in waiting:
-                if errors:
-                    return
-                work(item)
-        except BaseException as error:
-            errors.append(error)
-
-    helpers = [threading.Thread(target=serve, daemon=True) for _ in range(min(threads, len(items)) - 1)]
-    for helper in helpers:
-        helper.start()
-    serve()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]
 
 
 def _windows(spans: Iterable[Span]) -> Iterator[_Window]:

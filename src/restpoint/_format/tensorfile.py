@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from restpoint._format.blobs import JSON_LIMIT, Blob, impostor
+from restpoint._format.blobs import JSON_LIMIT, Blob, sniff_failed_download
 from restpoint._format.dtypes import COMPONENT, DTYPES, DType
-from restpoint._format.tensors import Box, Piece, Shape, StoredTensor
+from restpoint._format.tensors import Region, Shape, StoredChunk, StoredTensor
 
 SHARD_LIMIT = 5_000_000_000
 MAX_DIMENSIONS = 64
 
-Spec = tuple[DType, Shape]
+TensorSpec = tuple[DType, Shape]
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     header: bytes
     starts: dict[str, int]
     """Each tensor's first byte in the file, in file order."""
@@ -39,11 +39,11 @@ class _Record(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def nbytes(spec: Spec) -> int:
+def nbytes(spec: TensorSpec) -> int:
     return spec[0].size * math.prod(spec[1])
 
 
-def lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None = None) -> Layout:
+def lay_out(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None = None) -> FileLayout:
     """Place tensors in a file: the widest types first, which aligns every one, and otherwise in the given order."""
     if "__metadata__" in specs:
         raise ValueError("safetensors reserves the name '__metadata__'; rename that tensor.")
@@ -57,7 +57,7 @@ def lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None = None
     if len(text) > JSON_LIMIT:
         raise ValueError(f"{len(specs):,} tensors need a header past the {JSON_LIMIT:,} bytes that safetensors allows.")
     header = len(text).to_bytes(8, "little") + text
-    return Layout(header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + end)
+    return FileLayout(header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + end)
 
 
 def _on_disk(dtype: DType, shape: Shape) -> tuple[str, Shape]:
@@ -94,7 +94,7 @@ def index_file(key: str, shards: Mapping[str, list[str]], total: int) -> tuple[s
 def read_tensor_file(blob: Blob) -> TensorFile:
     """Read and check the header, and nothing else."""
     head = blob.read(0, min(blob.size, 256))
-    if cause := impostor(head):
+    if cause := sniff_failed_download(head):
         raise blob.damaged(cause)
     length = int.from_bytes(head[:8], "little")
     if blob.size < 10:
@@ -136,4 +136,4 @@ def _tensor(blob: Blob, name: str, record: _Record, data_start: int) -> StoredTe
     first, last = record.data_offsets
     if not is_sane_shape(shape) or last - first != nbytes((dtype, shape)):
         raise blob.damaged(f"gives {name} {last - first:,} bytes, which do not fit {dtype.name} {list(shape[:8])}")
-    return StoredTensor(dtype, shape, [Piece(Box.whole(shape), blob, data_start + first)])
+    return StoredTensor(dtype, shape, [StoredChunk(Region.whole(shape), blob, data_start + first)])

@@ -13,63 +13,63 @@ from restpoint._format.dtypes import Array, DType
 from restpoint._format.spans import Span, load_spans
 
 Shape = tuple[int, ...]
-SLAB = 32 << 20
+TILE = 32 << 20
 _SPAN = 8 << 20
 
 
-class Box(NamedTuple):
+class Region(NamedTuple):
     """A rectangular part of a tensor."""
 
     offsets: Shape
     shape: Shape
 
     @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Box":
+    def whole(cls, shape: Sequence[int]) -> "Region":
         return cls((0,) * len(shape), tuple(shape))
 
     @property
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(first, first + size) for first, size in zip(self.offsets, self.shape, strict=True))
 
-    def overlap(self, other: "Box") -> "Box | None":
+    def overlap(self, other: "Region") -> "Region | None":
         firsts = tuple(map(max, self.offsets, other.offsets))
         stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
         shape = tuple(stop - first for first, stop in zip(firsts, stops, strict=True))
-        return Box(firsts, shape) if all(size > 0 for size in shape) else None
+        return Region(firsts, shape) if all(size > 0 for size in shape) else None
 
-    def within(self, outer: "Box") -> "Box":
+    def within(self, outer: "Region") -> "Region":
         """This box as seen from the corner of another."""
-        return Box(tuple(a - b for a, b in zip(self.offsets, outer.offsets, strict=True)), self.shape)
+        return Region(tuple(a - b for a, b in zip(self.offsets, outer.offsets, strict=True)), self.shape)
 
 
-class Piece(NamedTuple):
+class StoredChunk(NamedTuple):
     """A box of a tensor, and where its values lie: from byte `start`, row by row unless `strides` (in elements)."""
 
-    box: Box
+    region: Region
     blob: Blob
     start: int
     strides: Shape | None = None
 
 
-class LazyPieces(Sequence[Piece]):
+class LazyChunks(Sequence[StoredChunk]):
     """Pieces that cost something to find, so that listing a checkpoint does not."""
 
-    def __init__(self, find: Callable[[], Sequence[Piece]]) -> None:
+    def __init__(self, find: Callable[[], Sequence[StoredChunk]]) -> None:
         self._find = find
 
     @cached_property
-    def _pieces(self) -> Sequence[Piece]:
+    def _chunks(self) -> Sequence[StoredChunk]:
         return self._find()
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return len(self._chunks)
 
     @overload
-    def __getitem__(self, index: int) -> Piece: ...
+    def __getitem__(self, index: int) -> StoredChunk: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[Piece]: ...
-    def __getitem__(self, index: int | slice) -> Piece | Sequence[Piece]:
-        return self._pieces[index]
+    def __getitem__(self, index: slice) -> Sequence[StoredChunk]: ...
+    def __getitem__(self, index: int | slice) -> StoredChunk | Sequence[StoredChunk]:
+        return self._chunks[index]
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ class StoredTensor:
 
     dtype: DType
     shape: Shape
-    pieces: Sequence[Piece]
+    chunks: Sequence[StoredChunk]
     buffer: bool = False
     """Known to be a module's buffer, where infinity is no fault."""
     device: str = "cpu"
@@ -95,21 +95,21 @@ class StoredTensor:
     def __repr__(self) -> str:
         return f"<tensor {self.dtype.name} {list(self.shape)}>"
 
-    def read_bits(self, box: Box | None = None) -> Array:
+    def read_bits(self, region: Region | None = None) -> Array:
         """The tensor, or a box of it, as `dtype.bits`."""
-        target = np.empty(self.shape if box is None else box.shape, self.dtype.bits)
-        load_spans(self.spans_into(target, box))
+        target = np.empty(self.shape if region is None else region.shape, self.dtype.bits)
+        load_spans(self.spans_into(target, region))
         return target
 
-    def read(self, box: Box | None = None) -> Array:
-        return self.read_bits(box).view(self.dtype.numpy)
+    def read(self, region: Region | None = None) -> Array:
+        return self.read_bits(region).view(self.dtype.numpy)
 
-    def spans_into(self, target: Array, box: Box | None = None) -> Iterator[Span]:
+    def spans_into(self, target: Array, region: Region | None = None) -> Iterator[Span]:
         """The reads that fill an array of `dtype.bits`. Hand those of many tensors to `load_spans` at once."""
-        box = box or Box.whole(self.shape)
-        for piece in self.pieces:
-            if part := piece.box.overlap(box):
-                yield from piece_spans(piece, self.dtype, part, ArraySink(view_of(target, part.within(box).slices)))
+        region = region or Region.whole(self.shape)
+        for chunk in self.chunks:
+            if part := chunk.region.overlap(region):
+                yield from chunk_spans(chunk, self.dtype, part, ArraySink(view_of(target, part.within(region).slices)))
 
 
 class Sink:
@@ -141,9 +141,9 @@ def view_of(array: Any, slices: tuple[slice, ...]) -> Array:
     return view
 
 
-def piece_spans(piece: Piece, dtype: DType, part: Box, sink: Sink) -> Iterator[Span]:
+def chunk_spans(chunk: StoredChunk, dtype: DType, part: Region, sink: Sink) -> Iterator[Span]:
     """The reads, each of a bounded size, that bring one part of a piece to a sink of that part's shape."""
-    strides = piece.strides or row_major(piece.box.shape)
+    strides = chunk.strides or row_major(chunk.region.shape)
     size = dtype.size
 
     def span(start: int, shape: Shape, steps: Shape, where: slice | tuple[slice, ...]) -> Span:
@@ -152,43 +152,47 @@ def piece_spans(piece: Piece, dtype: DType, part: Box, sink: Sink) -> Iterator[S
         def deliver(data: memoryview) -> None:
             sink.put(where, np.ndarray(shape, dtype.bits, data, strides=byte_steps))
 
-        return Span(piece.blob, start, start + _extent(shape, steps) * size, deliver)
+        return Span(chunk.blob, start, start + _extent(shape, steps) * size, deliver)
 
     def start_of(offsets: Iterable[int]) -> int:
-        return piece.start + size * sum(a * b for a, b in zip(offsets, strides, strict=True))
+        return chunk.start + size * sum(a * b for a, b in zip(offsets, strides, strict=True))
 
-    corner = part.within(piece.box).offsets
+    corner = part.within(chunk.region).offsets
     dense = all(n == 1 or a == b for n, a, b in zip(part.shape, strides, row_major(part.shape), strict=True))
     if dense and sink.flat:
         # Cut at block boundaries, so that no block is read twice.
         start, done, count = start_of(corner), 0, math.prod(part.shape)
         while done < count:
-            run = min(count - done, max(1, (piece.blob.block - start % piece.blob.block) // size))
+            run = min(count - done, max(1, (chunk.blob.block - start % chunk.blob.block) // size))
             yield span(start, (run,), (1,), slice(done, done + run))
             start, done = start + run * size, done + run
         return
-    boxes = [Box.whole(part.shape)]
-    while boxes:
-        box = boxes.pop()
-        if _extent(box.shape, strides) * size > _SPAN:
-            boxes += _halves(box, max(range(len(strides)), key=lambda axis: strides[axis] * (box.shape[axis] > 1)))
+    regions = [Region.whole(part.shape)]
+    while regions:
+        region = regions.pop()
+        if _extent(region.shape, strides) * size > _SPAN:
+            regions += _halves(
+                region, max(range(len(strides)), key=lambda axis: strides[axis] * (region.shape[axis] > 1))
+            )
         else:
-            yield span(start_of(map(sum, zip(corner, box.offsets, strict=True))), box.shape, strides, box.slices)
+            yield span(
+                start_of(map(sum, zip(corner, region.offsets, strict=True))), region.shape, strides, region.slices
+            )
 
 
-def slabs(shape: Sequence[int], itemsize: int, limit: int = SLAB) -> Iterator[Box]:
+def tiles(shape: Sequence[int], itemsize: int, limit: int = TILE) -> Iterator[Region]:
     """Boxes of at most `limit` bytes that, one after another, give a tensor's values in row-major order."""
     if math.prod(shape) * itemsize <= limit or not shape:
-        yield Box.whole(shape)
+        yield Region.whole(shape)
         return
     inner = tuple(shape[1:])
     if rows := limit // (math.prod(inner) * itemsize):
         for first in range(0, shape[0], rows):
-            yield Box((first, *(0,) * len(inner)), (min(rows, shape[0] - first), *inner))
+            yield Region((first, *(0,) * len(inner)), (min(rows, shape[0] - first), *inner))
     else:
         for row in range(shape[0]):
-            for box in slabs(inner, itemsize, limit):
-                yield Box((row, *box.offsets), (1, *box.shape))
+            for region in tiles(inner, itemsize, limit):
+                yield Region((row, *region.offsets), (1, *region.shape))
 
 
 def row_major(shape: Sequence[int]) -> Shape:
@@ -199,12 +203,12 @@ def _extent(shape: Shape, strides: Shape) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _halves(box: Box, axis: int) -> list[Box]:
+def _halves(region: Region, axis: int) -> list[Region]:
     def changed(values: Shape, value: int) -> Shape:
         return (*values[:axis], value, *values[axis + 1 :])
 
-    half = box.shape[axis] // 2
+    half = region.shape[axis] // 2
     return [
-        Box(changed(box.offsets, box.offsets[axis] + half), changed(box.shape, box.shape[axis] - half)),
-        Box(box.offsets, changed(box.shape, half)),
+        Region(changed(region.offsets, region.offsets[axis] + half), changed(region.shape, region.shape[axis] - half)),
+        Region(region.offsets, changed(region.shape, half)),
     ]

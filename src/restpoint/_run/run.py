@@ -13,25 +13,25 @@ from types import TracebackType
 from typing import Any, Self
 
 from restpoint._api import Checkpoint, skip_patterns
-from restpoint._checkpoint.catalog import Catalog
-from restpoint._checkpoint.saver import Saver
-from restpoint._checkpoint.single import require_shared
-from restpoint._checkpoint.writing import Outcome
+from restpoint._dist.group import TIMEOUT, ControlFlags, join_group
 from restpoint._errors import CheckpointError, Preempted
 from restpoint._format.manifest import Summary
-from restpoint._keep import Keep, as_keep
 from restpoint._log import log
-from restpoint._ranks.team import TIMEOUT, Wishes, join_team
+from restpoint._native.retention import Keep, as_keep
+from restpoint._native.scan import RunIndex
+from restpoint._quantities import bytes_in, seconds_in
 from restpoint._run import drilling
-from restpoint._run.journal import Journal, Trackers
+from restpoint._run.coordinator import Coordinator
+from restpoint._run.metrics import MetricsBuffer, Trackers
 from restpoint._run.progress import Progress
-from restpoint._run.quantities import bytes_in, seconds_in
 from restpoint._run.resume import begin
 from restpoint._run.schedule import Schedule
 from restpoint._run.signals import SecondInterrupt, Signals
 from restpoint._run.steps import Steps, left_in_order
-from restpoint._run.steward import Steward
-from restpoint._state.binding import Binding
+from restpoint._save.saver import Saver
+from restpoint._save.single import require_shared
+from restpoint._save.writer import SaveResult
+from restpoint._state.app_state import AppState
 from restpoint._stores import Location, store_at
 
 _GRACE = 2.0
@@ -76,15 +76,15 @@ class Run:
             raise ValueError("Pass init (starting weights) or resume_from (a checkpoint to continue), not both.")
         if on_commit is not None and not callable(on_commit):
             raise TypeError(f"on_commit must be a function; got {on_commit!r}.")
-        self._steward = Steward(store_at(location), as_keep(keep), on_commit)
-        self._binding = Binding(state, rng=True)
+        self._coordinator = Coordinator(store_at(location), as_keep(keep), on_commit)
+        self._app_state = AppState(state, rng=True)
         self._schedule = Schedule(every)
         self._trackers = Trackers(trackers)
         self._init, self._resume_from, self._skip = init, resume_from, skip_patterns(skip)
         self._overlap, self._shows_progress, self._catches_signals = overlap, progress, signals
         self._memory = None if snapshot_memory is None else bytes_in("snapshot_memory", snapshot_memory)
         self._timeout = seconds_in("timeout", timeout)
-        self._journal = Journal()
+        self._journal = MetricsBuffer()
         self._signals = Signals()
         self._progress: Progress | None = None
         self._chores: list[Future[None]] = []
@@ -141,8 +141,8 @@ class Run:
         self._require_open()
         self._leave_step(in_order=True)
         self._wants_stop = self._stopped = self._may_go_on = False
-        self._team.forget_stop()
-        if self._step >= total and self._team.leads:
+        self._group.forget_stop()
+        if self._step >= total and self._group.is_rank0:
             log.info("Step %d is already reached: the run is at step %d. There is nothing to train.", total, self._step)
         elif self._progress is not None:
             self._progress.aim(total)
@@ -187,9 +187,9 @@ class Run:
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, step: int | None = None, **named: Any) -> None:
         """Record numbers or one-element tensors for the step in progress, or else for `run.step`."""
         if self._stack is not None and self._saver.background.is_current():  # From on_commit.
-            journal = Journal()
+            journal = MetricsBuffer()
             journal.add(self._durable_step if step is None else operator.index(step), {**(metrics or {}), **named})
-            self._steward.record(journal.take(), 0)
+            self._coordinator.record(journal.take(), 0)
             return
         self._require_open()
         self._raise_failures()
@@ -200,39 +200,39 @@ class Run:
             self._pass_on_metrics()
 
     def _open(self, stack: ExitStack) -> None:
-        steward = self._steward
-        team = self._team = stack.enter_context(closing(join_team(self._timeout)))
-        stack.callback(self._binding.close)
-        self._saver = Saver(team, memory=self._memory)
+        coordinator = self._coordinator
+        group = self._group = stack.enter_context(closing(join_group(self._timeout)))
+        stack.callback(self._app_state.close)
+        self._saver = Saver(group, memory=self._memory)
         self._grace: float | None = None
         stack.callback(lambda: self._saver.close(self._grace))
-        self._saver.rehearse(self._binding, warm=False)
+        self._saver.rehearse(self._app_state, warm=False)
         # The claim goes only once the background thread has stopped writing under it.
-        stack.callback(lambda: self._saver.background.submit(steward.release))
-        channel = team.channel()
-        channel.lead(steward.claim)
-        require_shared(steward.store, team)
-        catalog = self._to_resume_among(steward.ledger.catalog) if steward.ledger else None
+        stack.callback(lambda: self._saver.background.submit(coordinator.release))
+        channel = group.channel()
+        channel.on_rank0(coordinator.acquire_lock)
+        require_shared(coordinator.store, group)
+        run_index = self._to_resume_among(coordinator.directory.run_index) if coordinator.directory else None
         sources = {"init": self._init, "resume_from": self._resume_from}
-        beginning = begin(steward.store, catalog, self._binding.entries(), team, skip=self._skip, **sources)
-        channel.lead(lambda: steward.begin(beginning, team.size))
+        beginning = begin(coordinator.store, run_index, self._app_state.entries(), group, skip=self._skip, **sources)
+        channel.on_rank0(lambda: coordinator.begin(beginning, group.size))
         self._step = self._first_step = self._saved_step = self._durable_step = beginning.step
         self._skipped = beginning.skipped
         if beginning.reader is not None:
             self._resumed_from = Checkpoint(beginning.reader)
-            if team.leads:
+            if group.is_rank0:
                 log.info("Resumed from %s, at step %d.", beginning.reader.location, beginning.step)
-        self._saver.rehearse(self._binding, warm=True)
-        if self._shows_progress and team.leads:
+        self._saver.rehearse(self._app_state, warm=True)
+        if self._shows_progress and group.is_rank0:
             self._progress = stack.enter_context(closing(Progress(self._step)))
         if self._catches_signals:
             self._signals.install()
             stack.callback(self._signals.restore)
         self._schedule.start(self._step)
 
-    def _to_resume_among(self, catalog: Catalog) -> Catalog:
+    def _to_resume_among(self, run_index: RunIndex) -> RunIndex:
         """An integration may leave out the run's own checkpoints, to go back to a named one."""
-        return catalog
+        return run_index
 
     def _steps(self, total: int) -> Iterator[int]:
         if self._may_go_on:  # The same steps() is taken up again, as after islice: that step has ended after all.
@@ -275,18 +275,20 @@ class Run:
     def _end_step(self, *, last: bool) -> None:
         self._count_step()
         failed = self._saver.failed or any(chore.done() and chore.exception() for chore in self._chores)
-        due = self._team.leads and self._schedule.time_is_due()
-        granted = self._team.vote(Wishes(self._wants_save, self._wants_stop, due, self._signals.received, failed))
+        due = self._group.is_rank0 and self._schedule.time_is_due()
+        granted = self._group.all_reduce_flags(
+            ControlFlags(self._wants_save, self._wants_stop, due, self._signals.received, failed)
+        )
         if granted.failed:
             self._raise_failures(everywhere=True)
-        if self._steward.ledger is not None:
-            self._steward.ledger.claim.check(confirm=False)
+        if self._coordinator.directory is not None:
+            self._coordinator.directory.lock.check(confirm=False)
         self._wants_stop &= not granted.stop
         self._stopped = granted.stop
         scheduled = granted.due or self._schedule.step_is_due(self._step)
         if self._step == self._first_step + 1:
             with self._stalling():  # Only now does the optimizer have its state.
-                self._saver.rehearse(self._binding, warm=True)
+                self._saver.rehearse(self._app_state, warm=True)
         if last or scheduled or granted.save or granted.stop or granted.signal:
             self._wants_save = False
             self._save(finished=last or granted.stop, scheduled=scheduled)
@@ -302,65 +304,65 @@ class Run:
 
     def _save(self, *, finished: bool, scheduled: bool = False, ends_loop: bool = False) -> None:
         self._finished |= finished
-        with self._stalling(), self._saver.channel.together():
+        with self._stalling(), self._saver.channel.propagate_errors():
             start = time.perf_counter()
             self._saver.wait()
-            if scheduled and self._team.leads:
+            if scheduled and self._group.is_rank0:
                 self._schedule.waited(self._step, time.perf_counter() - start, self._save_seconds)
             self._pass_on_metrics()
             summary = Summary(kind="checkpoint", step=self._step, finished=self._finished, skipped=self._skipped)
             # After a loop there is no pass to hide the copy behind, and scripts go on to load or cast their weights.
             overlap = self._overlap and not (finished or ends_loop)
             self._saver.save(
-                self._binding, self._steward, summary, partial(self._committed, self._step), overlap=overlap
+                self._app_state, self._coordinator, summary, partial(self._committed, self._step), overlap=overlap
             )
         self._saved_step, self._half_updated = self._step, False
         self._schedule.saved(self._step)
 
-    def _committed(self, step: int, outcome: Outcome) -> None:
+    def _committed(self, step: int, outcome: SaveResult) -> None:
         self._durable_step, self._save_seconds = step, outcome.seconds
-        if self._team.leads:
-            self._steward.committed(outcome)
+        if self._group.is_rank0:
+            self._coordinator.committed(outcome)
 
     def _pass_on_metrics(self, *, flush: bool = False) -> None:
         rows, step = self._journal.take(), self._step
-        if not self._team.leads:
+        if not self._group.is_rank0:
             return
         self._chores = [chore for chore in self._chores if not chore.done() or chore.exception()]
         if rows:
-            self._chores.append(self._saver.background.submit(lambda: self._steward.record(rows, step)))
+            self._chores.append(self._saver.background.submit(lambda: self._coordinator.record(rows, step)))
         self._trackers.send(rows, flush=flush)
         if self._progress is not None:
-            groups = (group for entry in self._binding.optimizers() for group in entry.optimizer.param_groups)
+            groups = (group for entry in self._app_state.optimizers() for group in entry.optimizer.param_groups)
             rate = next((group["lr"] for group in groups if isinstance(group.get("lr"), float)), None)
             self._progress.show(step, {name: value for row in rows.values() for name, value in row.items()}, rate)
 
     def _raise_failures(self, *, everywhere: bool = False) -> None:
         """Alone, at any call. With more ranks, only where all of them raise at once, so that none is left waiting."""
-        if self._team.size == 1 or everywhere:
-            with (channel := self._team.channel()).together():
+        if self._group.size == 1 or everywhere:
+            with (channel := self._group.channel()).propagate_errors():
                 if self._saver.failed or everywhere:
                     self._saver.wait()
                 for chore in [chore for chore in self._chores if chore.done() and chore.exception()]:
                     self._chores.remove(chore)
                     chore.result()
-                channel.lead(list)
+                channel.on_rank0(list)
 
     def _preempt(self, number: int) -> None:
         self.wait()
-        if self._team.leads:
+        if self._group.is_rank0:
             log.warning("%s: stopping. Step %d is saved.", signal.Signals(number).name, self._durable_step)
         raise Preempted(number, self._durable_step)
 
     def _leave_cleanly(self) -> None:
         channel = self._saver.channel
-        with channel.together():
+        with channel.propagate_errors():
             self._leave_step(in_order=True)
             self.wait()
             if self._step > self._durable_step and not self._half_updated:
                 self._save(finished=not self._signals.received)
             self._finish()
-        if number := channel.agree(self._signals.received, max):
+        if number := channel.gather_broadcast(self._signals.received, max):
             self._preempt(number)
 
     def _leave_after(self, error: BaseException) -> None:
@@ -383,8 +385,8 @@ class Run:
         finally:
             if self._progress is not None:
                 self._progress.close()
-        if self._team.leads:
-            self._saver.background.submit(self._steward.finish).result()
+        if self._group.is_rank0:
+            self._saver.background.submit(self._coordinator.finish).result()
             if self._schedule.saves:
                 self._schedule.report(self._saver.guard.held_seconds)
 

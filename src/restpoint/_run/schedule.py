@@ -6,7 +6,7 @@ import time
 from datetime import timedelta
 
 from restpoint._log import log
-from restpoint._run.quantities import seconds_in
+from restpoint._quantities import seconds_in
 
 _NOTICEABLE = 0.05
 

@@ -29,7 +29,7 @@ class WeightFile:
 
 
 @dataclass
-class Capture:
+class EntryState:
     """An entry at one moment. The tensors are the live ones; all else is already a copy."""
 
     name: str
@@ -68,7 +68,7 @@ class Entry(ABC):
         return {}
 
     @abstractmethod
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         """Raises TypeError or CheckpointError, naming the value, if it cannot be saved."""
 
     @abstractmethod

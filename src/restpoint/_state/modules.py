@@ -11,11 +11,11 @@ import torch
 
 from restpoint._format.reader import StoredEntry
 from restpoint._log import listed
-from restpoint._state.entry import Capture, Entry, WeightFile
+from restpoint._state.entry import Entry, EntryState, WeightFile
 from restpoint._state.plan import RestorePlan
-from restpoint._state.tensors import Firsts, identity, unsavable
-from restpoint._state.trees import encode_tree
-from restpoint._state.wrappers import bare_name, is_instance, refuse_other_engines, unwrap
+from restpoint._torch.tensors import TiedTensorIndex, identity, unsavable
+from restpoint._torch.trees import encode_tree
+from restpoint._torch.wrappers import bare_name, is_instance, refuse_other_engines, unwrap
 
 _FILES = {
     "module": "model.safetensors",
@@ -51,7 +51,7 @@ class ModuleEntry(Entry):
         self.layout = layout_of(self.module)
         self._keeps_variables = "keep_vars" in _parameters_of(self.module.state_dict)
         tables = (part for part in module.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag))
-        self.restless = {id(table.weight) for table in tables if table.max_norm is not None}
+        self.mutated_in_forward = {id(table.weight) for table in tables if table.max_norm is not None}
         self._bare: dict[str, str] = {}
         self._configs: tuple[Hashable, list[Any], dict[str, bytes]] | None = None
 
@@ -59,7 +59,7 @@ class ModuleEntry(Entry):
         tensors, _ = self._split(self._state_dict())
         return {bare_name(self.module, name): p for name, p in self.module.named_parameters()} | tensors
 
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         tensors, extra = self._split(self._state_dict())
         for name, tensor in tensors.items():
             if cause := unsavable(tensor):
@@ -67,7 +67,7 @@ class ModuleEntry(Entry):
         ties = self._ties(tensors)
         names = {name: name for name in tensors if name not in ties}
         prefix = f"{self.folder}/" if self.folder else ""
-        capture = Capture(self.name, self.role, tensors, ties=ties, layout=self.layout, folder=self.folder)
+        capture = EntryState(self.name, self.role, tensors, ties=ties, layout=self.layout, folder=self.folder)
         capture.weight_files = [WeightFile(prefix + _FILES[self.layout], names)]
         capture.files = {prefix + name: data for name, data in self._config_files(tensors.values()).items()}
         capture.buffers = self._buffers(tensors)
@@ -153,7 +153,7 @@ class ModuleEntry(Entry):
                 and source not in declared
                 and identity(tensors[name]) == identity(tensors[source])
             }
-        firsts = Firsts()
+        firsts = TiedTensorIndex()
         return {name: first for name, tensor in tensors.items() if (first := firsts.first_name(tensor, name)) != name}
 
     def _config_files(self, tensors: Iterable[torch.Tensor]) -> dict[str, bytes]:

@@ -9,10 +9,10 @@ import torch
 
 from restpoint._format.reader import Role, StoredEntry
 from restpoint._log import listed
-from restpoint._state.entry import Capture, Entry
+from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
-from restpoint._state.trees import encode_tree
-from restpoint._state.wrappers import is_instance
+from restpoint._torch.trees import encode_tree
+from restpoint._torch.wrappers import is_instance
 
 # A scheduler's keys that move as it steps; the other numbers are its settings.
 _PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
@@ -27,9 +27,9 @@ class ObjectEntry(Entry):
     def parameters(self) -> dict[str, torch.Tensor]:
         return self.capture().tensors if self.role == "object" else {}
 
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         tree, tensors = encode_tree(self.value.state_dict(), self.name)
-        return Capture(self.name, self.role, tensors, tree, details={"class": type(self.value).__name__})
+        return EntryState(self.name, self.role, tensors, tree, details={"class": type(self.value).__name__})
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         live, stored = self.value.state_dict(), saved.value()
@@ -93,9 +93,9 @@ class ValueEntry(Entry):
     def parameters(self) -> dict[str, torch.Tensor]:
         return self.capture().tensors
 
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         tree, tensors = encode_tree(self._state[self.name], self.name)
-        return Capture(self.name, self.role, tensors, tree)
+        return EntryState(self.name, self.role, tensors, tree)
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         live = self._state[self.name]

@@ -7,14 +7,14 @@ import torch
 
 from restpoint._format.reader import StoredEntry
 from restpoint._log import listed
-from restpoint._state.entry import Capture, Entry
+from restpoint._state.entry import Entry, EntryState
 from restpoint._state.objects import note_overrides
 from restpoint._state.plan import RestorePlan
-from restpoint._state.tensors import identity
-from restpoint._state.trees import encode_tree
-from restpoint._state.wrappers import refuse_other_engines
+from restpoint._torch.tensors import identity
+from restpoint._torch.trees import encode_tree
+from restpoint._torch.wrappers import refuse_other_engines
 
-Name = tuple[str, str]
+ParameterName = tuple[str, str]
 """A parameter's entry, and its name there."""
 
 
@@ -25,7 +25,7 @@ class OptimizerEntry(Entry):
         self,
         name: str,
         optimizer: torch.optim.Optimizer,
-        name_of: Callable[[torch.Tensor], Name | None],
+        name_of: Callable[[torch.Tensor], ParameterName | None],
         is_scheduled: Callable[[torch.optim.Optimizer], bool],
     ) -> None:
         super().__init__(name)
@@ -50,9 +50,9 @@ class OptimizerEntry(Entry):
         groups = zip(copies, self.optimizer.param_groups, strict=True)
         return sum(n * p.numel() * p.element_size() for n, g in groups for p in g["params"] if p.requires_grad)
 
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         tree, tensors = encode_tree(self._by_name(), self.name)
-        return Capture(self.name, self.role, tensors, tree, details={"class": type(self.optimizer).__name__})
+        return EntryState(self.name, self.role, tensors, tree, details={"class": type(self.optimizer).__name__})
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         kind, saved_kind = type(self.optimizer).__name__, saved.details.get("class")
@@ -91,7 +91,7 @@ class OptimizerEntry(Entry):
             built["state"][index.get(name, name)] = plan.build(label, item, live["state"].get(name), like=like)
         return plan.then(self.name, lambda: self._load(built, list(parameters.values())))
 
-    def _name(self, parameter: torch.Tensor) -> Name:
+    def _name(self, parameter: torch.Tensor) -> ParameterName:
         name = self._name_of(parameter)
         if name is None:
             raise ValueError(
@@ -101,7 +101,7 @@ class OptimizerEntry(Entry):
             )
         return name
 
-    def _split(self, name: str, parameters: Mapping[str, torch.Tensor]) -> Name:
+    def _split(self, name: str, parameters: Mapping[str, torch.Tensor]) -> ParameterName:
         entry, _, rest = name.partition(".")
         return self._name(parameters[name]) if name in parameters else (entry, rest)
 

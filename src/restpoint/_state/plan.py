@@ -11,11 +11,11 @@ import torch
 
 from restpoint._errors import CheckpointError, MismatchError
 from restpoint._format.reader import RNG_ENTRY
-from restpoint._format.tensors import StoredTensor, slabs
+from restpoint._format.tensors import StoredTensor, tiles
 from restpoint._format.tree import Tagged
 from restpoint._log import listed
-from restpoint._state.filling import Fill, advise_huge_pages
-from restpoint._state.tensors import TORCH_DTYPES, identity, is_sharded, local, read_tensor, unsavable
+from restpoint._restore.fill import Fill, advise_huge_pages
+from restpoint._torch.tensors import TORCH_DTYPES, identity, is_sharded, local, read_tensor, unsavable
 
 RESERVED = (RNG_ENTRY, "restpoint.base")
 """Names that `skip` always takes: the global RNGs, and the check of an adapter's base."""
@@ -222,8 +222,8 @@ class RestorePlan:
             self.note(f"Weights were cast from {cast}, such as {label}.")
         limit = torch.finfo(target.dtype).max
         if torch.finfo(TORCH_DTYPES[stored.dtype]).max > 2 * limit and not stored.buffer:
-            for box in slabs(stored.shape, 8):
-                values = np.abs(stored.read(box).astype(np.float64))
+            for region in tiles(stored.shape, 8):
+                values = np.abs(stored.read(region).astype(np.float64))
                 if (values[np.isfinite(values)] > limit).any():
                     return self.mismatch(f"{label} holds values that overflow {here}")
         return None
@@ -260,8 +260,10 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _equal(a: StoredTensor, b: StoredTensor) -> bool:
-    boxes = slabs(a.shape, a.dtype.size)
-    return a.dtype == b.dtype and all(a.read_bits(box).tobytes() == b.read_bits(box).tobytes() for box in boxes)
+    regions = tiles(a.shape, a.dtype.size)
+    return a.dtype == b.dtype and all(
+        a.read_bits(region).tobytes() == b.read_bits(region).tobytes() for region in regions
+    )
 
 
 def _count(names: list[str]) -> str:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from restpoint._format.reader import RNG_ENTRY, StoredEntry
-from restpoint._state.entry import Capture, Entry
+from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
-from restpoint._state.trees import encode_tree
+from restpoint._torch.trees import encode_tree
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -21,9 +21,9 @@ class GeneratorEntry(Entry):
         super().__init__(name)
         self._generator = generator
 
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         tree, tensors = encode_tree(_state_of(self._generator), self.name)
-        return Capture(self.name, self.role, tensors, tree, details={"class": self._kind()})
+        return EntryState(self.name, self.role, tensors, tree, details={"class": self._kind()})
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         if saved.details.get("class") != self._kind():
@@ -48,14 +48,14 @@ class GlobalRngEntry(Entry):
     def __init__(self) -> None:
         super().__init__(RNG_ENTRY)
 
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         states = {name: _state_of(generator) for name, generator in _globals().items()}
         kind, module = _accelerator()
         # Asking a device that the script never used would start it up.
         if module is not None and getattr(module, "is_initialized", lambda: True)():
             states["devices"] = {kind: [module.get_rng_state(index) for index in range(module.device_count())]}
         tree, tensors = encode_tree(states, self.name)
-        return Capture(self.name, self.role, tensors, tree)
+        return EntryState(self.name, self.role, tensors, tree)
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         states = plan.build(self.name, saved.value())

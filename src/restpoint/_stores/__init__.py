@@ -4,17 +4,17 @@ import os
 import re
 
 from restpoint._errors import StorageError
-from restpoint._stores.base import Claim, Listing, Store, folders_of, join
+from restpoint._stores.base import Listing, Store, WriterLock, folders_of, join
 from restpoint._stores.hub import HubStore, find_on_hub, hub_store
 from restpoint._stores.local import LocalStore
 
 __all__ = [
-    "Claim",
     "HubStore",
     "Listing",
     "LocalStore",
     "Location",
     "Store",
+    "WriterLock",
     "folders_of",
     "hub_store",
     "join",

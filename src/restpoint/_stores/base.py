@@ -20,7 +20,7 @@ class Listing:
     folders: list[str] = field(default_factory=list)
 
 
-class Claim(Protocol):
+class WriterLock(Protocol):
     """The right to be a location's one writer."""
 
     @property
@@ -93,7 +93,7 @@ class Store(ABC):
         return len(data)
 
     @abstractmethod
-    def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
+    def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         """Write a file of `size` bytes, in order. It is durable after the next `sync`; a crash may leave a part.
 
         A piece stays valid until this returns, or, if `transient`, only until the next is asked for.
@@ -142,7 +142,7 @@ class Store(ABC):
         raise NotImplementedError(f"{self.location} cannot remove folders")
 
     @abstractmethod
-    def claim(self, key: str, subject: str) -> Claim:
+    def acquire_lock(self, key: str, subject: str) -> WriterLock:
         """Become the one writer of `subject` (named in messages), by way of a lock or lease at `key`.
 
         Raises BusyError with the owner's host and PID.

@@ -119,7 +119,7 @@ class Bucket:
                 return found.version if found and found.stamp == stamp else None
         raise StorageError(f"Could not write {self._locate(path)}: the server says both that it exists and not.")
 
-    def upload(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
+    def upload(self, path: str, size: int, chunks: Iterable[bytes | memoryview]) -> None:
         """In parallel parts that refer to the pieces' own memory. If `pieces` fails, the upload is aborted.
 
         obstore runs on a thread of its own, as it cannot be called again from inside `pieces`, and a copy does that.
@@ -153,10 +153,10 @@ class Bucket:
         sender.start()
         ending: BaseException | None = InterruptedError("the source of the data failed")
         try:
-            for piece in pieces:
+            for chunk in chunks:
                 if errors:
                     break
-                handover.put(memoryview(piece))
+                handover.put(memoryview(chunk))
             ending = None
         finally:
             handover.put(ending)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from restpoint._errors import NotFoundError, StorageError
-from restpoint._stores.base import Claim, Listing, Store, folders_of, join
+from restpoint._stores.base import Listing, Store, WriterLock, folders_of, join
 from restpoint._stores.bucket import PART, Bucket
 from restpoint._stores.lease import Lease
 
@@ -68,13 +68,13 @@ class CloudStore(Store):
         """The range in the memory that it arrived in."""
         return self._get(key, start, length)
 
-    def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
+    def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         if transient:
-            pieces = map(bytes, pieces)
+            chunks = map(bytes, chunks)
         if size <= PART // 2:
-            self._bucket.put(self._path(key), b"".join(pieces))
+            self._bucket.put(self._path(key), b"".join(chunks))
         else:
-            self._bucket.upload(self._path(key), size, pieces)
+            self._bucket.upload(self._path(key), size, chunks)
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
         path = self._path(key)
@@ -102,7 +102,7 @@ class CloudStore(Store):
     def remove_folder(self, folder: str) -> None:
         """A folder is gone with its last file."""
 
-    def claim(self, key: str, subject: str) -> Claim:
+    def acquire_lock(self, key: str, subject: str) -> WriterLock:
         lease = self._leases[self._root] = Lease(self._bucket, self._path(key), subject)
         return lease
 

@@ -14,9 +14,9 @@ class _SourceError(Exception):
     """Carries an OSError that is not the store's own past `reporting`."""
 
 
-def passing_through(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+def passing_through(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
     try:
-        yield from pieces
+        yield from chunks
     except OSError as error:
         raise _SourceError(error) from None
 

@@ -84,7 +84,7 @@ def _aligned(buffer: memoryview) -> bool:
     return not buffer.readonly and ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % PAGE == 0
 
 
-def write_file(path: str, pieces: Iterable[bytes | memoryview], *, new: bool = False) -> None:
+def write_file(path: str, chunks: Iterable[bytes | memoryview], *, new: bool = False) -> None:
     """Write in order from the first byte, and fsync. With `new`, raises FileExistsError rather than overwrite."""
     flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if new else os.O_TRUNC)
     try:
@@ -96,9 +96,9 @@ def write_file(path: str, pieces: Iterable[bytes | memoryview], *, new: bool = F
         file = File(path, flags)
     with file:
         position = 0
-        for piece in pieces:
-            file.write(memoryview(piece), position)
-            position += len(piece)
+        for chunk in chunks:
+            file.write(memoryview(chunk), position)
+            position += len(chunk)
         file.sync()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NoReturn
 
 from restpoint._errors import CheckpointError, NotFoundError, StorageError
-from restpoint._stores.base import Claim, Listing, Store, join
+from restpoint._stores.base import Listing, Store, WriterLock, join
 
 if TYPE_CHECKING:
     from restpoint._stores.hub_repo import HubRepo
@@ -112,7 +112,7 @@ class HubStore(Store):
             raise NotFoundError(f"There is no file {self.locate(key)}.")
         return size
 
-    def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
+    def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         self._refuse()
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
@@ -127,7 +127,7 @@ class HubStore(Store):
     def remove_folder(self, folder: str) -> None:
         self._refuse()
 
-    def claim(self, key: str, subject: str) -> Claim:
+    def acquire_lock(self, key: str, subject: str) -> WriterLock:
         self._refuse()
 
     def _refuse(self) -> NoReturn:

@@ -12,7 +12,7 @@ from typing import Self
 
 from restpoint._errors import NotFoundError
 from restpoint._stores import files, moves
-from restpoint._stores.base import Claim, FolderMoves, Listing, Store
+from restpoint._stores.base import FolderMoves, Listing, Store, WriterLock
 from restpoint._stores.faults import UNSUPPORTED, passing_through, reporting
 from restpoint._stores.files import File
 from restpoint._stores.mounts import Mount, mount_of
@@ -92,11 +92,11 @@ class LocalStore(Store):
                 done += count
         return done
 
-    def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
+    def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         path = self.locate(key)
         with reporting("write", path):
             files.make_folder(os.path.dirname(path))
-            files.write_file(path, passing_through(pieces))
+            files.write_file(path, passing_through(chunks))
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
         path = self.locate(key)
@@ -171,19 +171,19 @@ class LocalStore(Store):
             elif os.path.lexists(path):
                 shutil.rmtree(path)
 
-    def claim(self, key: str, subject: str) -> Claim:
-        from restpoint._stores.lock import FileClaim, HostClaim  # Readers are spared filelock's import time.
+    def acquire_lock(self, key: str, subject: str) -> WriterLock:
+        from restpoint._stores.lock import HostLock, KernelLock  # Readers are spared filelock's import time.
 
         path = self.locate(key)
         with reporting("write to", subject):
             files.make_folder(os.path.dirname(path))
             if self.mount.shares_locks:
                 try:
-                    return FileClaim(path, subject)
+                    return KernelLock(path, subject)
                 except OSError as error:
                     if error.errno not in UNSUPPORTED and error.errno != errno.ENOLCK:
                         raise
-            return HostClaim(self, key, subject)
+            return HostLock(self, key, subject)
 
 
 def draft_name(name: str) -> str:

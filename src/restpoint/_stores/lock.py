@@ -13,7 +13,7 @@ from restpoint._stores import owners
 from restpoint._stores.base import Store
 
 
-class FileClaim:
+class KernelLock:
     """A lock that the kernel drops when its owner dies.
 
     filelock closes the descriptor in forked children, so loader workers that outlive the owner hold nothing.
@@ -50,7 +50,7 @@ def _sign(descriptor: int) -> None:
     os.write(descriptor, msgspec.json.encode(owners.this_process()))
 
 
-class HostClaim:
+class HostLock:
     """For mounts whose locks exclude no other host. It holds no file open on the mount.
 
     A lock in the temporary folder keeps this host's processes out. One on another host cannot be kept out,
@@ -65,7 +65,7 @@ class HostClaim:
         self._interval = owners.lease_period() / 4
         self._rival: owners.Owner | None = None
         name = hashlib.sha256(os.fsencode(store.resolved().locate(key))).hexdigest()[:24]
-        self._lock = FileClaim(os.path.join(tempfile.gettempdir(), f"restpoint-{os.getuid()}-{name}.lock"), subject)
+        self._lock = KernelLock(os.path.join(tempfile.gettempdir(), f"restpoint-{os.getuid()}-{name}.lock"), subject)
         try:
             store.publish(key, msgspec.json.encode(self._me), replace=True)
         except BaseException:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from restpoint._errors import StorageError
-from restpoint._stores.base import Claim, Listing
+from restpoint._stores.base import Listing, WriterLock
 from restpoint._stores.local import LocalStore
 from restpoint._stores.mounts import Mount
 
@@ -78,9 +78,9 @@ class VolumeStore(LocalStore):
         with _gate.shared():
             return super().read_into(key, start, buffer)
 
-    def write(self, key: str, size: int, pieces: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
+    def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         with _gate.shared():
-            super().write(key, size, pieces, transient=transient)
+            super().write(key, size, chunks, transient=transient)
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
         with _gate.shared():
@@ -100,9 +100,9 @@ class VolumeStore(LocalStore):
         with _gate.shared():
             super().remove_folder(folder)
 
-    def claim(self, key: str, subject: str) -> Claim:
+    def acquire_lock(self, key: str, subject: str) -> WriterLock:
         self._call("reload", self._volume.reload)
-        return _CommittingClaim(super().claim(key, subject), self)
+        return _CommittingClaim(super().acquire_lock(key, subject), self)
 
     def _call(self, action: str, call: Callable[[], object]) -> None:
         with _gate.alone():
@@ -120,8 +120,8 @@ class _CommittingClaim:
 
     fenced = False
 
-    def __init__(self, claim: Claim, store: VolumeStore) -> None:
-        self._claim, self._store = claim, store
+    def __init__(self, lock: WriterLock, store: VolumeStore) -> None:
+        self._claim, self._store = lock, store
 
     def check(self, *, confirm: bool = True) -> None:
         self._claim.check(confirm=confirm)

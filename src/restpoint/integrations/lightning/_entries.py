@@ -5,23 +5,23 @@ from typing import Any
 
 import torch
 
-from restpoint._checkpoint.native import NativeReader
-from restpoint._checkpoint.restore import restore
+from restpoint._dist.group import ProcessGroup
 from restpoint._errors import MismatchError
 from restpoint._format.reader import StoredEntry
-from restpoint._ranks.team import Team
-from restpoint._state.entry import MAIN, Capture, Entry, WeightFile
+from restpoint._native.reader import NativeReader
+from restpoint._restore.restore import restore
+from restpoint._state.entry import MAIN, Entry, EntryState, WeightFile
 from restpoint._state.objects import ValueEntry
 from restpoint._state.plan import RestorePlan
-from restpoint._state.tensors import Firsts, unsavable
-from restpoint._state.trees import encode_tree
+from restpoint._torch.tensors import TiedTensorIndex, unsavable
+from restpoint._torch.trees import encode_tree
 
 _REST = "lightning"
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 _SETTINGS_TYPES = ("hparams_type", "datamodule_hparams_type")
 
 
-class _Weights(Entry):
+class _StateDictEntry(Entry):
     """A module's `state_dict()`, without the module."""
 
     role = "weights"
@@ -30,14 +30,14 @@ class _Weights(Entry):
         super().__init__(name)
         self.key, self.values, self._buffers = key, values, buffers
 
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         tensors = {name: x for name, x in self.values.items() if isinstance(x, torch.Tensor) and not unsavable(x)}
-        firsts = Firsts()
+        firsts = TiedTensorIndex()
         ties = {name: first for name, x in tensors.items() if (first := firsts.first_name(x, name)) != name}
         extra = {name: value for name, value in self.values.items() if name not in tensors}
         tree, inner = encode_tree(extra, self.key, prefix="/") if extra else (None, {})
         file = WeightFile(f"{self.folder}/model.safetensors".lstrip("/"), {n: n for n in tensors if n not in ties})
-        return Capture(
+        return EntryState(
             self.name,
             self.role,
             tensors | inner,
@@ -68,7 +68,7 @@ def as_state(checkpoint: Mapping[str, Any], buffers: Collection[str]) -> tuple[d
     for key, value in checkpoint.items():
         name = MAIN if key == "state_dict" and MAIN not in checkpoint else key
         if _are_weights(key, value):
-            state[name] = _Weights(name, key, value, buffers)
+            state[name] = _StateDictEntry(name, key, value, buffers)
         elif key in _SETTINGS:
             rest[key] = {name: _plain(setting) for name, setting in value.items() if _is_plain(_plain(setting))}
             left_out += [name for name in value if name not in rest[key]]
@@ -85,8 +85,8 @@ def read_checkpoint(reader: NativeReader) -> dict[str, Any]:
             "restpoint.open(path).restore({'model': model})."
         )
     state: dict[str, Any] = {_REST: None}
-    weights = {name: _Weights(name, saved.details["key"], {}) for name, saved in reader.weight_sets().items()}
-    restore(reader, {**weights, _REST: ValueEntry(_REST, state)}, Team(), scope="everything")
+    weights = {name: _StateDictEntry(name, saved.details["key"], {}) for name, saved in reader.weight_sets().items()}
+    restore(reader, {**weights, _REST: ValueEntry(_REST, state)}, ProcessGroup(), scope="everything")
     return {**state[_REST], **{entry.key: entry.values for entry in weights.values()}}
 
 

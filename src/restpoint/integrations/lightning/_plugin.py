@@ -13,18 +13,18 @@ from lightning.fabric import plugins
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from restpoint._checkpoint.native import NativeReader, metrics_as_text
-from restpoint._checkpoint.saver import Saver
-from restpoint._checkpoint.writing import Outcome
+from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError, NotFoundError
+from restpoint._foreign.locate import open_reader
 from restpoint._format.manifest import Summary
-from restpoint._locate import open_reader
 from restpoint._log import listed, log
-from restpoint._ranks.team import Team
-from restpoint._state.binding import Binding
+from restpoint._native.reader import NativeReader, metrics_as_text
+from restpoint._save.saver import Saver
+from restpoint._save.writer import SaveResult
+from restpoint._state.app_state import AppState
 from restpoint._stores import Store, store_at
+from restpoint.integrations.lightning._aliases import AliasDirectory, read_name
 from restpoint.integrations.lightning._entries import as_state, read_checkpoint
-from restpoint.integrations.lightning._shelf import Shelf, read_name
 
 _Module = TypeVar("_Module")
 _Path = str | os.PathLike[str]
@@ -38,7 +38,7 @@ _HANDOVER = ".temp.ckpt"
 class _Saving:
     path: str
     step: int
-    shelf: Shelf
+    shelf: AliasDirectory
     folder: str | None = None
     """Set once it is durable, and has its name."""
 
@@ -51,7 +51,7 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
     def __init__(self) -> None:
         self._trainer: Any = None
         self._saver: Saver | None = None
-        self._shelves: dict[str, Shelf] = {}
+        self._shelves: dict[str, AliasDirectory] = {}
         self._latest: _Saving | None = None
         self._chores: list[Future[None]] = []
         self._said: set[str] = set()
@@ -148,16 +148,16 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
             )
         saving = self._latest = _Saving(path, max(step, 0), self._shelf(store, step))
 
-        def committed(outcome: Outcome) -> None:
-            saving.shelf.ledger.add(outcome.name)
+        def committed(outcome: SaveResult) -> None:
+            saving.shelf.directory.add(outcome.name)
             if outcome.not_finite:
                 log.warning("%s has NaN or Inf in %s.", store.locate(outcome.name), listed(outcome.not_finite))
             saving.shelf.name(key, outcome.name)
             saving.folder = outcome.name
 
         summary = Summary(kind="checkpoint", step=saving.step, metrics=metrics_as_text(self._scores()))
-        with closing(Binding(state, rng=False)) as binding:
-            self._open_saver().save(binding, saving.shelf.ledger, summary, committed)
+        with closing(AppState(state, rng=False)) as app_state:
+            self._open_saver().save(app_state, saving.shelf.directory, summary, committed)
 
     def _scores(self) -> dict[str, float]:
         logged = self._trainer.callback_metrics if self._trainer else {}
@@ -178,16 +178,16 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         self._chores.append(self._open_saver().background.submit(guarded))
 
     def _open_saver(self) -> Saver:
-        self._saver = self._saver or Saver(Team())
+        self._saver = self._saver or Saver(ProcessGroup())
         return self._saver
 
-    def _shelf(self, store: Store, step: int) -> Shelf:
+    def _shelf(self, store: Store, step: int) -> AliasDirectory:
         if store.location not in self._shelves:
             if len(self._shelves) >= _MOST_SHELVES:  # A slash in a metric's name makes a folder for each save.
                 self._wait()
-                self._shelves.pop(next(iter(self._shelves))).ledger.close()
+                self._shelves.pop(next(iter(self._shelves))).directory.close()
             resumed = self._trainer.ckpt_path if self._trainer else None
-            self._shelves[store.location] = Shelf(store, step, resumed and os.path.basename(resumed))
+            self._shelves[store.location] = AliasDirectory(store, step, resumed and os.path.basename(resumed))
         return self._shelves[store.location]
 
     def _wait(self) -> None:
@@ -206,7 +206,7 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
                     self._saver.close()
                 self._saver, self._chores = None, []
                 while self._shelves:
-                    self._shelves.popitem()[1].ledger.close()
+                    self._shelves.popitem()[1].directory.close()
 
 
 def load_from_checkpoint(

@@ -12,7 +12,7 @@ import transformers
 
 from restpoint import _api
 from restpoint._data import Resumable, adopt, resumable
-from restpoint._data.seeds import Loan
+from restpoint._data.seeds import ForkedRng
 from restpoint._errors import CheckpointError
 from restpoint._log import listed, log
 from restpoint.integrations.transformers._run import TrainerRun, listed_in
@@ -114,7 +114,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # What callbacks and eval_on_start draw before the first epoch, the unbroken run did not draw here.
         device = self.args.device
         self.__until_first_epoch = self.__stack.enter_context(ExitStack())
-        self.__until_first_epoch.enter_context(Loan())
+        self.__until_first_epoch.enter_context(ForkedRng())
         if device.type != "cpu":
             self.__until_first_epoch.enter_context(torch.random.fork_rng([device], device_type=device.type))
         if self.state.global_step >= max_steps:

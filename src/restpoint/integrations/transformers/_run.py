@@ -10,14 +10,14 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from restpoint._api import checkpoints, reader_of
-from restpoint._checkpoint.catalog import Catalog, folder_name, step_in_name
 from restpoint._data import Resumable
 from restpoint._errors import CheckpointError, NotFoundError
 from restpoint._format.reader import StoredEntry
-from restpoint._keep import Candidate, Verdict
 from restpoint._log import log
+from restpoint._native.retention import Candidate, RetentionDecision
+from restpoint._native.scan import RunIndex, folder_name, step_in_name
 from restpoint._run.run import Run
-from restpoint._state.entry import Capture, Entry
+from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
 
 _STATE_FILE = "trainer_state.json"
@@ -32,13 +32,13 @@ class _StateFile(Entry):
         super().__init__("trainer")
         self._trainer = trainer
 
-    def capture(self) -> Capture:
+    def capture(self) -> EntryState:
         trainer = self._trainer
         fields = {field.name: getattr(trainer.state, field.name) for field in dataclasses.fields(trainer.state)}
         callbacks = [*trainer.callback_handler.callbacks, trainer.control]
         exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
         fields["stateful_callbacks"] = TrainerState(stateful_callbacks=exportable).stateful_callbacks
-        return Capture(self.name, self.role, files={_STATE_FILE: json.dumps(fields, sort_keys=True).encode()})
+        return EntryState(self.name, self.role, files={_STATE_FILE: json.dumps(fields, sort_keys=True).encode()})
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         """`TrainerRun.saved_state` reads it, from the stock Trainer's checkpoints too."""
@@ -89,8 +89,8 @@ class TrainerRun(Run):
         log.warning("The best checkpoint, %s, is gone.", recorded)
         return None
 
-    def _to_resume_among(self, catalog: Catalog) -> Catalog:
-        return catalog if self._resume_from is None else Catalog(catalog.store, catalog.run)
+    def _to_resume_among(self, run_index: RunIndex) -> RunIndex:
+        return run_index if self._resume_from is None else RunIndex(run_index.store, run_index.run)
 
     def _save(self, **options: Any) -> None:
         state = self._trainer.state
@@ -103,7 +103,7 @@ class TrainerRun(Run):
         self._half_updated = not self._signals.received  # What is saved is the choice of save_strategy.
         super()._leave_cleanly()
 
-    def _judge(self, candidates: Sequence[Candidate]) -> list[Verdict]:
+    def _judge(self, candidates: Sequence[Candidate]) -> list[RetentionDecision]:
         """As the stock Trainer, which counts the best within the limit. The best is the one at the newest save."""
         args = self._trainer.args
         good = [candidate for candidate in candidates if not candidate.damaged]
@@ -111,9 +111,9 @@ class TrainerRun(Run):
         by_worth = list(dict.fromkeys(candidate.name for candidate in (*best, *reversed(good))))
         kept = set(by_worth[: args.save_total_limit] if (args.save_total_limit or 0) > 0 else by_worth)
         return [
-            Verdict(candidate.name, "delete", ("save_total_limit",))
+            RetentionDecision(candidate.name, "delete", ("save_total_limit",))
             if candidate.name not in kept
-            else Verdict(candidate.name, "thin" if args.save_only_model and candidate.full else "keep", ())
+            else RetentionDecision(candidate.name, "thin" if args.save_only_model and candidate.full else "keep", ())
             for candidate in candidates
         ]
 

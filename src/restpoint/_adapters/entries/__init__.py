@@ -1,0 +1,1 @@
+"""The entries that save only what training changes: PEFT, LyCORIS and `trainable`."""

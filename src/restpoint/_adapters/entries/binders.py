@@ -1,0 +1,28 @@
+"""Recognises the values in `state` of which only a part is saved. It imports no library that is not in use."""
+
+import sys
+
+from torch import nn
+
+from restpoint._adapters.entries.trainable import Trainable, TrainableEntry
+from restpoint._state.entry import Entry
+from restpoint._torch.wrappers import is_instance, unwrap
+
+
+def adapter_entry(name: str, value: object) -> Entry | None:
+    """None if the value is no PEFT model, model with injected adapters, LyCORIS network or `trainable(...)`."""
+    if isinstance(value, Trainable):
+        return TrainableEntry(name, value)
+    module = unwrap(value)
+    if not isinstance(module, nn.Module):
+        return None
+    if is_instance(module, "lycoris", "LycorisNetwork"):
+        from restpoint._adapters.entries.lycoris import LycorisEntry
+
+        return LycorisEntry(name, module)
+    if "peft" in sys.modules:
+        from restpoint._adapters.entries.peft import PeftEntry, has_adapters
+
+        if has_adapters(module):
+            return PeftEntry(name, module)
+    return None

@@ -1,0 +1,237 @@
+"""A LyCORIS network. It stands beside its base, and patches the forward methods of the base's layers."""
+
+import gc
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from lycoris.functional import factorization
+from torch import nn
+
+from restpoint._adapters.entries.partial import PartialEntry
+from restpoint._adapters.entries.split import Split, in_training, statistics
+from restpoint._adapters.parts import LIVE, TRAINED
+from restpoint._adapters.settings import differing_settings
+from restpoint._adapters.updates import read_values
+from restpoint._errors import CheckpointError
+from restpoint._format.reader import StoredEntry
+from restpoint._format.tensors import StoredTensor
+from restpoint._log import listed, log
+from restpoint._state.plan import RestorePlan
+from restpoint._torch.wrappers import bare_name, unwrap
+
+_ALGORITHMS = {
+    "ButterflyOFTModule": "boft",
+    "DiagOFTModule": "diag-oft",
+    "DyLoraModule": "dylora",
+    "FullModule": "full",
+    "GLoRAModule": "glora",
+    "IA3Module": "ia3",
+    "LoConModule": "locon",
+    "LohaModule": "loha",
+    "LokrModule": "lokr",
+    "TLoraModule": "tlora",
+}
+_COMPARED = ("algo", "linear_dim", "linear_alpha", "multiplier", "rs_lora", "weight_decompose")
+_SHAPING = ("conv_dim", "conv_alpha", "factor", "decompose_both", "full_matrix", "use_tucker", "target_modules")
+"""Settings that may not take effect, so that they count only if the tensors differ."""
+
+
+class LycorisEntry(PartialEntry):
+    layout = "lycoris"
+
+    def __init__(self, name: str, network: Any) -> None:
+        self._loras = {lora.lora_name: lora for lora in network.loras}
+        if not self._loras:
+            raise CheckpointError(
+                f"state[{name!r}] has no tensors to save: the LyCORIS network matched no module. Check its preset."
+            )
+        base, self._paths = _find_base(self._loras)
+        super().__init__(name, network, base)
+        # LyCORIS does not freeze the base. If nobody did, requires_grad says nothing of what is being trained.
+        self._frozen = not all(p.requires_grad for lora in network.loras for p in lora.org_module[0].parameters())
+        self._factor: int | None = None
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        base = {TRAINED + name: tensor for name, tensor in self.split().base.items()}
+        return base | {f"{stem}.{name}": t for stem, lora in self._loras.items() for name, t in _live(lora).items()}
+
+    def split(self) -> Split:
+        own = {}
+        for stem, lora in self._loras.items():
+            live, written = _live(lora), _written(lora)
+            plain = _is_plain(lora, live, written)
+            for name, tensor in live.items():
+                if (plain and name != "scalar") or written.get(name) is tensor:
+                    own[f"{stem}.{name}"] = tensor
+                elif not plain:
+                    own[f"{LIVE}{stem}.{name}"] = tensor
+        tensors, extra = self.state_of(self.base)
+        # Some trainers make the network a submodule of the base.
+        inside = tuple(f"{bare_name(self.base, path)}." for path, m in self.base.named_modules() if m is self.module)
+        base = {name: tensor for name, tensor in tensors.items() if not name.startswith(inside)}
+        wanted = statistics(base) | (in_training(base) if self._frozen else set())
+        return Split(base, wanted, {name: TRAINED + name for name in base}, own, extra=extra)
+
+    def computed(self, split: Split) -> dict[str, torch.Tensor]:
+        indirect = {name.removeprefix(LIVE).partition(".")[0] for name in split.own if name.startswith(LIVE)}
+        return {
+            key: tensor.detach()
+            for stem, lora in self._loras.items()
+            if stem in indirect
+            for name, tensor in _written(lora).items()
+            if (key := f"{stem}.{name}") not in split.own
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"config": self._settings()}
+
+    def label(self, name: str) -> str:
+        return name.removeprefix(TRAINED)
+
+    def pair(self, saved: StoredEntry, split: Split, plan: RestorePlan) -> dict[str, StoredTensor]:
+        tensors = dict(saved.tensors)
+        for stem, lora in self._loras.items():
+            self._pair_module(stem, lora, tensors, split, plan)
+        config, settings = dict(saved.details.get("config") or {}), self._settings()
+        if config.get("algo") == "lora":
+            config["algo"] = "locon"
+        fits = all(name in tensors and tensors[name].shape == tensor.shape for name, tensor in split.own.items())
+        fits = fits and all(name in split.own or name.startswith(TRAINED) for name in tensors)
+        compared = {name: settings[name] for name in _COMPARED + (() if fits else _SHAPING) if name in settings}
+        for problem in differing_settings(config, compared, fits):
+            plan.mismatch(f"{self.name}: {problem}")
+        if wrong := self._other_alphas(tensors):
+            plan.mismatch(f"{self.name}: alpha differs from the checkpoint's in {listed(wrong, 3)}")
+        return tensors
+
+    def _pair_module(
+        self, stem: str, lora: Any, tensors: dict[str, StoredTensor], split: Split, plan: RestorePlan
+    ) -> None:
+        """Read the live tensors if they were saved. Else the file's have the scalar in them, which then is 1."""
+        live, written = _live(lora), _written(lora)
+        exact = any(f"{LIVE}{stem}.{name}" in tensors for name in live)
+        if not exact and not live.keys() - {"scalar"} <= written.keys():
+            return
+        for name, tensor in live.items():
+            key = f"{stem}.{name}"
+            for old in (key, LIVE + key):
+                split.own.pop(old, None)
+            if exact and LIVE + key in tensors:
+                split.own[LIVE + key] = tensor
+            elif name != "scalar":
+                split.own[key] = tensor
+            else:
+                plan.then(self.name, lambda scalar=tensor: scalar.detach().fill_(1))  # type: ignore[misc]
+        for name in written:
+            if exact and f"{stem}.{name}" not in split.own:
+                tensors.pop(f"{stem}.{name}", None)
+
+    def _other_alphas(self, tensors: dict[str, StoredTensor]) -> list[str]:
+        """A module works out its scale when it is built, so that loading another alpha would change nothing."""
+        stems = [
+            stem
+            for stem, lora in self._loras.items()
+            if f"{stem}.alpha" in tensors
+            and tensors[f"{stem}.alpha"].count == 1
+            and hasattr(lora, "alpha")
+            and not (getattr(lora, "use_w1", False) and getattr(lora, "use_w2", False))
+        ]
+        saved = read_values([tensors[f"{stem}.alpha"] for stem in stems])
+        return [
+            stem
+            for stem, alpha in zip(stems, saved, strict=True)
+            if not math.isclose(alpha.item(), float(self._loras[stem].alpha), rel_tol=2**-7)
+        ]
+
+    def _settings(self) -> dict[str, Any]:
+        """What `create_lycoris` was given, as far as the network shows it."""
+        network, loras = self.module, list(self._loras.values())
+
+        def anywhere(name: str) -> bool:
+            return any(bool(getattr(lora, name, False)) for lora in loras)
+
+        kinds = Counter(
+            _ALGORITHMS[k.__name__] for lora in loras for k in type(lora).__mro__ if k.__name__ in _ALGORITHMS
+        )
+        settings: dict[str, Any] = {
+            "algo": kinds.most_common(1)[0][0] if kinds else "norm",
+            "multiplier": float(network.multiplier),
+            "target_modules": sorted({path.rpartition(".")[2] for path in self._paths.values()}),
+            "use_tucker": bool(getattr(network, "use_tucker", False)) or anywhere("tucker"),
+            "use_scalar": any("scalar" in lora._parameters for lora in loras),
+            "weight_decompose": anywhere("wd"),
+            "rs_lora": anywhere("rs_lora"),
+        }
+        if getattr(network, "lora_dim", 0):  # One that was built from weights has no settings of its own.
+            settings |= {"linear_dim": network.lora_dim, "linear_alpha": network.alpha}
+            settings |= {"conv_dim": network.conv_lora_dim, "conv_alpha": network.conv_alpha}
+        if kronecker := [lora for lora in loras if hasattr(lora, "use_w1")]:
+            self._factor = self._factor or _factor_of(kronecker)
+            settings |= {"factor": self._factor, "full_matrix": anywhere("full_matrix")}
+            settings["decompose_both"] = not all(lora.use_w1 for lora in kronecker)
+        return settings
+
+
+def _live(lora: nn.Module) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = dict((*lora.named_parameters(), *lora.named_buffers()))
+    return {name: tensor for name, tensor in tensors.items() if name != "dtype_tensor"}
+
+
+def _written(lora: nn.Module) -> dict[str, torch.Tensor]:
+    """What LyCORIS saves: some factors times the module's scalar, joined blocks, or a difference from the base."""
+    with torch.no_grad():
+        return lora.state_dict(keep_vars=True)
+
+
+def _is_plain(lora: nn.Module, live: dict[str, torch.Tensor], written: dict[str, torch.Tensor]) -> bool:
+    """Whether the file's tensors are the live ones, bit for bit."""
+    if "scalar" in lora._parameters or live.keys() - {"scalar"} != written.keys():
+        return False
+    return "scalar" not in live or float(live["scalar"]) == 1
+
+
+def _factor_of(loras: list[Any]) -> int:
+    """LoKr does not keep its `factor`. This is one that gives the same shapes."""
+    firsts = [tuple(m.lokr_w1.shape) if m.use_w1 else (m.lokr_w1_a.shape[0], m.lokr_w1_b.shape[1]) for m in loras]
+    largest = int(max(map(max, firsts)))
+    for factor in (-1, *sorted({int(size) for shape in firsts for size in shape}, reverse=True)):
+        if all(
+            tuple(factorization(n, factor)[0] for n in m.shape[:2]) == s for m, s in zip(loras, firsts, strict=True)
+        ):
+            return factor
+    return largest
+
+
+def _find_base(loras: dict[str, Any]) -> tuple[nn.Module, dict[str, str]]:
+    """The model that the network was made for, and the path in it of each adapted layer.
+
+    The network keeps no reference to that model, and no module knows its parent. So this looks once through
+    the process's modules, for the one in which the adapted layers have the paths that their adapters are named after.
+    """
+    layers = {stem: lora.peft_wrapper or lora.org_module[0] for stem, lora in loras.items()}
+    parents: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in (item for item in gc.get_objects() if issubclass(type(item), nn.Module)):
+        for name, child in vars(module).get("_modules", {}).items():
+            parents.setdefault(id(child), []).append((module, name))
+    stem, layer = next(iter(layers.items()))
+    best: tuple[nn.Module, dict[str, str]] | None = None
+    climbing, seen = [(layer, "")], set()
+    while climbing:
+        child, below = climbing.pop(0)
+        for parent, name in parents.get(id(child), ()):
+            path = f"{name}.{below}" if below else name
+            if id(parent) in seen:
+                continue
+            seen.add(id(parent))
+            climbing.append((parent, path))
+            if stem.endswith("_" + bare_name(parent, path).replace(".", "_")):
+                paths = {id(module): bare_name(parent, where) for where, module in parent.named_modules()}
+                if all(id(layer) in paths for layer in layers.values()):
+                    best = unwrap(parent), {stem: paths[id(layer)] for stem, layer in layers.items()}
+    if best is None:
+        log.warning("No one model holds the LyCORIS network's layers, so only those layers are bound as its base.")
+        named = {stem: stem.removeprefix("lycoris_") or stem for stem in layers}
+        return nn.ModuleDict({named[stem]: layer for stem, layer in layers.items()}), named
+    return best

@@ -1,0 +1,1 @@
+"""Head files: the trained part of a model in one safetensors file."""

@@ -1,1 +1,0 @@
-"""Our checkpoints: commit, list, read, restore and prune."""

@@ -1,1 +1,0 @@
-"""Judging checkpoints of any format: verify and diff."""

@@ -1,0 +1,125 @@
+"""Exchanges between ranks through torch.distributed's key-value store.
+
+They use no collective, so they are safe on any thread beside training, and a wait that times out
+can tell which rank did not come.
+"""
+
+import pickle
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn, TypeVar
+
+import torch.distributed as dist
+
+from restpoint import _errors
+from restpoint._dist.group import Channel
+from restpoint._errors import CheckpointError
+from restpoint._log import listed
+
+_M = TypeVar("_M")
+_R = TypeVar("_R")
+_FAILED = "failed"
+_BEAT = "beat"
+
+
+class StoreChannel(Channel):
+    def __init__(self, store: Any, prefix: str, rank: int, size: int, timeout: float) -> None:
+        """`timeout` is how long to wait while no rank shows any progress."""
+        self._store = under(prefix, store)
+        self._shared = store
+        self._rank = rank
+        self._size = size
+        self._timeout = timeout
+        self._round = 0
+        self._last_beat = 0.0
+
+    def scatter(self, message: _M, decide: Callable[[list[_M]], Sequence[_R]]) -> _R:
+        self._round += 1
+        asks = [f"{self._round}/ask/{rank}" for rank in range(1, self._size)]
+        answers = [f"{self._round}/answer/{rank}" for rank in range(1, self._size)]
+        with self.propagate_errors():
+            if self._rank:
+                self._store.set(asks[self._rank - 1], _pack(message))
+                self._wait([answers[self._rank - 1]], asks)
+                reply: _R = _unpack(self._store.get(answers[self._rank - 1]))
+                self._store.delete_key(answers[self._rank - 1])
+                return reply
+            self._wait(asks, asks)
+            replies = decide([message, *map(_unpack, self._store.multi_get(asks))])
+            packed = {key: _pack(reply) for key, reply in {id(reply): reply for reply in replies[1:]}.items()}
+            self._store.multi_set(answers, [packed[id(reply)] for reply in replies[1:]])
+            for key in asks:
+                self._store.delete_key(key)
+            return replies[0]
+
+    def heartbeat(self, count: int = 0) -> None:
+        if time.monotonic() - self._last_beat > min(1.0, self._timeout / 10):
+            self._last_beat = time.monotonic()
+            self._shared.add(_BEAT, 1)
+            self._raise_if_failed()
+
+    @contextmanager
+    def propagate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistError as error:
+            raise CheckpointError(
+                f"Rank {self._rank} lost its connection to the other ranks; rank 0 or its launcher is gone: "
+                f"{str(error).splitlines()[0]}"
+            ) from error
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        self._post(type(error).__name__, f"On rank {self._rank}: {str(error) or type(error).__name__}")
+
+    def _post(self, kind: str, text: str) -> None:
+        """The first failure stands. If the store is gone, the others find that out by themselves."""
+        with suppress(dist.DistError):
+            self._store.compare_set(_FAILED, "", f"{kind}\n{text}")
+
+    def _wait(self, keys: list[str], asks: list[str]) -> None:
+        pause, beats, since = 0.0001, None, time.monotonic()
+        while not self._store.check(keys):
+            self._raise_if_failed(unless=keys)
+            if pause > 0.005 and beats != (beats := self._shared.add(_BEAT, 0)):
+                since = time.monotonic()
+            if time.monotonic() - since > self._timeout:
+                self._give_up([rank for rank, key in enumerate(asks, 1) if not self._store.check([key])] or [0])
+            time.sleep(pause)
+            # Quick at first, as a stall waits on it; slower for a long wait, as every rank polls the one store.
+            pause = min(pause * 1.3, max(0.006, self._size / 4000))
+
+    def _give_up(self, absent: list[int]) -> NoReturn:
+        who = f"Rank {absent[0]}" if len(absent) == 1 else f"Ranks {listed(absent, 10)}"
+        text = (
+            f"{who} gave no sign of life for {self._timeout:g} s: dead, hung, or not making the same calls as the "
+            "others. No checkpoint was committed without it, and the earlier ones are whole. If it was only busy, "
+            "give Run a longer timeout."
+        )
+        self._post(CheckpointError.__name__, text)
+        raise CheckpointError(text)
+
+    def _raise_if_failed(self, unless: list[str] | None = None) -> None:
+        # A rank may fail after it has answered; that failure belongs to a later exchange.
+        if self._store.check([_FAILED]) and not (unless and self._store.check(unless)):
+            name, _, text = self._store.get(_FAILED).decode(errors="replace").partition("\n")
+            kinds = {"TypeError": TypeError, "ValueError": ValueError}
+            kind = kinds.get(name) or getattr(_errors, name if name.endswith("Error") else "", CheckpointError)
+            raise kind(text)
+
+
+def under(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
+# These bytes go only between the ranks of one job, as in torch's own object collectives. None is ever stored.
+def _pack(value: object) -> bytes:
+    return zlib.compress(pickle.dumps(value), 1)
+
+
+def _unpack(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))

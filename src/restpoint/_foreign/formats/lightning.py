@@ -1,0 +1,56 @@
+"""Lightning's .ckpt: a torch.save file with known keys."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from restpoint._foreign.contents import as_state, role_of, state_entry, weight_sets
+from restpoint._foreign.formats.saved import SavedReader
+from restpoint._foreign.values import number_in, plain
+from restpoint._format.reader import Role, StoredEntry
+
+_LISTS: dict[str, Role] = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
+_BOOKKEEPING = ("loops", "callbacks", "global_step")
+
+
+def is_lightning(tree: Any) -> bool:
+    if not isinstance(tree, dict) or not isinstance(weights := as_state(tree.get("state_dict")), dict):
+        return False
+    marked = "pytorch-lightning_version" in tree or ("global_step" in tree and "optimizer_states" in tree)
+    return marked and all(isinstance(name, str) for name in weights)
+
+
+class LightningReader(SavedReader):
+    kind = "lightning"
+
+    def read_entries(self) -> Iterable[StoredEntry]:
+        yield from weight_sets("model", as_state(self.tree["state_dict"]))
+        for key, value in self.tree.items():
+            if key in _LISTS and isinstance(value, list):
+                for number in range(min(len(value), 64)):
+                    yield state_entry(_LISTS[key], _LISTS[key], partial(value.__getitem__, number))
+            elif key != "state_dict":
+                yield from self._other(key, value)
+
+    def _other(self, key: Any, value: Any) -> Iterator[StoredEntry]:
+        """The precision plugin's scaler, and what `on_save_checkpoint` added, such as an average of the weights."""
+        role = role_of(value, str(key)) if isinstance(value, dict) else None
+        if role == "weights":
+            yield from weight_sets(str(key), value)
+        else:
+            yield state_entry("scaler" if role == "scaler" else str(key), role or "value", lambda: self.tree[key])
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """What each ModelCheckpoint callback monitors."""
+        callbacks = self.tree.get("callbacks")
+        states = (
+            [state for state in callbacks.values() if isinstance(state, dict)] if isinstance(callbacks, dict) else []
+        )
+        scores = {s["monitor"]: number_in(s.get("current_score")) for s in states if isinstance(s.get("monitor"), str)}
+        return {name: score for name, score in scores.items() if score is not None}
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        names = [name for name, entry in self.entries.items() if entry.role == "value" and name not in _BOOKKEEPING]
+        return {name: plain(as_state(self.entries[name].value())) for name in names[:200]}

@@ -1,0 +1,107 @@
+"""The Transformers Trainer's checkpoint-N: a model folder with training state beside the weights."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from restpoint._errors import DamagedError
+from restpoint._foreign.base import Folder, ForeignReader
+from restpoint._foreign.formats.accelerate import file_entry, rng_entries, sharded_entries
+from restpoint._foreign.pickle.rebuild import Placeholder
+from restpoint._foreign.values import count_in, number_in, plain
+from restpoint._foreign.weights import main_files, sets_below, sets_in
+from restpoint._format.reader import Role, StoredEntry
+
+_STATE = "trainer_state.json"
+_ARGUMENTS = "training_args.bin"
+_STATE_FILES: dict[str, Role] = {
+    "optimizer.pt": "optimizer",
+    "optimizer.bin": "optimizer",
+    "scheduler.pt": "scheduler",
+    "scaler.pt": "scaler",
+}
+_SHOWN_ARGUMENTS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "seed"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),
+)
+
+
+class TrainerReader(ForeignReader):
+    kind = "trainer"
+    may_head_a_run = True
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        with suppress(DamagedError):  # check_finished reports it; the weights can be read without.
+            self.step = count_in(self._state.get("global_step"))
+
+    @staticmethod
+    def recognises(folder: Folder) -> bool:
+        """`save_model` writes the arguments too, and `save_state` the state alone: neither makes a checkpoint."""
+        named = re.fullmatch(r"checkpoint-\d+", folder.store.split()[1])
+        if folder.has(_STATE):
+            return bool(named or main_files(folder) or folder.has("optimizer.pt"))
+        return folder.has(_ARGUMENTS) and bool(named or folder.has("optimizer.pt"))
+
+    @cached_property
+    def _state(self) -> dict[str, Any]:
+        return self.folder.json(_STATE)
+
+    def check_finished(self) -> None:
+        if not self.folder.has(_STATE):
+            raise self.folder.damaged(_STATE, "is missing, so the Trainer did not finish this save")
+        if count_in(self._state.get("global_step")) is None:
+            raise self.folder.damaged(_STATE, "has no global_step")
+
+    def check_files(self) -> None:
+        super().check_files()
+        # The Trainer writes all three or, with save_only_model, none. DeepSpeed keeps its own in global_stepN/.
+        present = {
+            role: any(entry.role == role for entry in self.entries.values()) for role in ("optimizer", "scheduler")
+        }
+        deepspeed = any(name.startswith("global_step") for name in self.folder.list().folders)
+        if self.folder.matching(r"rng_state(_\d+)?\.pth|scheduler\.pt|optimizer\.pt") and not deepspeed:
+            for role in (role for role, there in present.items() if not there):
+                raise self.folder.damaged(f"{role}.pt", "is missing, though the rest of the training state is there")
+
+    def read_entries(self) -> Iterable[StoredEntry]:
+        folder = self.folder
+        sets = list(sets_in(folder)) or list(sets_below(folder))
+        sets += [entry for entry in sharded_entries(folder) if not sets or entry.role != "weights"]
+        if not sets:
+            raise folder.damaged("model.safetensors", "is missing")
+        yield from sets
+        yield from (file_entry(folder, key, role, role) for key, role in _STATE_FILES.items() if folder.has(key))
+        yield from rng_entries(folder, r"rng_state(_\d+)?\.pth")
+        if folder.has(_ARGUMENTS):
+            folder.blob(_ARGUMENTS)
+
+    @property
+    def epoch(self) -> float | None:
+        return None if self.step is None else number_in(self._state.get("epoch"))
+
+    @property
+    def arguments(self) -> dict[Any, Any]:
+        saved = self.folder.torch_file(_ARGUMENTS).value if self.folder.has(_ARGUMENTS) else None
+        return saved.fields if isinstance(saved, Placeholder) else {}
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """What was logged at this very step."""
+        history = None if self.step is None else self._state.get("log_history")
+        rows = [row for row in history if isinstance(row, dict)] if isinstance(history, list) else []
+        found = {name: number_in(value) for row in rows if row.get("step") == self.step for name, value in row.items()}
+        return {name: value for name, value in found.items() if value is not None and name not in ("step", "epoch")}
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        state = {} if self.step is None else self._state
+        known = {key: state.get(key) for key in ("epoch", "max_steps", "best_metric", "best_global_step")}
+        for name in _SHOWN_ARGUMENTS:
+            value = self.arguments.get(name)
+            known[name] = (
+                value.arguments[0] if isinstance(value, Placeholder) and value.arguments else value
+            )  # An enum.
+        return {name: plain(value) for name, value in known.items() if value is not None}

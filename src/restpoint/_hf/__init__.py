@@ -1,0 +1,1 @@
+"""What restpoint knows of Transformers and Diffusers."""

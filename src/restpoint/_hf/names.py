@@ -1,0 +1,143 @@
+"""Files from the Hub or the Trainer name many models' tensors otherwise than the live model does.
+
+Transformers renames, fuses and splits them as it loads. Its own rules are applied here; none is guessed.
+"""
+
+import copy
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from restpoint._errors import CheckpointError, MismatchError
+from restpoint._format.blobs import Blob
+from restpoint._format.tensors import Region, StoredChunk, StoredTensor
+from restpoint._log import listed
+from restpoint._torch.tensors import FORMAT_DTYPES, TORCH_DTYPES, read_tensor
+from restpoint._torch.wrappers import bare_name
+
+# Buffers that old releases saved. Transformers passes over them in every model that computes its own.
+_RECOMPUTED = ("rotary_emb.inv_freq", "position_ids")
+
+
+class _Route(NamedTuple):
+    name: str
+    converter: Any = None
+    pattern: str | None = None
+
+
+def live_names(model: Any, stored_names: Iterable[str]) -> dict[str, tuple[str, bool]]:
+    """Each stored name's live one, and whether its values are converted on the way. Reads no values.
+
+    Names that Transformers passes over are left out. One that has no place in the model stays as it is.
+    """
+    return {stored: (route.name, route.converter is not None) for stored, route in _routes(model, stored_names).items()}
+
+
+def live_tensors(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The tensors under the live model's names. Converted ones are computed as they are read, a few at a time."""
+    tensors: dict[str, StoredTensor] = {}
+    groups: dict[str, dict[str, _Route]] = {}
+    for name, route in _routes(model, stored).items():
+        if route.converter is not None:
+            groups.setdefault(route.name, {})[name] = route
+        elif route.name in tensors or (route.name != name and route.name in stored):
+            tensors[name] = stored[name]  # Two names for one place: the second shows as surplus.
+        else:
+            tensors[route.name] = stored[name]
+    lock = threading.Lock()
+
+    @lru_cache(maxsize=2)
+    def converted(target: str) -> dict[str, torch.Tensor]:
+        results = _convert(model, target, groups[target], lambda name: read_tensor(stored[name]))
+        return {name: tensor.contiguous() for name, tensor in results.items()}
+
+    def values(target: str, name: str) -> memoryview:
+        with lock:
+            return converted(target)[name].reshape(-1).view(torch.uint8).numpy().data
+
+    for target, routes in groups.items():
+        for name, sketch in _convert(model, target, routes, lambda name: _sketch(stored[name])).items():
+            blob = Blob(_ConvertedBytes(partial(values, target, name), sketch.nbytes), name, sketch.nbytes)
+            shape = tuple(sketch.shape)
+            tensors[name] = StoredTensor(
+                FORMAT_DTYPES[sketch.dtype], shape, [StoredChunk(Region.whole(shape), blob, 0)]
+            )
+    return tensors
+
+
+def _routes(model: Any, stored_names: Iterable[str]) -> dict[str, _Route]:
+    live = {bare_name(model, name): True for name in model.state_dict()}
+    names = list(stored_names)
+    if all(name in live for name in names):
+        return {name: _Route(name) for name in names}
+    try:
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+    except ImportError:  # Before version 5, it saved the live names.
+        return {name: _Route(name) for name in names if name in live or not _passed_over(model, name)}
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    routes = {}
+    for stored in sorted(names, key=loading.dot_natural_key):  # Experts are stacked in this order.
+        name, pattern = loading.rename_source_key(stored, renamings, converters, model.base_model_prefix, live)
+        if name in live:
+            routes[stored] = _Route(name, by_pattern[pattern] if pattern else None, pattern)
+        elif stored in live or not _passed_over(model, name):
+            routes[stored] = _Route(stored)
+    return routes
+
+
+def _passed_over(model: Any, name: str) -> bool:
+    if any(re.search(pattern, name) for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()):
+        return True
+    ending = next((ending for ending in _RECOMPUTED if name.endswith(ending)), None)
+    return ending is not None and any(buffer.endswith(ending) for buffer, _ in model.named_buffers())
+
+
+def _convert(
+    model: Any, target: str, routes: Mapping[str, _Route], read: Callable[[str], torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    converter = copy.deepcopy(next(iter(routes.values())).converter)
+    for name, route in routes.items():
+        converter.add_tensor(target, name, route.pattern, partial(read, name))
+    try:
+        results = converter.convert(target, model=model, config=model.config)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise MismatchError(
+            f"Transformers could not make {target} of {listed(routes)}: {type(error).__name__}: {error}"
+        ) from error
+    return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def _sketch(stored: StoredTensor) -> torch.Tensor:
+    return torch.empty(stored.shape, dtype=TORCH_DTYPES[stored.dtype], device="meta")
+
+
+class _ConvertedBytes:
+    """A source of one file, which is the result of a conversion."""
+
+    def __init__(self, values: Callable[[], memoryview], size: int) -> None:
+        self._values = values
+        self._size = size
+
+    def locate(self, key: str) -> str:
+        return key
+
+    def size(self, key: str) -> int | None:
+        return self._size
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        return bytes(self._values()[start:][:length])
+
+    def read_into(self, key: str, start: int, buffer: memoryview) -> int:
+        data = self._values()[start : start + len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)

@@ -1,0 +1,50 @@
+"""One small file for each start of a run. They give the run its id, and each owner its generation."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from restpoint._format.manifest import now
+from restpoint._log import log
+from restpoint._stores import Store
+
+HOME = ".restpoint"
+_NAME = re.compile(r"start-(\d+)\.json")
+
+
+class AttemptRecord(msgspec.Struct, kw_only=True):
+    run: str
+    generation: int
+    time: str = msgspec.field(default_factory=now)
+    step: int = 0
+    resumed_from: str | None = None
+    """The name of the checkpoint's folder."""
+    keep: dict[str, Any] | None = None
+    """The fields of its Keep."""
+    ranks: int = 1
+
+
+def write_attempt(store: Store, start: AttemptRecord) -> bool:
+    """False if the generation is taken."""
+    return store.publish(f"{HOME}/start-{start.generation:06d}.json", msgspec.json.encode(start))
+
+
+def generations(store: Store) -> dict[int, str]:
+    """The key of each start's file, the newest first."""
+    found = {int(match[1]): f"{HOME}/{name}" for name in store.list(HOME).files if (match := _NAME.fullmatch(name))}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def newest_first(store: Store) -> Iterator[AttemptRecord]:
+    for key in generations(store).values():
+        try:
+            yield msgspec.json.decode(store.read(key, 0, 1 << 20), type=AttemptRecord)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            log.warning("%s cannot be read (%s). No checkpoint depends on it.", store.locate(key), error)
+
+
+def read_attempts(store: Store) -> list[AttemptRecord]:
+    """Oldest first."""
+    return list(newest_first(store))[::-1]

@@ -1,0 +1,178 @@
+"""Reads what restpoint wrote: a checkpoint or an export. The manifest drives everything."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+
+from restpoint._errors import DamagedError, NotFoundError
+from restpoint._format.blobs import Blob, blob_at
+from restpoint._format.dtypes import DTYPES
+from restpoint._format.manifest import (
+    MANIFEST,
+    EntryRecord,
+    Manifest,
+    TensorRecord,
+    read_chunks,
+    read_manifest,
+    read_summary,
+)
+from restpoint._format.reader import Reader, StoredEntry
+from restpoint._format.tensors import LazyChunks, Region, StoredChunk, StoredTensor
+from restpoint._format.tree import decode_tree
+from restpoint._log import log
+from restpoint._native import folders
+from restpoint._stores import Listing, Store
+
+
+class NativeReader(Reader):
+    native = True
+
+    def __init__(self, store: Store, listing: Listing | None = None) -> None:
+        self.store = store
+        self.location = store.location
+        self.name = store.split()[1]
+        self.listing = store.list() if listing is None else listing
+        if MANIFEST not in self.listing.files:
+            raise NotFoundError(f"{self.location} is not a checkpoint: it has no {MANIFEST}.")
+        self._blob = Blob(store, MANIFEST, self.listing.files[MANIFEST])
+        self.summary = read_summary(self._blob)
+        self.kind = self.summary.kind
+        self.step = self.summary.step
+        self._trees: dict[str, Any] = {}
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Its place in its run: the highest is the newest."""
+        return self.summary.generation, self.summary.sequence
+
+    @property
+    def stripped(self) -> bool:
+        return folders.STRIPPED in self.listing.files
+
+    @cached_property
+    def damage(self) -> str | None:
+        """The damage that a resume proved and recorded, if any."""
+        if folders.DAMAGED not in self.listing.files:
+            return None
+        return str(self._note(folders.DAMAGED).get("cause", "it was found damaged"))
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        manifest = read_manifest(self._blob)
+        if manifest.summary != self.summary:
+            raise NotFoundError(f"{self.location} was replaced after it was opened. Open it again.")
+        return manifest
+
+    @cached_property
+    def metrics(self) -> Mapping[str, float]:
+        texts: dict[str, Any] = dict(self.summary.metrics)
+        for number in self.late_metrics_numbers():
+            texts |= self._note(folders.late_metrics_name(number))
+        return {name: float(text) for name, text in texts.items() if _is_number(text)}
+
+    def late_metrics_numbers(self) -> list[int]:
+        return sorted(int(found[1]) for name in self.listing.files if (found := folders.LATE_METRICS.fullmatch(name)))
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        fields = ("run", "generation", "sequence", "finished", "finite", "ranks", "time", "versions", "code")
+        details: dict[str, Any] = {name: msgspec.to_builtins(getattr(self.summary, name)) for name in fields}
+        notes = {"thinned": self.stripped, "damage": self.damage, "provenance": self.manifest.contents.provenance}
+        return details | {name: note for name, note in notes.items() if note}
+
+    @cached_property
+    def files(self) -> Mapping[str, Blob]:
+        records = self.manifest.contents.files
+        return {
+            record.name: blob
+            for record, blob in zip(records, self._blobs, strict=True)
+            if not (record.state and self.stripped)
+        }
+
+    @cached_property
+    def entries(self) -> Mapping[str, StoredEntry]:
+        return self.entries_of_rank(0)
+
+    def entries_of_rank(self, rank: int) -> dict[str, StoredEntry]:
+        """The entries as one rank held them: the common ones, overlaid with what was that rank's own."""
+        records = self.manifest.contents.entries
+        own = {record.name: record for record in records if record.rank == rank and not self.stripped}
+        return {
+            record.name: self._entry(record, own.get(record.name))
+            for record in records
+            if record.rank is None and (record.role == "weights" or not self.stripped)
+        }
+
+    def check_files(self) -> None:
+        found = self.store.walk() if self.store.remote else {}
+        for key, blob in self.files.items():
+            blob.check_size(found[key] if key in found else self.store.size(key))
+
+    @cached_property
+    def _blobs(self) -> list[Blob]:
+        contents = self.manifest.contents
+        return [Blob(self.store, file.name, file.size, file.xxh3, contents.block) for file in contents.files]
+
+    def _entry(self, common: EntryRecord, own: EntryRecord | None) -> StoredEntry:
+        tensors = self._tensors([*common.tensors, *(own.tensors if own else ())])
+        value = partial(self._value, common.name, (own or common).values, tensors)
+        # A module's extra state may hold tensors too. Their names start with a slash, and they are not weights.
+        shown = {name: t for name, t in tensors.items() if common.role != "weights" or not name.startswith("/")}
+        return StoredEntry(common.name, common.role, shown, value, common.layout, common.folder, common.details)
+
+    def _tensors(self, records: Iterable[TensorRecord]) -> dict[str, StoredTensor]:
+        by_name = {record.name: record for record in records}
+        stored = {
+            name: StoredTensor(DTYPES[r.dtype], r.shape, LazyChunks(partial(self._chunks, r)), r.buffer, r.device)
+            for name, r in by_name.items()
+            if r.same_as is None
+        }
+        return {name: stored[name if record.same_as is None else record.same_as] for name, record in by_name.items()}
+
+    def _chunks(self, record: TensorRecord) -> list[StoredChunk]:
+        chunks = []
+        whole = Region.whole(record.shape)
+        for chunk in read_chunks(self._blob, record):
+            region = Region(chunk.offsets, chunk.shape)
+            fits = len(region.offsets) == len(region.shape) == len(whole.shape) and region.overlap(whole) == region
+            if not (fits and 0 <= chunk.file < len(self._blobs) and chunk.start >= 0):
+                raise self._blob.damaged(f"is not a valid manifest: a chunk of {record.name} lies out of bounds")
+            chunks.append(StoredChunk(region, self._blobs[chunk.file], chunk.start))
+        if sum(math.prod(chunk.region.shape) for chunk in chunks) != math.prod(record.shape):
+            raise self._blob.damaged(f"is not a valid manifest: the chunks of {record.name} do not cover it")
+        return chunks
+
+    def _value(self, name: str, key: str | None, tensors: Mapping[str, StoredTensor]) -> Any:
+        if key is None:
+            return None
+        blob = next(blob for blob in self._blobs if blob.key == key)
+        try:
+            if key not in self._trees:
+                self._trees[key] = msgspec.json.decode(blob.read(), type=dict[str, msgspec.Raw])
+            return decode_tree(msgspec.json.decode(self._trees[key][name]), tensors)
+        except (ValueError, KeyError, RecursionError) as error:
+            raise blob.damaged(f"holds no valid value for {name} ({error})") from None
+
+    def _note(self, key: str) -> dict[str, Any]:
+        try:
+            note = blob_at(self.store, key).json()
+        except (DamagedError, NotFoundError) as error:
+            log.warning("%s The checkpoint itself does not depend on it.", error)
+            return {}
+        return note if isinstance(note, dict) else {}
+
+
+def metrics_as_text(metrics: Mapping[str, float]) -> dict[str, str]:
+    return {name: json.dumps(value) for name, value in metrics.items()}
+
+
+def _is_number(text: object) -> bool:
+    try:
+        float(str(text))
+    except ValueError:
+        return False
+    return True

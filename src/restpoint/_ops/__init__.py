@@ -1,0 +1,1 @@
+"""The commands as functions: each takes plain arguments and returns a typed result."""

@@ -1,0 +1,163 @@
+"""Fills live objects from a checkpoint: plan and compare, then read and check, then load."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from restpoint._dist.group import Channel, ProcessGroup
+from restpoint._errors import CheckpointError, DamagedError, MismatchError, StorageError
+from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
+from restpoint._format.spans import Span, whole_file
+from restpoint._log import listed, log
+from restpoint._native.reader import NativeReader
+from restpoint._restore.fill import fill, spans_for
+from restpoint._state.entry import Entry
+from restpoint._state.plan import RestorePlan
+
+Scope = Literal["everything", "given", "weights"]
+"""A resume accounts for every entry on both sides; `restore` for those that it is given; `init` for weights."""
+
+_PARTIAL = "The state is now partly overwritten; do not train on it."
+
+
+def restore(
+    reader: Reader, entries: Mapping[str, Entry], group: ProcessGroup, *, scope: Scope, skip: Iterable[str] = ()
+) -> RestorePlan:
+    """Every rank raises alike. An error says so if anything had changed by then."""
+    channel = group.channel()
+    plan = RestorePlan(reader.location, skip=skip, cast=scope == "weights", entries=entries)
+    spans: list[Span] = []
+    with channel.propagate_errors():
+        failure: CheckpointError | None = None
+        try:
+            spans = _prepare(reader, entries, group, scope, plan)
+        except CheckpointError as error:
+            failure = error
+        _raise_together(channel, failure)
+        try:
+            fill(plan.fills, spans, channel.heartbeat)
+        except CheckpointError as error:
+            failure = error
+        try:
+            _raise_together(channel, failure)
+        except (DamagedError, StorageError) as error:
+            error.args = (f"{error}\n{_PARTIAL}",)
+            raise
+        plan.finish()
+        notes = channel.gather_broadcast(
+            plan.notes, lambda notes: list(dict.fromkeys(note for own in notes for note in own))
+        )
+    for note in notes if group.is_rank0 else ():
+        log.warning("%s", note)
+    return plan
+
+
+def is_partial(error: CheckpointError) -> bool:
+    return str(error).endswith(_PARTIAL)
+
+
+def cause_of(error: CheckpointError) -> str:
+    return str(error).removesuffix(_PARTIAL).rstrip()
+
+
+def _raise_together(channel: Channel, failure: CheckpointError | None) -> None:
+    """Damage that one rank proves is damage for all, so all fall back to the same checkpoint."""
+
+    def worst(failures: list[CheckpointError | None]) -> CheckpointError | None:
+        found = [failure for failure in failures if failure is not None]
+        return next((f for f in found if isinstance(f, DamagedError)), found[0]) if found else None
+
+    if (agreed := channel.gather_broadcast(failure, worst)) is not None:
+        raise agreed
+
+
+def _prepare(
+    reader: Reader, entries: Mapping[str, Entry], group: ProcessGroup, scope: Scope, plan: RestorePlan
+) -> list[Span]:
+    live = {
+        name: entry
+        for name, entry in entries.items()
+        if not plan.skips(name) and entry.role != "files" and (scope != "weights" or entry.role == "weights")
+    }
+    if scope == "weights" and not live:
+        raise ValueError("init gives starting weights, but the state has no module to take them.")
+    if scope == "everything" and group.is_rank0:
+        reader.check_files()
+    if isinstance(reader, NativeReader) and reader.kind == "checkpoint":
+        saved = _pair(reader, live, group, scope, plan)
+    else:
+        from restpoint._restore.convert import adapt
+
+        saved = adapt(reader, live, plan, is_resume=scope == "everything")
+    for entry in entries.values() if plan.skip else ():  # What is skipped must not be filled through an alias.
+        for tensor in entry.parameters().values() if entry.role == "weights" else ():
+            plan.reserve(tensor)
+    for name, entry in live.items():
+        if name in saved:
+            if _family(saved[name].role) == _family(entry.role):
+                entry.plan_restore(saved[name], plan)
+            else:
+                plan.mismatch(f"{name} is {entry.role} here, but {saved[name].role} in the checkpoint")
+    plan.check()
+    spans = list(spans_for(plan.fills))
+    if reader.native:
+        for blob in {span.blob for span in spans} if scope != "everything" else ():
+            blob.check_size(blob.source.size(blob.key))
+        if scope == "everything" and group.is_rank0:
+            # A run must not build on a checkpoint whose config or tokenizer is damaged, and rotate away the good ones.
+            every = group.size == 1 and not plan.skip
+            files = [blob for key, blob in reader.files.items() if every or not key.endswith(".safetensors")]
+            spans += [span for blob in files for span in whole_file(blob)]
+    return spans
+
+
+def _family(role: str) -> str:
+    return "object" if role in ("scheduler", "scaler") else role
+
+
+def _pair(
+    reader: NativeReader, live: Mapping[str, Entry], group: ProcessGroup, scope: Scope, plan: RestorePlan
+) -> dict[str, StoredEntry]:
+    """The saved entry for each live one."""
+    saved = _entries_for(reader, group, plan)
+    sets = reader.weight_sets()
+    if scope != "everything" and len(modules := [n for n, entry in live.items() if entry.role == "weights"]) == 1:
+        only = reader.default_set or (next(iter(sets)) if len(sets) == 1 and scope == "weights" else None)
+        if only in saved:
+            saved[modules[0]] = saved[only]
+    if missing := [name for name in live if name not in saved and name not in reader.entries]:
+        if reader.stripped:
+            raise MismatchError(
+                f"{reader.location} was thinned: it keeps only weights, and has no {listed(missing)}. "
+                "Nothing was changed. To start from its weights, give it to Run as init."
+            )
+        have = listed((name for name in saved if name != RNG_ENTRY), 20)
+        plan.mismatch(f"the checkpoint has no entry {listed(missing, 20)}; it has {have}")
+    extra = [name for name, entry in saved.items() if name not in live and entry.role != "files"]
+    if (surplus := [name for name in extra if not plan.skips(name)]) and scope == "everything":
+        plan.mismatch(f"the state has no entry {listed(surplus, 20)}, which the checkpoint has")
+    return saved
+
+
+def _entries_for(reader: NativeReader, group: ProcessGroup, plan: RestorePlan) -> dict[str, StoredEntry]:
+    before = reader.summary.ranks
+    if before == group.size:
+        return reader.entries_of_rank(group.rank)
+    saved = dict(reader.entries)
+    # Two ranks that took the same generator would draw the same numbers.
+    own = reader.entries_of_rank(group.rank) if group.rank < before else {}
+    for name in [name for name, entry in saved.items() if entry.role in ("rng", "generator")]:
+        if name in own:
+            saved[name] = own[name]
+        else:
+            del saved[name]
+    records = reader.manifest.contents.entries
+    differing = {r.name for r in records if r.rank is not None and r.role not in ("rng", "generator", "data")}
+    note = f"{reader.name} was saved by {before} rank(s), and is restored on {group.size}. Not carried over: "
+    note += (
+        "the new ranks' RNGs, which stay as the script seeded them" if group.size > before else "the other ranks' RNGs"
+    )
+    if differing:
+        note += f"; each rank's own {listed(sorted(differing))}, for which all take rank 0's"
+    if not reader.stripped:
+        plan.note(f"{note}. From here the run is not bit for bit what it would have been.")
+    return saved

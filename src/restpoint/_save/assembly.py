@@ -1,0 +1,40 @@
+"""Puts the ranks' accounts of what they wrote together into the contents of one manifest."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from restpoint._format.manifest import ChunkRecord, Contents, EntryRecord, FileRecord
+from restpoint._format.tensors import Shape
+
+ChunkPlacement = tuple[str, str, bool, int, int, Shape, Shape]
+"""Entry, tensor, whether it is the rank's own; its file among the part's, its first byte; offsets and shape."""
+
+
+class RankPart(NamedTuple):
+    files: list[FileRecord]
+    entries: list[EntryRecord]
+    """Without chunks. Rank 0 gives the common ones; the others give only their own."""
+    placements: list[ChunkPlacement]
+    not_finite: list[str]
+
+
+def assemble(parts: Sequence[RankPart]) -> Contents:
+    files: list[FileRecord] = []
+    chunks: dict[tuple[str, str, int | None], dict[Shape, ChunkRecord]] = defaultdict(dict)
+    for rank, part in enumerate(parts):
+        first = len(files)
+        files += part.files
+        for entry, name, own, file, start, offsets, shape in part.placements:
+            if 0 not in shape:
+                chunks[entry, name, rank if own else None][offsets] = ChunkRecord(first + file, start, offsets, shape)
+    entries = []
+    for record in (record for part in parts for record in part.entries):
+        tensors = []
+        for tensor in record.tensors:
+            found = list(chunks[record.name, tensor.name, record.rank].values())
+            tensors.append(msgspec.structs.replace(tensor, chunks=msgspec.Raw(msgspec.json.encode(found))))
+        entries.append(msgspec.structs.replace(record, tensors=tensors))
+    return Contents(files=files, entries=entries)

@@ -1,0 +1,187 @@
+"""The background half of a save: reserve a folder, write this rank's files, and commit once all ranks have."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from typing import NamedTuple, Protocol, TypeVar
+
+from restpoint._dist.group import Channel, ProcessGroup
+from restpoint._errors import BusyError, CheckpointError, StorageError
+from restpoint._format.blobs import checksums_of
+from restpoint._format.manifest import EntryRecord, FileRecord, Manifest, Summary
+from restpoint._log import log
+from restpoint._native import folders
+from restpoint._save.assembly import RankPart, assemble
+from restpoint._save.names import STATE
+from restpoint._save.origin import training_code, versions
+from restpoint._save.overlap import OverlapGuard
+from restpoint._save.plan import SavePlan, TensorFilePlan
+from restpoint._save.snapshot import Snapshot
+from restpoint._stores import Store, folders_of
+from restpoint._threads import for_each, on_thread
+
+_T = TypeVar("_T")
+
+
+class SaveTarget(Protocol):
+    """Where a checkpoint goes. Only `store` is used on ranks other than 0."""
+
+    store: Store
+
+    def reserve(self, summary: Summary, files: list[str]) -> str:
+        """Mark a folder of `store` for these files, complete the summary, and return the folder's name."""
+
+    def confirm(self) -> None:
+        """Raise if we may no longer commit there."""
+
+
+class SaveResult(NamedTuple):
+    name: str
+    not_finite: list[str]
+    seconds: float
+    """From the start of the stall until durable."""
+
+
+class Save:
+    def __init__(
+        self,
+        group: ProcessGroup,
+        channel: Channel,
+        destination: SaveTarget,
+        summary: Summary,
+        plan: SavePlan,
+        snapshot: Snapshot,
+        started: float,
+    ) -> None:
+        self.plan = plan
+        self.entries: list[EntryRecord] = []
+        self.tree_files: dict[str, bytes] = {}
+        self.late_files: dict[str, bytes] = {}
+        """What makes a folder load in `from_pretrained`, and so must not be there before the weights."""
+        self.stall = 0.0
+        self._group = group
+        self._channel = channel
+        self._destination = destination
+        self._summary = summary
+        self._snapshot = snapshot
+        self._started = started
+        self._later: tuple[Sequence[int], OverlapGuard] | None = None
+        self._helpers: list[Future[object]] = []
+        self._marker: folders.Marker | None = None
+
+    def copy_later(self, sources: Sequence[int], guard: OverlapGuard) -> None:
+        self._later = sources, guard
+
+    def write(self) -> SaveResult:
+        try:
+            with self._channel.propagate_errors():
+                return self._write()
+        except BaseException as error:
+            self._snapshot.abandon(error)
+            wait(self._helpers)  # The arena is used again.
+            self._clear_away(error)
+            if isinstance(error, StorageError):
+                raise StorageError(f"{error} This save may be lost; the earlier checkpoints are whole.") from error
+            raise
+
+    def _write(self) -> SaveResult:
+        snapshot, files = self._snapshot, self.plan.files
+        if self._later is not None:
+            self._help(self._copy_rest)
+        inspection = self._help(snapshot.inspect)
+        keys = [*(file.key for file in files), *self.tree_files, *self.late_files]
+        name = self._channel.gather_broadcast(keys, self._reserve)
+        folder = self._folder(name)
+
+        def write_file(file: TensorFilePlan) -> None:
+            folder.write(
+                file.key, file.size, snapshot.chunks(file, self._channel.heartbeat), transient=snapshot.streams
+            )
+
+        if folder.remote:  # Signing an upload hashes it.
+            snapshot.await_copy()
+        small = self._help(lambda: _write_small(folder, self.tree_files)) if folder.remote else None
+        for_each(write_file, files, threads=2 if folder.remote and not snapshot.streams else 1)
+        written = small.result() if small else _write_small(folder, self.tree_files)
+        findings = inspection.result()
+        if self._later is not None:
+            self._helpers[0].result()
+            self._later[1].confirm()
+        if not self._group.is_rank0:  # On some storage, only the host that wrote a file can make it durable.
+            folder.sync([*folders_of(keys), ""])
+        records = [
+            FileRecord(file.key, file.size, findings.checksums[file.blocks.start : file.blocks.stop], state=file.state)
+            for file in files
+        ]
+        placements = [
+            (item.entry, item.name, item.own, number, start, item.region.offsets, item.region.shape)
+            for number, file in enumerate(files)
+            for item, start in file.placed
+        ]
+        part = RankPart([*records, *written], self.entries, placements, findings.not_finite)
+        not_finite = self._channel.gather_broadcast(part, lambda parts: self._commit(folder, parts))
+        return SaveResult(name, not_finite, time.perf_counter() - self._started)
+
+    def _copy_rest(self) -> None:
+        assert self._later is not None
+        sources, guard = self._later
+        try:
+            self._snapshot.copy(sources, last=True)
+        finally:
+            guard.copy_ended()
+
+    def _help(self, job: Callable[[], _T]) -> Future[_T]:
+        def guarded() -> _T:
+            try:
+                return job()
+            except BaseException as error:
+                self._snapshot.abandon(error)
+                raise
+
+        future = on_thread(guarded)
+        self._helpers.append(future)  # type: ignore[arg-type]
+        return future
+
+    def _folder(self, name: str) -> Store:
+        return self._destination.store.child(name) if name else self._destination.store
+
+    def _reserve(self, keys: list[list[str]]) -> str:
+        files = [key for own in keys for key in own]
+        name = self._destination.reserve(self._summary, files)
+        self._marker = folders.Marker(files, name)
+        return name
+
+    def _commit(self, folder: Store, parts: list[RankPart]) -> list[str]:
+        contents = assemble(parts)
+        contents.files += _write_small(folder, self.late_files)
+        not_finite = list(dict.fromkeys(name for part in parts for name in part.not_finite))
+        summary = self._summary
+        summary.finite = not not_finite
+        summary.bytes = sum(file.size for file in contents.files)
+        summary.tensors = sum(len(entry.tensors) for entry in contents.entries if entry.rank is None)
+        summary.versions, summary.code = versions(), training_code()
+        summary.seconds = {"stall": f"{self.stall:.4f}", "write": f"{time.perf_counter() - self._started:.4f}"}
+        self._snapshot.raise_if_abandoned()
+        self._destination.confirm()
+        self._marker = None  # From here a failure may hide a success, so the folder is left for the next start.
+        folders.commit(folder, Manifest(summary, contents))
+        return not_finite
+
+    def _clear_away(self, error: BaseException) -> None:
+        """Give the space back now, if no other rank can still be writing there."""
+        if self._marker is not None and self._group.size == 1 and not isinstance(error, BusyError):
+            folder = self._folder(self._marker.folder)
+            try:
+                if not folder.remote:  # In an outage, every delete would wait out its retries.
+                    folders.clear(folder, self._marker)
+            except CheckpointError as second:
+                log.warning("%s is left unfinished, and the next start clears it away: %s", folder.location, second)
+
+
+def _write_small(folder: Store, files: Mapping[str, bytes]) -> list[FileRecord]:
+    for_each(
+        lambda key: folder.write(key, len(files[key]), [files[key]]), list(files), threads=8 if folder.remote else 1
+    )
+    return [
+        FileRecord(key, len(data), checksums_of(data), state=key.startswith(f"{STATE}/")) for key, data in files.items()
+    ]

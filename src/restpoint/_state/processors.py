@@ -1,0 +1,48 @@
+"""Tokenizers and processors: written beside the weights with `save_pretrained`, and never restored."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from restpoint._errors import StorageError
+from restpoint._format.reader import StoredEntry
+from restpoint._state.entry import Entry, EntryState
+from restpoint._state.plan import RestorePlan
+
+
+class ProcessorEntry(Entry):
+    role = "files"
+
+    def __init__(self, name: str, value: Any) -> None:
+        super().__init__(name)
+        if hasattr(type(value), "components"):
+            raise TypeError(f"state[{name!r}] is a whole pipeline. Put the parts that you train in the state instead.")
+        self._value = value
+        self._rendered: tuple[object, dict[str, bytes]] | None = None
+
+    def capture(self) -> EntryState:
+        # Writing a tokenizer takes far longer than the rest of a stall, so it is done again only when it is edited.
+        tokenizer = getattr(self._value, "tokenizer", self._value)
+        fields = ("added_tokens_decoder", "special_tokens_map", "chat_template", "padding_side", "model_max_length")
+        edits = repr([getattr(holder, field, None) for holder in (self._value, tokenizer) for field in fields])
+        if self._rendered is None or self._rendered[0] != edits:
+            self._rendered = edits, self._render()
+        return EntryState(self.name, self.role, files=self._rendered[1])
+
+    def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
+        """The script loads it, as it did the first time."""
+
+    def _render(self) -> dict[str, bytes]:
+        failures: list[Exception] = []
+        for place in (None, "/dev/shm", "."):  # The temporary folder may be tiny or full.
+            try:
+                with tempfile.TemporaryDirectory(prefix=".restpoint-", dir=place) as folder:
+                    self._value.save_pretrained(folder)
+                    paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+                    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+            except Exception as error:
+                # The tokenizers library reports a full disk as a bare Exception.
+                if not isinstance(error, OSError) and "os error" not in str(error):
+                    raise TypeError(f"state[{self.name!r}] cannot be saved: save_pretrained failed: {error}") from error
+                failures.append(error)
+        raise StorageError(f"state[{self.name!r}] could not be written to a temporary folder: {failures[0]}")

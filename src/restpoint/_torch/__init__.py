@@ -1,0 +1,1 @@
+"""Helpers for live torch objects: tensors and their shards, trees of them, wrappers and generators."""
