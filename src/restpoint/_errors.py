@@ -1,4 +1,4 @@
-"""All that restpoint raises on purpose, but for ValueError and TypeError on wrong arguments."""
+"""The exceptions that restpoint raises on purpose."""
 
 
 class CheckpointError(Exception):
@@ -35,6 +35,14 @@ class StorageError(CheckpointError):
     """The disk, mount or object store failed or refused. It says nothing of what is stored there."""
 
     __module__ = "restpoint"
+
+
+class UsageError(ValueError):
+    """The caller gave an argument that cannot work.
+
+    Python callers catch it as ValueError. The command line exits with 2 for it, and treats any other ValueError as
+    a fault of restpoint's.
+    """
 
 
 class Preempted(SystemExit):

@@ -1,8 +1,10 @@
 """What restpoint says to people: the logger, and the wording of numbers, lists and untrusted text."""
 
 import logging
+import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 ProgressCallback = Callable[[int], None]
 """Told of each further run of bytes that a long job has dealt with. It may be called from any thread."""
@@ -38,6 +40,39 @@ def number_text(value: float) -> str:
     if isinstance(value, int):
         return str(value)
     return f"{value:.2e}" if value and not 1e-3 <= abs(value) < 1e7 else f"{value:.4f}"
+
+
+_options_are_flags = False
+
+
+@contextmanager
+def options_as_flags() -> Iterator[None]:
+    """Make `option` spell flags, on every thread, while a command runs."""
+    global _options_are_flags
+    before, _options_are_flags = _options_are_flags, True
+    try:
+        yield
+    finally:
+        _options_are_flags = before
+
+
+def option(name: str, value: object = None) -> str:
+    """Spell an option for a message as the caller would type it: a keyword in Python, a flag on the command line.
+
+    option("base")                  base=                 --base
+    option("no_processor", True)    no_processor=True     --no-processor
+    option("dtype", "float32")      dtype='float32'       --dtype float32
+    option("without", ["vae"])      without=['vae']       --without vae
+    option("rename", {"a.": "b."})  rename={'a.': 'b.'}   --rename a.=b.
+    """
+    if not _options_are_flags:
+        return f"{name}=" if value is None else f"{name}={value!r}"
+    flag = "--" + name.replace("_", "-")
+    if value is None or value is True:
+        return flag
+    if isinstance(value, Mapping):
+        value = [f"{key}={item}" for key, item in value.items()]
+    return " ".join(f"{flag} {shlex.quote(str(item))}" for item in (value if isinstance(value, list) else [value]))
 
 
 def say(line: str) -> None:

@@ -8,7 +8,7 @@ from typing import NoReturn, ParamSpec
 import typer
 
 from restpoint._errors import CheckpointError, NotFoundError
-from restpoint._log import printable, say
+from restpoint._log import options_as_flags, printable, say
 
 FINE = 0
 FAILED = 1
@@ -31,7 +31,8 @@ def reporting_errors(command: Callable[_P, None]) -> Callable[_P, None]:
     @functools.wraps(command)
     def reported(*args: _P.args, **kwargs: _P.kwargs) -> None:
         try:
-            command(*args, **kwargs)
+            with options_as_flags():
+                command(*args, **kwargs)
         except (typer.Exit, typer.Abort, typer.BadParameter, BrokenPipeError):
             raise
         except Exception as error:

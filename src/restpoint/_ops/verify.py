@@ -66,6 +66,15 @@ def verify(reader: Reader, *, quick: bool = False, on_progress: ProgressCallback
     return checks
 
 
+def verify_or_raise(reader: Reader) -> list[Check]:
+    """Check everything for `Checkpoint.verify`, and raise DamagedError if a check fails."""
+    checks = verify(reader)
+    if failed := [check for check in checks if check.outcome == "failed"]:
+        lines = "".join(f"\n  {check.name}: {check.detail}" for check in failed)
+        raise DamagedError(f"{reader.location} fails verification:{lines}")
+    return checks
+
+
 def _all_entries(reader: Reader) -> list[StoredEntry]:
     entries = list(reader.entries.values())
     if isinstance(reader, NativeReader):
