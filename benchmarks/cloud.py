@@ -18,7 +18,7 @@ from benchmarks import harness
 from restpoint._stores import store_at
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.storage_minio import Minio, use_environment
+from support.minio import Minio, use_environment
 
 LAYERS, WIDTH = 32, 2048
 PART = 16 << 20

@@ -13,12 +13,12 @@ from support.adapters import (
     Classifier,
     Convolutional,
     adam,
+    after_steps,
     behaviour,
+    fit_one_batch,
     gpt2,
     lora,
     lycoris,
-    train_step,
-    trained,
     unet,
 )
 
@@ -69,7 +69,7 @@ def test_untrained_fails_and_trained_passes(tmp_path, kind):
     model, network = (MERGEABLE | OTHERS)[kind]()
     check = judged(tmp_path / "before", network or model).check
     assert (check.outcome, check.detail[:9]) == ("failed", "no effect")
-    trained(model, network)
+    after_steps(model, network)
     assert judged(tmp_path / "after", network or model).check.outcome == "passed"
     (adapter,) = read_adapters(open_reader(tmp_path / "after").weight_set())
     assert (adapter.unmergeable is None) == (kind in MERGEABLE)
@@ -78,7 +78,7 @@ def test_untrained_fails_and_trained_passes(tmp_path, kind):
 @pytest.mark.parametrize("kind", MERGEABLE)
 def test_the_parsed_factors_compute_what_the_library_does(tmp_path, kind):
     model, network = MERGEABLE[kind]()
-    trained(model, network, steps=5)
+    after_steps(model, network, steps=5)
     restpoint.save(tmp_path / "c", {"model": network or model})
     (adapter,) = read_adapters(open_reader(tmp_path / "c").weight_set())
     base = gpt2() if kind in ("lora", "dora", "lora bias") else Convolutional()
@@ -95,7 +95,7 @@ def test_the_parsed_factors_compute_what_the_library_does(tmp_path, kind):
 
 
 def test_figures_for_each_module(tmp_path):
-    model = trained(lora())
+    model = after_steps(lora())
     first, second = (block.attn.c_attn for block in model.transformer.h)
     first.lora_B.default.weight.data[12:] = 0
     second.lora_B.default.weight.data.zero_()
@@ -111,7 +111,7 @@ def test_figures_for_each_module(tmp_path):
 
 @pytest.mark.parametrize("fault", ["NaN", "Inf", "no tensors", "config is missing", "empty", "do not make"])
 def test_faults_in_another_tools_folder(tmp_path, fault):
-    model = trained(lora())
+    model = after_steps(lora())
     model.save_pretrained(tmp_path)
     tensors = peft.get_peft_model_state_dict(model)
     first = next(iter(tensors))
@@ -139,7 +139,7 @@ def test_diffusers_files_are_judged_too(tmp_path):
     model = unet()
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))
     assert judged(tmp_path / "before", model).check.outcome == "failed"
-    trained(model).save_lora_adapter(tmp_path / "after")
+    after_steps(model).save_lora_adapter(tmp_path / "after")
     assert judged(tmp_path / "after").check.outcome == "passed"
 
 
@@ -152,7 +152,7 @@ def test_a_run_warns_once_of_an_adapter_that_does_not_learn(tmp_path, said, kind
     state = {"model": model if kind == "lora" else restpoint.trainable(model), "optimizer": optimizer}
     with restpoint.Run(tmp_path, state, every=1, progress=False) as run:
         for _ in run.steps(3):
-            train_step(model, optimizer)
+            fit_one_batch(model, optimizer)
     assert said().count("still has no effect") == (rate == 0)
     assert judged(tmp_path / "checkpoint-3").check.outcome == ("passed" if rate else "failed")
 
@@ -164,7 +164,7 @@ def test_a_head_that_starts_to_learn_only_after_a_resume_has_an_effect(tmp_path)
         with restpoint.Run(tmp_path, {"model": restpoint.trainable(model), "optimizer": optimizer}) as run:
             optimizer.param_groups[0]["lr"] = rate
             for _ in run.steps(steps):
-                train_step(model, optimizer)
+                fit_one_batch(model, optimizer)
         assert judged(tmp_path).check.outcome == ("passed" if rate else "failed")
 
 
@@ -172,4 +172,5 @@ def test_the_command_fails_an_untrained_adapter(tmp_path):
     lora().save_pretrained(tmp_path)
     done = processes.restpoint_command("verify", tmp_path)
     assert done.returncode == 1
-    assert "no effect" in done.stdout and "transformer.h.1.attn.c_attn" in done.stdout
+    assert "no effect" in done.stdout
+    assert "transformer.h.1.attn.c_attn" in done.stdout

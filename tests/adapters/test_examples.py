@@ -4,14 +4,15 @@ import signal
 import pytest
 
 import restpoint
-from support import adapters, processes
+from support import processes
+from support.scripts.adapters import finetune_until_killed, load_example
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_lora_example_is_killed_resumes_exactly_and_peft_loads_it(tmp_path, capsys):
-    example, killed, unbroken = adapters.example("lora_finetune"), str(tmp_path / "killed"), str(tmp_path / "unbroken")
-    assert processes.run(adapters.finetune_until_killed, killed, 16) == -signal.SIGKILL
+    example, killed, unbroken = load_example("lora_finetune"), str(tmp_path / "killed"), str(tmp_path / "unbroken")
+    assert processes.run(finetune_until_killed, killed, 16) == -signal.SIGKILL
     assert 0 < restpoint.open(killed).step < 16
     example.main([killed, "--steps", "16", "--every", "3"])
     assert "we found" in capsys.readouterr().out
@@ -22,7 +23,7 @@ def test_the_lora_example_is_killed_resumes_exactly_and_peft_loads_it(tmp_path, 
 
 
 def test_another_encoder_refuses_the_head_of_the_example(tmp_path, capsys):
-    example, path = adapters.example("train_head"), str(tmp_path / "head.safetensors")
+    example, path = load_example("train_head"), str(tmp_path / "head.safetensors")
     example.main(["train", path])
     example.main(["ask", path, "Where is the station?"])
     assert capsys.readouterr().out.splitlines()[-1] == "question"
@@ -33,7 +34,7 @@ def test_another_encoder_refuses_the_head_of_the_example(tmp_path, capsys):
 def test_the_backbone_is_read_without_the_weights(tmp_path, monkeypatch):
     from huggingface_hub import constants
 
-    example = adapters.example("train_head")
+    example = load_example("train_head")
     (tmp_path / "rl_agent_config.json").write_text(json.dumps({"encoder": "org/encoder"}))
     assert example.backbone_of(str(tmp_path), "rl_agent_config.json", "encoder") == "org/encoder"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))

@@ -12,7 +12,8 @@ from restpoint._format.blobs import blob_at
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensorfile import read_tensor_file
 from restpoint._stores import store_at
-from support import adapters, processes
+from support import processes
+from support.scripts.adapters import sharded_prints
 
 F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 
@@ -145,5 +146,5 @@ def test_a_malformed_record_is_damage(row):
 
 
 def test_prints_do_not_depend_on_sharding(tmp_path):
-    ranks = [processes.start(adapters.sharded_prints, rank, 3, tmp_path) for rank in range(3)]
+    ranks = [processes.start(sharded_prints, rank, 3, tmp_path) for rank in range(3)]
     assert [processes.finish(rank) for rank in ranks] == [0, 0, 0]

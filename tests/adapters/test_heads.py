@@ -11,9 +11,10 @@ from torch import nn
 import restpoint
 from restpoint import BusyError, CheckpointError, DamagedError, MismatchError, NotFoundError
 from restpoint._stores import LocalStore
-from support import adapters, processes
-from support.adapters import Classifier, behaviour, gpt2, same, tensors_of, trained
-from support.storage_minio import Minio
+from support import processes
+from support.adapters import Classifier, after_steps, behaviour, gpt2, same, tensors_of
+from support.minio import Minio
+from support.scripts.adapters import hold_claim, save_head_and_die_at_rename
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def refused(path, model, error, match, **options):
 
 
 def test_a_head_comes_back_with_the_statistics_of_its_frozen_backbone(path):
-    model = trained(Classifier())
+    model = after_steps(Classifier())
     restpoint.save_head(path, model, label="spam")
     fresh = Classifier(head_seed=1)
     assert restpoint.load_head(path, fresh)["label"] == "spam"
@@ -96,7 +97,7 @@ def test_it_does_not_replace_a_models_weights(tmp_path):
 
 def test_a_crash_leaves_the_earlier_head_and_blocks_nothing(path):
     restpoint.save_head(path, Classifier(), label="first")
-    assert processes.run(adapters.save_head_and_die_at_rename, path) == 9
+    assert processes.run(save_head_and_die_at_rename, path) == 9
     assert restpoint.load_head(path, Classifier())["label"] == "first"
     restpoint.save_head(path, Classifier(), label="third")
     assert [name for name in os.listdir(path.parent) if not name.endswith(".lock")] == [path.name]
@@ -115,14 +116,16 @@ def test_another_encoder_refuses_the_head(path):
     restpoint.save_head(path, Classifier(), backbone="org/first")
     other = Classifier(seed=1)
     message = refused(path, other, MismatchError, "another base", backbone="org/second")
-    assert "org/first" in message and "org/second" in message and "check_base=False" in message
+    assert "org/first" in message
+    assert "org/second" in message
+    assert "check_base=False" in message
     refused(path, other, MismatchError, "encoder.0.weight", backbone="org/first")
     restpoint.load_head(path, other, check_base=False)
     assert same(tensors_of(other.head), tensors_of(Classifier().head))
 
 
 def test_the_right_encoder_in_bfloat16_takes_the_head(path):
-    model = trained(Classifier())
+    model = after_steps(Classifier())
     restpoint.save_head(path, model)
     half = Classifier(head_seed=1).bfloat16()
     restpoint.load_head(path, half)
@@ -153,7 +156,7 @@ def test_no_flipped_bit_is_loaded(path):
 
 
 def test_another_tools_head_is_checked_by_its_backbone(tmp_path, said):
-    path, source = tmp_path / "theirs.safetensors", trained(Classifier())
+    path, source = tmp_path / "theirs.safetensors", after_steps(Classifier())
     tensors = source.head.state_dict(prefix="head.")
     save_file(tensors, path, {"format": "pw-decide-head/1", "backbone": "org/first"})
     model = Classifier(head_seed=1)
@@ -185,7 +188,7 @@ def test_a_hub_id_is_recorded_and_a_local_path_is_not(path, tmp_path):
 
 def test_a_claim_keeps_other_processes_out(path):
     held, release = processes.context.Event(), processes.context.Event()
-    owner = processes.start(adapters.hold_claim, path, held, release)
+    owner = processes.start(hold_claim, path, held, release)
     assert held.wait(processes.TIMEOUT)
     named = f"PID {owner.pid} on host {socket.gethostname()}"
     with pytest.raises(BusyError, match=named), restpoint.claim(path):
@@ -208,7 +211,7 @@ def test_a_head_on_an_object_store(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
         for name, value in minio.environment.items():
             monkeypatch.setenv(name, value)
-        url, model, fresh = f"{minio.url()}/head.safetensors", trained(Classifier()), Classifier(head_seed=1)
+        url, model, fresh = f"{minio.url()}/head.safetensors", after_steps(Classifier()), Classifier(head_seed=1)
         restpoint.save_head(url, Classifier())
         with restpoint.claim(url):
             restpoint.save_head(url, model)
@@ -230,4 +233,5 @@ def test_show_reads_the_header_alone(path, monkeypatch):
     assert (shown["kind"], shown["tensors"]) == ("head", len(tensors))
     assert shown["bytes"] in (size, path.stat().st_size)
     text = processes.restpoint_command("show", path).stdout
-    assert "spam" in text and "0.75" in text
+    assert "spam" in text
+    assert "0.75" in text

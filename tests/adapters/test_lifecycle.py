@@ -11,37 +11,34 @@ from restpoint import DamagedError, Keep, MismatchError
 from restpoint._adapters.effect import check_effect
 from restpoint._foreign.locate import open_reader
 from restpoint._restore import restore
-from support.adapters import adam, behaviour, gpt2, lora, lora_config, same, tensors_of, train_step, trained
+from support.adapters import (
+    adam,
+    after_steps,
+    behaviour,
+    finetune,
+    fit_one_batch,
+    gpt2,
+    lora,
+    lora_config,
+    same,
+    tensors_of,
+)
+from support.files import flip_bit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def train(location, model, steps, during=lambda step: None, **options):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    with restpoint.Run(location, {"model": model, "optimizer": optimizer}, progress=False, **options) as run:
-        for step in run.steps(steps):
-            during(step)
-            train_step(model.train(), optimizer)
-    return model
-
-
-def spoil(file):
-    data = bytearray(file.read_bytes())
-    data[-1] ^= 1
-    file.write_bytes(data)
-
-
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_damaged_adapter_falls_back_exactly(tmp_path, overlap):
-    unbroken = train(tmp_path, lora(), 4, every=2, overlap=overlap)
-    spoil(tmp_path / "checkpoint-4/adapter_model.safetensors")
-    assert same(tensors_of(train(tmp_path, lora(), 4)), tensors_of(unbroken))
+    unbroken = finetune(tmp_path, lora(), 4, every=2, overlap=overlap)
+    flip_bit(tmp_path / "checkpoint-4/adapter_model.safetensors")
+    assert same(tensors_of(finetune(tmp_path, lora(), 4)), tensors_of(unbroken))
 
 
 def test_a_fallback_never_keeps_a_layer_from_the_damaged_checkpoint(tmp_path, monkeypatch):
     def go():
         model = lora()
-        return train(tmp_path, model, 4, lambda step: model.transformer.ln_f.requires_grad_(step > 2), every=2)
+        return finetune(tmp_path, model, 4, lambda step: model.transformer.ln_f.requires_grad_(step > 2), every=2)
 
     unbroken = go()
     fill = restore.fill
@@ -57,8 +54,8 @@ def test_a_fallback_never_keeps_a_layer_from_the_damaged_checkpoint(tmp_path, mo
 
 
 def test_a_thinned_checkpoint_keeps_its_adapter(tmp_path):
-    train(tmp_path / "run", lora(), 2, every=1, keep=Keep(last=2, full=1))
-    expected = behaviour(train(tmp_path / "short", lora(), 1))
+    finetune(tmp_path / "run", lora(), 2, every=1, keep=Keep(last=2, full=1))
+    expected = behaviour(finetune(tmp_path / "short", lora(), 1))
     model = lora()
     restpoint.open(tmp_path / "run", step=1).restore({"model": model})
     for other in (model, PeftModel.from_pretrained(gpt2(), tmp_path / "run/checkpoint-1")):
@@ -71,7 +68,7 @@ def test_an_adapter_added_in_mid_run_is_saved(tmp_path):
         return model
 
     model = lora()
-    train(tmp_path, model, 2, lambda step: step == 2 and second(model), every=1)
+    finetune(tmp_path, model, 2, lambda step: step == 2 and second(model), every=1)
     fresh = second(lora())
     restpoint.open(tmp_path).restore({"model": fresh})
     assert same(tensors_of(fresh), tensors_of(model))
@@ -80,12 +77,12 @@ def test_an_adapter_added_in_mid_run_is_saved(tmp_path):
 
 def test_a_base_cast_in_mid_run_is_not_taken_for_trained(tmp_path):
     model = lora()
-    train(tmp_path, model, 2, lambda step: step == 2 and model.transformer.wpe.bfloat16(), every=1)
+    finetune(tmp_path, model, 2, lambda step: step == 2 and model.transformer.wpe.bfloat16(), every=1)
     assert all("lora_" in name for name in restpoint.open(tmp_path).weights())
 
 
 def test_adapters_under_other_names_lie_in_their_own_folders(tmp_path):
-    first, second = trained(lora()), trained(lora(gpt2(seed=1), r=3))
+    first, second = after_steps(lora()), after_steps(lora(gpt2(seed=1), r=3))
     with torch.inference_mode():
         restpoint.save(tmp_path / "c", {"actor": first, "critic": second})
     assert torch.equal(behaviour(PeftModel.from_pretrained(gpt2(seed=1), tmp_path / "c/critic")), behaviour(second))
@@ -98,7 +95,7 @@ def test_a_run_goes_on_from_accelerates_checkpoint_of_the_whole_model(tmp_path):
 
     accelerator, model = Accelerator(cpu=True), lora()
     model, optimizer = accelerator.prepare(model, adam(model))
-    train_step(model, optimizer)
+    fit_one_batch(model, optimizer)
     accelerator.save_state(tmp_path / "checkpoint-1")
     fresh = lora()
     with restpoint.Run(tmp_path, {"model": fresh, "optimizer": adam(fresh)}, progress=False) as run:
@@ -109,7 +106,7 @@ def test_a_run_goes_on_from_accelerates_checkpoint_of_the_whole_model(tmp_path):
 
 @pytest.mark.parametrize("edit", [{"lora_alpha": "x"}, {"alpha_pattern": {"(": 1}}, {"alpha_pattern": [1]}], ids=str)
 def test_a_config_that_makes_no_sense_fails_with_a_message(tmp_path, edit):
-    trained(lora()).save_pretrained(tmp_path)
+    after_steps(lora()).save_pretrained(tmp_path)
     file = tmp_path / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | edit))
     (check,) = check_effect(open_reader(tmp_path))

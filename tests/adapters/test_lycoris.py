@@ -7,18 +7,25 @@ from safetensors.torch import load_file
 
 import restpoint
 from restpoint import MismatchError
-from support.adapters import Convolutional, adam, behaviour, lora, lycoris, same, tensors_of, train_step, trained
+from support.adapters import (
+    Convolutional,
+    adam,
+    after_steps,
+    behaviour,
+    finetune,
+    lora,
+    lycoris,
+    same,
+    tensors_of,
+)
 
 
-def train(location, steps, *args, unfreeze=lambda base: None, **settings):
+def finetune_lycoris(location, steps, *args, unfreeze=lambda base: None, **settings):
     base = Convolutional()
     network = lycoris(base, *args, **settings)
     unfreeze(base)
     optimizer = adam(torch.nn.ModuleList([network, base]))
-    with restpoint.Run(location, {"model": network, "optimizer": optimizer}, progress=False) as run:
-        for _ in run.steps(steps):
-            train_step(base, optimizer)
-    return base, network
+    return finetune(location, base, steps, optimizer=optimizer, entry=network), network
 
 
 @pytest.mark.parametrize(
@@ -37,9 +44,9 @@ def train(location, steps, *args, unfreeze=lambda base: None, **settings):
     ids=str,
 )
 def test_it_resumes_exactly_and_lycoris_loads_it(tmp_path, algo, settings):
-    base, unbroken = train(tmp_path / "a", 4, algo, **settings)
-    train(tmp_path / "b", 2, algo, **settings)
-    _, resumed = train(tmp_path / "b", 4, algo, **settings)
+    base, unbroken = finetune_lycoris(tmp_path / "a", 4, algo, **settings)
+    finetune_lycoris(tmp_path / "b", 2, algo, **settings)
+    _, resumed = finetune_lycoris(tmp_path / "b", 4, algo, **settings)
     assert same(tensors_of(resumed), tensors_of(unbroken))
     file = tmp_path / f"b/checkpoint-4/{algo}_weights.safetensors"
     assert load_file(file).keys() == unbroken.state_dict().keys()
@@ -52,7 +59,7 @@ def test_it_resumes_exactly_and_lycoris_loads_it(tmp_path, algo, settings):
 def test_the_metadata_rebuilds_the_network(tmp_path):
     from lycoris import create_lycoris_from_weights
 
-    base, _ = train(tmp_path, 2, factor=2, linear_alpha=3)
+    base, _ = finetune_lycoris(tmp_path, 2, factor=2, linear_alpha=3)
     file = tmp_path / "checkpoint-2/lokr_weights.safetensors"
     assert not (file.parent / "beside_adapter").exists()
     with safe_open(file, "pt") as opened:
@@ -73,21 +80,21 @@ def test_the_metadata_rebuilds_the_network(tmp_path):
     [({"algo": "loha"}, "algo is 'lokr'"), ({"linear_alpha": 2}, "linear_alpha is 1"), ({"factor": 2}, "factor is -1")],
 )
 def test_other_settings_are_refused_by_name(tmp_path, settings, match):
-    train(tmp_path, 1)
+    finetune_lycoris(tmp_path, 1)
     with pytest.raises(MismatchError, match=match):
-        train(tmp_path, 2, **settings)
+        finetune_lycoris(tmp_path, 2, **settings)
 
 
 def test_one_kind_is_never_restored_as_another(tmp_path):
-    base, network = train(tmp_path / "lokr", 1)
-    restpoint.save(tmp_path / "lora", {"model": trained(lora())})
+    base, network = finetune_lycoris(tmp_path / "lokr", 1)
+    restpoint.save(tmp_path / "lora", {"model": after_steps(lora())})
     for source, value in (("lokr", lora()), ("lora", network), ("lokr", restpoint.trainable(base)), ("lokr", base)):
         with pytest.raises(MismatchError, match=r"model is .* here, but"):
             restpoint.open(tmp_path / source).restore({"model": value})
 
 
 def test_the_whole_base_is_bound_and_what_trains_in_it_is_saved(tmp_path):
-    base, _ = train(tmp_path / "a", 2, unfreeze=lambda base: base.block[1].bias.requires_grad_(True))
+    base, _ = finetune_lycoris(tmp_path / "a", 2, unfreeze=lambda base: base.block[1].bias.requires_grad_(True))
     fresh = Convolutional()
     network = lycoris(fresh)
     restpoint.open(tmp_path / "a").restore({"model": network})
@@ -100,7 +107,7 @@ def test_the_whole_base_is_bound_and_what_trains_in_it_is_saved(tmp_path):
 def test_a_base_that_nobody_froze_or_that_holds_the_network_is_not_saved(tmp_path):
     base = Convolutional().requires_grad_(True)
     base.network = network = lycoris(base)
-    trained(base, network)
+    after_steps(base, network)
     restpoint.save(tmp_path / "c", {"model": network})
     assert set(restpoint.open(tmp_path / "c").weights()) == set(network.state_dict())
 
@@ -108,7 +115,7 @@ def test_a_base_that_nobody_froze_or_that_holds_the_network_is_not_saved(tmp_pat
 def test_a_base_that_is_in_the_state_too_comes_from_there(tmp_path):
     base, other = Convolutional(), Convolutional(seed=1)
     network = lycoris(base)
-    restpoint.save(tmp_path / "c", {"network": network, "model": trained(base, network)})
+    restpoint.save(tmp_path / "c", {"network": network, "model": after_steps(base, network)})
     restpoint.open(tmp_path / "c").restore({"network": lycoris(other), "model": other})
     assert torch.equal(behaviour(other), behaviour(base))
 
@@ -128,7 +135,7 @@ def test_a_network_whose_model_cannot_be_found_is_bound_to_its_layers(tmp_path, 
 def test_lycoris_own_file_restores(tmp_path, scalar):
     base, fresh = Convolutional(), Convolutional()
     network = lycoris(base, use_scalar=scalar)
-    trained(base, network)
+    after_steps(base, network)
     file = tmp_path / "lokr_weights.safetensors"
     network.save_weights(str(file), None, {})
     restpoint.open(file).restore({"model": lycoris(fresh, use_scalar=scalar)})

@@ -9,17 +9,24 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 
 import restpoint
 from restpoint import CheckpointError, MismatchError
-from support.adapters import adam, behaviour, gpt2, lora, lora_config, same, tensors_of, train_step, trained, unet
+from support.adapters import (
+    adam,
+    after_steps,
+    behaviour,
+    finetune,
+    gpt2,
+    lora,
+    lora_config,
+    same,
+    tensors_of,
+    unet,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def train(location, model, steps, **options):
-    optimizer = adam(model)
-    with restpoint.Run(location, {"model": model, "optimizer": optimizer}, progress=False, **options) as run:
-        for _ in run.steps(steps):
-            train_step(model.train(), optimizer)
-    return model
+def finetune_peft(location, model, steps, **options):
+    return finetune(location, model.train(), steps, optimizer=adam(model), **options)
 
 
 def restored(location, model):
@@ -46,9 +53,9 @@ def test_it_resumes_exactly_and_peft_loads_it(tmp_path, kind):
     def build():
         return peft.get_peft_model(gpt2(), CONFIGS[kind]())
 
-    unbroken = train(tmp_path / "a", build(), 4)
-    train(tmp_path / "run.v2", build(), 2)
-    assert same(tensors_of(train(tmp_path / "run.v2", build(), 4)), tensors_of(unbroken))
+    unbroken = finetune_peft(tmp_path / "a", build(), 4)
+    finetune_peft(tmp_path / "run.v2", build(), 2)
+    assert same(tensors_of(finetune_peft(tmp_path / "run.v2", build(), 4)), tensors_of(unbroken))
     checkpoint = tmp_path / "run.v2/checkpoint-4"
     assert torch.equal(behaviour(PeftModel.from_pretrained(gpt2(), checkpoint)), behaviour(unbroken))
     unbroken.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
@@ -58,7 +65,7 @@ def test_it_resumes_exactly_and_peft_loads_it(tmp_path, kind):
 
 
 def test_wrappers_leave_no_trace(tmp_path):
-    model = trained(lora(modules_to_save=["ln_f"]))
+    model = after_steps(lora(modules_to_save=["ln_f"]))
     expected = behaviour(model)
     apply_activation_checkpointing(model, check_fn=lambda module: type(module).__name__ == "GPT2Block")
     restpoint.save(tmp_path / "c", {"model": torch.nn.DataParallel(torch.compile(model, backend="eager"))})
@@ -68,7 +75,7 @@ def test_wrappers_leave_no_trace(tmp_path):
 
 @pytest.mark.parametrize("name", ["lora", "weight_tuner", "attn"])
 def test_an_adapter_of_any_name_lies_flat_and_loads_under_any_other(tmp_path, name):
-    model = trained(lora(name=name))
+    model = after_steps(lora(name=name))
     restpoint.save(tmp_path / "c", {"model": model})
     for other in (PeftModel.from_pretrained(gpt2(), tmp_path / "c"), restored(tmp_path / "c", lora())):
         assert torch.equal(behaviour(other), behaviour(model))
@@ -80,9 +87,9 @@ def test_several_adapters(tmp_path):
         model.add_adapter("french", lora_config(r=3, target_modules=["c_fc"], modules_to_save=["ln_f"]))
         return model
 
-    model = train(tmp_path / "first", build(), 1)
+    model = finetune_peft(tmp_path / "first", build(), 1)
     model.set_adapter("french")
-    train(tmp_path / "run", model, 2)
+    finetune_peft(tmp_path / "run", model, 2)
     assert same(tensors_of(restored(tmp_path / "run", build())), tensors_of(model))
     for name, folder in (("default", ""), ("french", "french")):
         model.set_adapter(name)
@@ -99,7 +106,7 @@ def test_a_new_classifier_is_no_part_of_the_base(tmp_path):
         base.score.reset_parameters()
         return lora(base, task_type="SEQ_CLS")
 
-    model = train(tmp_path, build(1), 2)
+    model = finetune_peft(tmp_path, build(1), 2)
     assert torch.equal(behaviour(restored(tmp_path, build(2))), behaviour(model))
 
 
@@ -108,7 +115,7 @@ def test_a_new_classifier_is_no_part_of_the_base(tmp_path):
     [("r", 3), ("lora_alpha", 8), ("target_modules", ["c_fc"]), ("use_rslora", True), ("alpha_pattern", {"c_attn": 1})],
 )
 def test_other_settings_are_refused_by_name(tmp_path, setting, value):
-    restpoint.save(tmp_path / "c", {"model": trained(lora())})
+    restpoint.save(tmp_path / "c", {"model": after_steps(lora())})
     other = lora(**{setting: value})
     before = tensors_of(other)
     with pytest.raises(MismatchError, match=f"model: {setting} is .* in the checkpoint"):
@@ -117,7 +124,7 @@ def test_other_settings_are_refused_by_name(tmp_path, setting, value):
 
 
 def test_settings_that_change_nothing_may_differ(tmp_path):
-    model = trained(lora())
+    model = after_steps(lora())
     restpoint.save(tmp_path / "c", {"model": model})
     other = lora(target_modules=r".*\.c_attn", lora_dropout=0.5, init_lora_weights="gaussian")
     assert torch.equal(behaviour(restored(tmp_path / "c", other)), behaviour(model))
@@ -129,7 +136,7 @@ def test_a_fine_tune_of_the_base_is_refused_and_both_are_named(tmp_path):
         base.config.name_or_path = name
         return base
 
-    restpoint.save(tmp_path / "c", {"model": trained(lora(named("org/base")))})
+    restpoint.save(tmp_path / "c", {"model": after_steps(lora(named("org/base")))})
     restored(tmp_path / "c", lora(named("a/copy").bfloat16()))
     for name in ("org/tuned", "org/base"):
         tuned = named(name)
@@ -142,13 +149,13 @@ def test_a_norm_unfrozen_by_hand_is_saved_and_peft_loads_it_too(tmp_path):
     model = lora()
     model.transformer.ln_f.requires_grad_(True)
     model.transformer.h[0].attn.c_attn.base_layer.bias.requires_grad_(True)
-    train(tmp_path, model, 2)
+    finetune_peft(tmp_path, model, 2)
     for other in (restored(tmp_path, lora()), PeftModel.from_pretrained(gpt2(), tmp_path / "checkpoint-2")):
         assert torch.equal(behaviour(other), behaviour(model))
 
 
 def test_pefts_own_folder_restores_every_tensor(tmp_path, said):
-    model = trained(lora(use_dora=True, modules_to_save=["ln_f"]))
+    model = after_steps(lora(use_dora=True, modules_to_save=["ln_f"]))
     model.save_pretrained(tmp_path)
     assert same(tensors_of(restored(tmp_path, lora(use_dora=True, modules_to_save=["ln_f"]))), tensors_of(model))
     assert "no fingerprint of its base" in said()
@@ -157,7 +164,7 @@ def test_pefts_own_folder_restores_every_tensor(tmp_path, said):
 
 
 def test_a_merged_adapter_is_refused_and_an_unloaded_one_is_a_whole_model(tmp_path):
-    model = trained(lora())
+    model = after_steps(lora())
     model.merge_adapter()
     with pytest.raises(CheckpointError, match="unmerge_adapter"):
         restpoint.save(tmp_path / "a", {"model": model})
@@ -182,9 +189,9 @@ def test_an_adapter_injected_into_a_transformers_model(tmp_path):
         return model
 
     gpt2().save_pretrained(tmp_path / "base")
-    unbroken = train(tmp_path / "a", build(), 4)
-    train(tmp_path / "b", build(), 2)
-    assert same(tensors_of(train(tmp_path / "b", build(), 4)), tensors_of(unbroken))
+    unbroken = finetune_peft(tmp_path / "a", build(), 4)
+    finetune_peft(tmp_path / "b", build(), 2)
+    assert same(tensors_of(finetune_peft(tmp_path / "b", build(), 4)), tensors_of(unbroken))
     checkpoint = tmp_path / "b/checkpoint-4"
     assert json.loads((checkpoint / "adapter_config.json").read_text())["base_model_name_or_path"].endswith("base")
     for other in (
@@ -205,9 +212,9 @@ def unet_with_lora(**settings):
 def test_an_adapter_injected_into_a_diffusers_model(tmp_path, dora):
     from diffusers.loaders import StableDiffusionLoraLoaderMixin as Loader
 
-    unbroken = train(tmp_path / "a", unet_with_lora(use_dora=dora), 4)
-    train(tmp_path / "b", unet_with_lora(use_dora=dora), 2)
-    assert same(tensors_of(train(tmp_path / "b", unet_with_lora(use_dora=dora), 4)), tensors_of(unbroken))
+    unbroken = finetune_peft(tmp_path / "a", unet_with_lora(use_dora=dora), 4)
+    finetune_peft(tmp_path / "b", unet_with_lora(use_dora=dora), 2)
+    assert same(tensors_of(finetune_peft(tmp_path / "b", unet_with_lora(use_dora=dora), 4)), tensors_of(unbroken))
     checkpoint, by_model, by_pipeline = tmp_path / "b/checkpoint-4", unet(), unet()
     by_model.load_lora_adapter(checkpoint, prefix="unet", use_safetensors=True)
     assert torch.equal(behaviour(by_model), behaviour(unbroken))
@@ -222,7 +229,7 @@ def test_an_adapter_injected_into_a_diffusers_model(tmp_path, dora):
 def test_a_trained_layer_lies_beside_a_diffusers_file(tmp_path):
     model = unet_with_lora()
     model.conv_out.requires_grad_(True)
-    train(tmp_path, model, 2)
+    finetune_peft(tmp_path, model, 2)
     assert all("lora" in name for name in load_file(tmp_path / "checkpoint-2/pytorch_lora_weights.safetensors"))
     assert same(tensors_of(restored(tmp_path, unet_with_lora())), tensors_of(model))
 
@@ -231,7 +238,7 @@ def test_diffusers_own_files_restore(tmp_path, said):
     from diffusers.loaders import StableDiffusionLoraLoaderMixin as Loader
     from diffusers.utils import convert_state_dict_to_diffusers
 
-    model = trained(unet_with_lora())
+    model = after_steps(unet_with_lora())
     model.save_lora_adapter(tmp_path / "model")
     layers = convert_state_dict_to_diffusers(peft.get_peft_model_state_dict(model))
     Loader.save_lora_weights(tmp_path / "pipeline", unet_lora_layers=layers)

@@ -13,8 +13,8 @@ import pytest
 import restpoint
 from restpoint._cli import COMMANDS, main
 from support.cli import cli
-from support.cli_runs import ANSI, train
 from support.processes import ROOT, TIMEOUT, restpoint_command
+from support.runs import ANSI, write_scored_run
 
 
 def on_a_terminal(*arguments, **variables):
@@ -105,7 +105,7 @@ def test_colour_and_progress_are_for_terminals(run):
 
 
 def test_names_stay_text(tmp_path):
-    run = train(tmp_path / ANSI, 10, metrics=lambda step: {ANSI: 1.0})
+    run = write_scored_run(tmp_path / ANSI, 10, metrics=lambda step: {ANSI: 1.0})
     for arguments in (["ls", run], ["show", run], ["verify", run], ["show", run, "--step", 5]):
         done = cli(*arguments)
         assert r"\x1b[31m[bold]red\x07" in done.out + done.err

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import restpoint
 from support.cli import cli
-from support.cli_runs import ANSI, flip_a_bit, small_model, train
+from support.files import flip_bit
+from support.runs import ANSI, small_model, write_scored_run
 
 
 def words(done):
@@ -43,7 +44,7 @@ def test_ls_accounts_for_what_is_odd(run):
 
 
 def test_json_is_strict_when_a_metric_is_nan(tmp_path):
-    run = train(tmp_path, 10, metrics=lambda step: {"loss": math.nan})
+    run = write_scored_run(tmp_path, 10, metrics=lambda step: {"loss": math.nan})
     assert cli("show", run, "--json").json["metrics"] == {"loss": "nan"}
 
 
@@ -91,7 +92,7 @@ def test_show_prints_a_pickles_objects_without_building_them(tmp_path):
 
 def test_verify_names_the_newest_whole_checkpoint(run):
     assert cli("verify", run, "--json").json["newest_whole"] == "checkpoint-40"
-    flip_a_bit(run / "checkpoint-40/model.safetensors")
+    flip_bit(run / "checkpoint-40/model.safetensors")
     done = cli("verify", run)
     assert done.code == 1
     assert "model.safetensors fails its checksum" in done.out
@@ -101,7 +102,7 @@ def test_verify_names_the_newest_whole_checkpoint(run):
 
 
 def test_a_quick_check_sees_sizes_and_claims_no_more(run):
-    flip_a_bit(run / "checkpoint-40/model.safetensors")
+    flip_bit(run / "checkpoint-40/model.safetensors")
     done = cli("verify", run, "--quick")
     assert done.code == 0
     assert "not checked" in done.out
@@ -132,7 +133,7 @@ def test_verify_runs_the_newest_whole_checkpoint(tmp_path):
     config = GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
     with restpoint.Run(tmp_path, {"model": GPT2LMHeadModel(config), "tokenizer": tokenizer}, every=1) as run:
         list(run.steps(2))
-    flip_a_bit(tmp_path / "checkpoint-2/model.safetensors")
+    flip_bit(tmp_path / "checkpoint-2/model.safetensors")
     done = cli("verify", tmp_path, "--run", "--json")
     whole, damaged = done.json["checkpoints"]
     assert (done.code, whole["failed"], damaged["failed"]) == (1, False, True)

@@ -41,7 +41,8 @@ def test_format_1_opens_verifies_and_resumes(tmp_path):
     assert [checkpoint.step for checkpoint in restpoint.checkpoints(location)] == [1, 2]
     assert all(checkpoint.verify() for checkpoint in restpoint.checkpoints(location))
     thinned = restpoint.open(location, step="lowest:score")
-    assert thinned.metrics == {"loss": 1.0, "score": 0.25} and thinned.weights()["1.weight"].eq(-1).all()
+    assert thinned.metrics == {"loss": 1.0, "score": 0.25}
+    assert thinned.weights()["1.weight"].eq(-1).all()
     with pytest.raises(restpoint.MismatchError, match="thinned"):
         thinned.restore(build())
     state = build()

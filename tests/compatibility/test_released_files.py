@@ -36,7 +36,8 @@ def test_a_run_goes_on_to_the_unbroken_result(released, name):
     assert resumed["batches"] == expected["batches"]
     assert distance(resumed, expected) < TOLERANCE
     newest = restpoint.open(name)
-    assert newest.step == (9 if name == "lightning" else LAST_STEP) and newest.verify()
+    assert newest.step == (9 if name == "lightning" else LAST_STEP)
+    assert newest.verify()
 
     from_zero = SCRIPTS[name]("empty", OTHER_SEED)
     assert from_zero["batches"][FROZEN_STEP:] != expected["batches"]

@@ -22,7 +22,8 @@ def test_every_released_fact_still_holds(released, part):
     pinned = (released / f"surface-{part}.txt").read_text().splitlines()
     current = set(surface.PARTS[part]())
     lost = [fact for fact in pinned if fact not in current]
-    assert pinned and not lost, "These no longer hold:\n" + "\n".join(lost)
+    assert pinned
+    assert not lost, "These no longer hold:\n" + "\n".join(lost)
 
 
 def test_export_takes_the_released_options_with_the_released_defaults(released):

@@ -5,23 +5,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DistributedSampler,
-    RandomSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from support.loader_data import (
-    Noisy,
-    Rewinding,
-    StartsWhereLoaded,
-    StatefulIterator,
-    Stream,
-    trace,
-    wrapped,
-)
+from support.datasets import Noisy, Rewinding, StartsWhereLoaded, StatefulIterator, Stream, trace, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

@@ -1,19 +1,14 @@
 """How `resumable` behaves as a loader, apart from resuming at every position."""
 
-import gc
-import multiprocessing
 import random
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
-from torch.utils.data.datapipes.iter import IterableWrapper
+from torch.utils.data import DataLoader, DistributedSampler
 
 import restpoint
-from restpoint._data import adopt, shield
-from restpoint._data.samplers import same
-from support.loader_data import Noisy, Rewinding, Stream, indices, noise, trace, wrapped
+from support.datasets import Noisy, Prioritised, Rewinding, Stream, indices, noise, trace, wrapped
 
 
 def seed_all():
@@ -134,43 +129,6 @@ def test_a_spent_iterator_stays_spent():
     assert (len(list(batches)), list(batches)) == (2, [])
 
 
-class Seasonal(Noisy):
-    epoch = tag = None
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __getitems__(self, batch):
-        return [(self.epoch, len(batch), self.tag, get_worker_info().dataset is self)]
-
-
-def tag_dataset(worker):
-    get_worker_info().dataset.tag = f"worker {worker}"
-
-
-def test_workers_get_the_epoch_their_init_function_and_whole_batches():
-    options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": tag_dataset, "collate_fn": list}
-    data = wrapped(Seasonal(), batch_size=12, **options)
-    for epoch in range(2):
-        assert list(data) == [[(epoch, 12, "worker 0", True)], [(epoch, 10, "worker 1", True)]]
-
-
-class Prioritised:
-    """Training changes the weights; the next epoch's order uses them."""
-
-    def __init__(self):
-        self.weights = torch.ones(22)
-
-    def __iter__(self):
-        return iter(torch.multinomial(self.weights, 12).tolist())
-
-    def state_dict(self):
-        return {"weights": self.weights}
-
-    def load_state_dict(self, state):
-        self.weights = state["weights"]
-
-
 def test_what_training_did_to_a_sampler_comes_back():
     def train(data, steps):
         batches, seen = data.forever(), []
@@ -214,100 +172,6 @@ def test_a_sampler_that_cannot_repeat_its_order_is_noticed(said):
 def test_in_order_false_is_overruled_aloud(said):
     assert indices(wrapped(Noisy(), batch_size=2, num_workers=2, in_order=False)) == list(range(22))
     assert "in_order=False is ignored" in said()
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_bad_sample_raises_and_can_be_passed_over(workers):
-    data = wrapped({0: 1, 2: 3, 3: 4}, num_workers=workers)
-    batches = iter(data)
-    assert next(batches) == 1
-    with pytest.raises(KeyError):
-        next(batches)
-    assert next(batches) == 3
-
-
-def test_forever_on_no_data_raises():
-    with pytest.raises(ValueError, match="no batch in a whole epoch"):
-        next(wrapped(Noisy(3), batch_size=4, drop_last=True).forever())
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("dataset", [Noisy, Stream])
-def test_workers_end_with_the_loader(dataset, persistent):
-    before = set(multiprocessing.active_children())
-    data = wrapped(dataset(), num_workers=1, persistent_workers=persistent)
-    next(iter(data))
-    (worker,) = set(multiprocessing.active_children()) - before
-    gc.disable()
-    try:
-        del data
-        assert worker.exitcode == 0
-    finally:
-        gc.enable()
-
-
-def test_workers_are_asked_to_end_when_their_loader_is_collected_in_a_cycle(monkeypatch):
-    terminated = []
-    monkeypatch.setattr(shield._Worker, "terminate", lambda worker: (terminated.append(worker), worker.kill()))
-    before = set(multiprocessing.active_children())
-    cycle = [wrapped(Noisy(), num_workers=1)]
-    cycle.append(cycle)
-    next(iter(cycle[0]))
-    (worker,) = set(multiprocessing.active_children()) - before
-    del cycle
-    gc.collect()
-    assert (worker.exitcode, terminated) == (0, [])
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "reason"),
-    [
-        ((Noisy(), {}), (Noisy(23), {}), "had 22 samples and now has 23"),
-        ((Noisy(), {}), (Stream(), {}), "was map-style and is now iterable"),
-        ((Noisy(), {}), (Noisy(), {"sampler": Prioritised()}), "the sampler or the batch size"),
-        ((Stream(), {}), (Stream(), {"num_workers": 1}), "num_workers was 0 and is now 1"),
-        ((Stream(), {}), (Stream(), {"batch_size": 2}), "batch_size was 1 and is now 2"),
-        ((Rewinding(), {}), (Stream(), {}), "Stream cannot load one"),
-    ],
-)
-def test_a_position_in_other_data_is_refused(before, after, reason):
-    old, new = (wrapped(dataset, **options) for dataset, options in (before, after))
-    next(iter(old))
-    untouched = new.state_dict()
-    assert reason in " ".join(new.check_state(old.state_dict()))
-    with pytest.raises(restpoint.MismatchError, match=reason):
-        new.load_state_dict(old.state_dict())
-    assert same(new.state_dict(), untouched)
-
-
-def test_what_is_not_a_position_is_refused():
-    data = wrapped(Noisy())
-    good = data.state_dict()
-    assert data.check_state(good) == []
-    for bad in (None, {"step": 3}, good | {"format": 2}, good | {"epoch": -1}, {"format": 1, "kind": "map-style"}):
-        assert data.check_state(bad)
-
-
-def test_a_stream_that_has_become_shorter_is_refused():
-    data = wrapped(Stream(3))
-    data.load_state_dict(data.state_at(0, 5))
-    with pytest.raises(restpoint.MismatchError, match="now ends after 3"):
-        next(iter(data))
-
-
-def test_what_cannot_be_wrapped_is_refused():
-    class Prefetching(DataLoader):
-        def __iter__(self):
-            yield from super().__iter__()
-
-    for loader, reason in (
-        ([1, 2], "not list"),
-        (Prefetching(Noisy()), "Prefetching has its own __iter__"),
-        (DataLoader(IterableWrapper([1])), "DataPipes"),
-    ):
-        with pytest.raises(TypeError, match=reason):
-            restpoint.resumable(loader)
-    assert adopt(DataLoader(Noisy())) is None
 
 
 @pytest.mark.parametrize("dataset", [Noisy, Rewinding])

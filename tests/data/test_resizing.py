@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, Sampler
 
 from restpoint._data.source import BatchSource
-from support.loader_data import Noisy, Rewinding, indices, trace, wrapped
+from support.datasets import Noisy, Rewinding, indices, trace, wrapped
 
 
 def world(ranks, batch_size, state=None, *, length=50, shuffle=True, drop_last=False):

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from support import processes
-from support.loader_data import wrapped
-from support.loader_signals import SIGNALS, Decoding, Stuck, die_with_a_stuck_worker, load_through_signals
+from support.datasets import wrapped
+from support.scripts.signalled import SIGNALS, Decoding, Stuck, die_with_a_stuck_worker, load_through_signals
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -49,7 +49,7 @@ def test_programs_that_a_dataset_starts_can_still_be_terminated():
 
 def test_a_script_that_still_holds_its_workers_exits_quietly():
     script = (
-        "from support.loader_data import wrapped; from support.loader_signals import Stuck\n"
+        "from support.datasets import wrapped; from support.scripts.signalled import Stuck\n"
         "held = [wrapped(Stuck(), num_workers=2, persistent_workers=kept).forever() for kept in (False, True)]\n"
         "for batches in held: next(batches)"
     )

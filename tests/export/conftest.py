@@ -1,6 +1,6 @@
 import pytest
 
-from support import export_models as models
+from support import models
 
 
 @pytest.fixture(scope="session")
@@ -10,7 +10,7 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
+def weights_file(tmp_path_factory):
     """The file that torch.save makes of the same model with other weights."""
     return models.saved(models.gpt2(seed=1), tmp_path_factory.mktemp("trained") / "last.pt")
 

@@ -6,15 +6,18 @@ import torch
 import transformers
 
 import restpoint
-from support import export_models as models
+from support import models
 from support.cli import cli
-from support.export_models import contents, export, loaded, logits, provenance, read_json
-from support.reader_fixtures import lycoris_targets
+from support.comparing import assert_same_weights
+from support.exports import export, provenance
+from support.files import read_files, read_json, tensors_in
+from support.foreign import lycoris_targets
+from support.models import loaded, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def train(model):
+def perturb(model):
     torch.manual_seed(5)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -23,7 +26,7 @@ def train(model):
 
 
 def adapted(base, config, kind=transformers.AutoModelForCausalLM, **options):
-    return train(peft.get_peft_model(kind.from_pretrained(base, **options), config))
+    return perturb(peft.get_peft_model(kind.from_pretrained(base, **options), config))
 
 
 def lora(**settings):
@@ -61,7 +64,8 @@ def test_a_merged_lora_computes_what_the_adapted_model_did(variant, writer, base
     export(tmp_path / "adapter", out, merge=True)
     assert_behaves_as(out, model)
     assert not torch.allclose(logits(model), logits(models.gpt2()), atol=0.01)
-    assert "adapter_config.json" not in contents(out) and "tokenizer.json" in contents(out)
+    assert "adapter_config.json" not in read_files(out)
+    assert "tokenizer.json" in read_files(out)
 
 
 @pytest.mark.parametrize("make", [models.mixtral, models.llava])
@@ -71,14 +75,14 @@ def test_a_lora_finds_its_modules_under_the_hubs_names(make, tmp_path, out):
     model.save_pretrained(tmp_path / "adapter")
     export(tmp_path / "adapter", out, merge=True, no_processor=True)
     assert_behaves_as(out, model)
-    assert models.tensors_in(out).keys() == models.tensors_in(stock).keys()
+    assert tensors_in(out).keys() == tensors_in(stock).keys()
 
 
 def test_trained_experts_replace_those_that_the_base_stores_apart(tmp_path, out):
     model = transformers.AutoModelForCausalLM.from_pretrained(models.publish(models.mixtral(), tmp_path / "base"))
     for name, parameter in model.named_parameters():
         parameter.requires_grad = "gate_up_proj" in name
-    restpoint.save(tmp_path / "checkpoint", {"model": restpoint.trainable(train(model))})
+    restpoint.save(tmp_path / "checkpoint", {"model": restpoint.trainable(perturb(model))})
     export(tmp_path / "checkpoint", out, merge=True)
     assert_behaves_as(out, model)
 
@@ -122,7 +126,7 @@ def test_a_merged_lokr_computes_what_the_adapted_model_did(settings, tmp_path, o
     with lycoris_targets(".*q_proj", ".*up_proj"):
         network = create_lycoris(model, 1.0, linear_dim=2, linear_alpha=1, algo="lokr", **settings)
     network.apply_to()
-    train(network).save_weights(str(tmp_path / "lokr_weights.safetensors"), torch.float32, {})
+    perturb(network).save_weights(str(tmp_path / "lokr_weights.safetensors"), torch.float32, {})
     export(tmp_path / "lokr_weights.safetensors", out, base=stock, merge=True)
     torch.testing.assert_close(logits(loaded(out)), logits(model), atol=2e-3, rtol=1e-3)
     assert not torch.allclose(logits(model), logits(loaded(stock)), atol=0.1)
@@ -134,7 +138,7 @@ def test_trained_layers_merge_and_ties_hold(writer, base, tmp_path, out):
     for name, parameter in model.named_parameters():
         parameter.requires_grad = "h.1." in name or "wte" in name
     source = tmp_path / "source.safetensors"
-    train(model)
+    perturb(model)
     if writer == "trainable":
         restpoint.save(source := tmp_path / "source", {"model": restpoint.trainable(model)})
     elif writer == "head":
@@ -143,8 +147,8 @@ def test_trained_layers_merge_and_ties_hold(writer, base, tmp_path, out):
         source = models.saved({n: p.data for n, p in model.named_parameters() if p.requires_grad}, tmp_path / "last.pt")
         assert "--merge" in cli("export", source, out, "--base", base).err
     export(source, out, base=base, merge=True)
-    models.assert_same_weights(loaded(out), model)
-    assert models.tensors_in(out).keys() == models.tensors_in(base).keys()
+    assert_same_weights(loaded(out), model)
+    assert tensors_in(out).keys() == tensors_in(base).keys()
 
 
 def test_a_merge_keeps_the_bases_type(tmp_path, out):
@@ -160,7 +164,9 @@ def test_another_base_is_refused(base, tmp_path, out):
     other = models.publish(models.gpt2(seed=9), tmp_path / "other")
     for flags in (["--merge"], []):
         done = cli("export", tmp_path / "adapter", out, "--base", other, *flags)
-        assert done.code == 1 and "another base" in done.err and not out.exists()
+        assert done.code == 1
+        assert "another base" in done.err
+        assert not out.exists()
     export(tmp_path / "adapter", out, merge=True)
     assert provenance(out)["base"]["fingerprint"] == "passed"
 
@@ -185,7 +191,9 @@ def test_an_adapter_for_other_modules_or_sizes_is_refused(base, tmp_path, out):
 def test_a_variant_that_cannot_be_merged_is_refused_by_name(config, name, base, tmp_path, out):
     adapted(base, config).save_pretrained(tmp_path / "adapter")
     done = cli("export", tmp_path / "adapter", out, "--merge")
-    assert done.code == 1 and name in done.err and not out.exists()
+    assert done.code == 1
+    assert name in done.err
+    assert not out.exists()
     assert cli("export", tmp_path / "adapter", out).code == 0
 
 
@@ -194,7 +202,7 @@ def test_an_adapter_alone_is_final_and_still_bound_to_its_base(base, tmp_path, o
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1)
     restpoint.save(tmp_path / "checkpoint", {"model": model, "optimizer": optimizer})
     export(tmp_path / "checkpoint", out)
-    assert contents(out).keys() == {"adapter_model.safetensors", "adapter_config.json", "restpoint.json"}
+    assert read_files(out).keys() == {"adapter_model.safetensors", "adapter_config.json", "restpoint.json"}
     assert read_json(out / "adapter_config.json")["inference_mode"] is True
     assert not any(str(base).encode() in file.read_bytes() for file in out.iterdir())
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(loaded(base), out)), logits(model))

@@ -1,4 +1,4 @@
-"""Whole models: names, configs, types, shards, and the choice of weights."""
+"""Whole models: their names and configs, and how they fit a base."""
 
 import json
 import shutil
@@ -7,34 +7,38 @@ import sys
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import restpoint
-from support import export_models as models
-from support import processes
+from support import models, processes
 from support.cli import cli
-from support.export_models import assert_same_weights, export, loaded, provenance, read_json, saved, tensors_in
+from support.comparing import assert_same_weights
+from support.exports import export, provenance, save_sharded
+from support.files import read_files, tensors_in
+from support.models import loaded, saved
 
 
-def test_a_state_dict_becomes_a_folder_that_loads(trained, base, out):
-    done = cli("export", trained, out, "--base", base)
-    assert done.code == 0 and str(out) in done.out
+def test_a_state_dict_becomes_a_folder_that_loads(weights_file, base, out):
+    done = cli("export", weights_file, out, "--base", base)
+    assert done.code == 0
+    assert str(out) in done.out
     assert_same_weights(loaded(out), models.gpt2(seed=1))
     assert "lm_head.weight" not in tensors_in(out)
-    assert {"tokenizer.json", "tokenizer_config.json", "generation_config.json"} < models.contents(out).keys()
+    assert {"tokenizer.json", "tokenizer_config.json", "generation_config.json"} < read_files(out).keys()
     assert cli("verify", out).code == 0
     assert cli("show", out, "--json").json["kind"] == "export"
 
 
-def test_a_base_as_the_hub_has_it_needs_no_torch(trained, base, tmp_path, out):
+def test_a_base_as_the_hub_has_it_needs_no_torch(weights_file, base, tmp_path, out):
     hub = shutil.copytree(base, tmp_path / "hub")
     tensors = {name.removeprefix("transformer."): tensor for name, tensor in tensors_in(base).items()}
     save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, hub / "model.safetensors")
     script = (
         "import sys, restpoint; restpoint.open(sys.argv[1]).export(sys.argv[2], base=sys.argv[3]); print(*sys.modules)"
     )
-    done = subprocess.run([sys.executable, "-c", script, trained, out, hub], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, weights_file, out, hub], capture_output=True, text=True, check=True
+    )
     assert not {"torch", "transformers", "huggingface_hub"} & set(done.stdout.split())
     assert_same_weights(loaded(out), models.gpt2(seed=1))
 
@@ -68,7 +72,8 @@ def test_hub_names_may_differ_from_live_names(make, names, tmp_path, out):
 def test_a_mismatch_writes_nothing_and_names_its_cause(change, words, base, tmp_path):
     source = saved(change(models.gpt2().state_dict()), tmp_path / "last.pt")
     done = cli("export", source, tmp_path / "new" / "out", "--base", base)
-    assert done.code == 1 and words in done.err
+    assert done.code == 1
+    assert words in done.err
     assert [path.name for path in tmp_path.iterdir()] == ["last.pt"]
 
 
@@ -82,13 +87,13 @@ def test_the_advice_in_those_messages_works(base, tmp_path, out):
     assert_same_weights(loaded(out), model)
 
 
-def test_an_edit_that_breaks_the_fit_is_refused(trained, base, out):
+def test_an_edit_that_breaks_the_fit_is_refused(weights_file, base, out):
     with pytest.raises(restpoint.MismatchError, match=r"unexpected: transformer\.h\.1"):
-        export(trained, out, base=base, set={"n_layer": 1})
+        export(weights_file, out, base=base, set={"n_layer": 1})
     with pytest.raises(restpoint.MismatchError, match="the config has no txet"):
-        export(trained, out, base=base, set={"txet.size": 1})
+        export(weights_file, out, base=base, set={"txet.size": 1})
     with pytest.raises(restpoint.MismatchError, match="no such module"):
-        export(trained, out, base=base, without=["vision"])
+        export(weights_file, out, base=base, without=["vision"])
 
 
 def test_a_tied_tensor_under_its_second_name_gets_its_first(base, tmp_path, out):
@@ -115,21 +120,21 @@ def test_a_trainers_checkpoint_ships_without_its_settings(base, tmp_path, out):
     for name in ("optimizer.pt", "scheduler.pt", "training_args.bin"):
         saved({}, folder / name)
     export(folder, out)
-    assert models.contents(out).keys() == models.contents(base).keys() | {"restpoint.json"}
+    assert read_files(out).keys() == read_files(base).keys() | {"restpoint.json"}
     assert provenance(out)["source"]["step"] == 7
 
 
 @pytest.mark.slow
 def test_fsdp_on_two_ranks_exports_in_one_process(base, tmp_path, out):
-    ranks = [processes.start(models.save_sharded, rank, 2, tmp_path) for rank in range(2)]
+    ranks = [processes.start(save_sharded, rank, 2, tmp_path) for rank in range(2)]
     assert [processes.finish(process) for process in ranks] == [0, 0]
     export(tmp_path / "run", out, base=base)
     assert_same_weights(loaded(out), models.gpt2(seed=1))
 
 
-def test_without_a_base_or_a_config_it_is_bare_and_says_so(trained, out, said):
-    export(trained, out)
-    assert models.contents(out).keys() == {"model.safetensors", "restpoint.json"}
+def test_without_a_base_or_a_config_it_is_bare_and_says_so(weights_file, out, said):
+    export(weights_file, out)
+    assert read_files(out).keys() == {"model.safetensors", "restpoint.json"}
     assert "bare safetensors" in said()
     assert_same_weights(tensors_in(out), models.gpt2(seed=1))
 
@@ -148,9 +153,10 @@ def test_a_run_needs_no_options_and_ships_no_training_state(base, tmp_path, out)
             states[step] = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     assert cli("export", tmp_path / "run", out, "--step", "lowest:loss").code == 0
     assert_same_weights(loaded(out), states[2])
-    assert models.contents(out).keys() == models.contents(base).keys() | {"restpoint.json"}
+    assert read_files(out).keys() == read_files(base).keys() | {"restpoint.json"}
     source = provenance(out)["source"]
-    assert (source["step"], source["finished"], source["weights"]) == (2, False, "model") and source["run"]
+    assert (source["step"], source["finished"], source["weights"]) == (2, False, "model")
+    assert source["run"]
     restpoint.open(tmp_path / "run").export(tmp_path / "run" / "final")
     assert provenance(tmp_path / "run" / "final")["source"]["finished"] is True
     assert [checkpoint.step for checkpoint in restpoint.checkpoints(tmp_path / "run")] == [1, 2, 3]
@@ -169,121 +175,7 @@ def test_a_recorded_base_need_not_fit_or_be_there(base, tmp_path, out, said):
     shutil.rmtree(stock)
     export(tmp_path / "checkpoint", tmp_path / "alone")
     assert "without the base" in said()
-    assert models.contents(tmp_path / "alone")["model.safetensors"] == models.contents(out)["model.safetensors"]
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_ema_is_the_default_and_only_a_leading_prefix_changes(tmp_path, out):
-    state = {
-        f"{top}.{name}": torch.full((2, 2), value)
-        for top, value in (("net", 1.0), ("net_ema", 2.0))
-        for name in ("controlnet.w", "net_ema.w")
-    }
-    dcp.save(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
-    done = cli("export", tmp_path / "dcp", out, "--rename", "net_ema.=model.net.")
-    assert done.code == 0 and "EMA" in done.out and provenance(out)["source"]["ema"] is True
-    assert_same_weights(
-        tensors_in(out), {f"model.net.{n}": torch.full((2, 2), 2.0) for n in ("controlnet.w", "net_ema.w")}
-    )
-    export(tmp_path / "dcp", tmp_path / "raw", weights="net")
-    assert tensors_in(tmp_path / "raw")["controlnet.w"][0, 0] == 1
-    assert cli("export", tmp_path / "dcp", tmp_path / "x", "--weights", "nope").code == 2
-    assert (
-        "no tensor's name starts with 'w.'" in cli("export", tmp_path / "dcp", tmp_path / "x", "--rename", "w.=v.").err
-    )
-
-
-@pytest.mark.parametrize("kind", ["AveragedModel", "EMAModel", "parameters only"])
-def test_each_kind_of_average_ships_under_the_models_names(kind, tmp_path, out):
-    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 3))
-    wanted = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    if kind == "AveragedModel":
-        ema = torch.optim.swa_utils.AveragedModel(model)
-    elif kind == "EMAModel":
-        ema = pytest.importorskip("diffusers").training_utils.EMAModel(model.parameters())
-    else:
-        ema = {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
-    for parameter in model.parameters():
-        parameter.data += 1
-    if isinstance(ema, dict):
-        saved({"model": model.state_dict(), "model_ema": ema}, tmp_path / "checkpoint")
-    else:
-        restpoint.save(tmp_path / "checkpoint", {"model": model, "ema": ema})
-    export(tmp_path / "checkpoint", out)
-    assert_same_weights(tensors_in(out), wanted)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_a_cast_rounds_as_torch_does_and_spares_integers(dtype, tmp_path, out):
-    state = {"big": torch.randn(3_000, 3_001), "turned": torch.randn(5, 7).T, "half": torch.randn(9).bfloat16()}
-    others = {"count": torch.tensor(70_000), "mask": torch.tensor([True]), "none": torch.ones(0, 3, dtype=dtype)}
-    export(saved(state | others, tmp_path / "last.pt"), out, dtype=dtype)
-    assert_same_weights(
-        tensors_in(out), {name: tensor.to(dtype).contiguous() for name, tensor in state.items()} | others
-    )
-    assert cli("verify", out).code == 0
-
-
-def test_the_config_states_the_type_that_shipped(trained, base, out):
-    export(trained, out, base=base, dtype="bf16")
-    assert loaded(out).dtype == torch.bfloat16
-
-
-def test_overflow_is_refused_by_name(tmp_path, out):
-    source = saved({"fine": torch.ones(2, 2), "layer.huge": torch.tensor([[1.0, -70_000.0]])}, tmp_path / "last.pt")
-    done = cli("export", source, out, "--dtype", "float16")
-    assert done.code == 1 and "layer.huge" in done.err and "70,000" in done.err
-    assert [path.name for path in tmp_path.iterdir()] == ["last.pt"]
-
-
-def test_weights_that_are_not_finite_are_named_and_recorded(tmp_path, out, said):
-    export(saved({"bad": torch.tensor([[float("nan"), float("inf")]])}, tmp_path / "last.pt"), out, dtype="float16")
-    assert "NaN or Inf, in bad" in said() and not read_json(out / "restpoint.json")["summary"]["finite"]
-
-
-def test_shards_load_and_equal_inputs_give_equal_files(trained, base, tmp_path, out):
-    for folder in (out, tmp_path / "again"):
-        assert cli("export", trained, folder, "--base", base, "--max-shard-size", "10kB").code == 0
-    assert len(list(out.glob("model-*"))) > 2
-    assert_same_weights(loaded(out), models.gpt2(seed=1))
-    first, second = (models.contents(folder) | {"restpoint.json": ""} for folder in (out, tmp_path / "again"))
-    assert first == second
-
-
-def test_a_sharded_source_is_put_together(tmp_path, out):
-    from restpoint._export.package import Weights
-    from restpoint._export.stream import Writer, tensor_parts
-    from restpoint._format.blobs import blob_at
-    from restpoint._format.dtypes import DTYPES
-    from restpoint._format.tensors import Region, StoredChunk, StoredTensor
-    from restpoint._stores import LocalStore
-
-    whole, store, pieces = torch.randn(2_100, 2_100), LocalStore(str(tmp_path)), []
-    for rank, box in enumerate(
-        [Region((0, 0), (2_100, 700)), Region((0, 700), (1, 1_400)), Region((1, 700), (2_099, 1_400))]
-    ):
-        (tmp_path / f"rank{rank}").write_bytes(whole[box.slices].contiguous().numpy().tobytes())
-        pieces.append(StoredChunk(box, blob_at(store, f"rank{rank}"), 0))
-    weights = Weights("model.safetensors", {"w": StoredTensor(DTYPES["F32"], (2_100, 2_100), pieces)})
-    with Writer(LocalStore(str(out)), lambda count: None) as writer:
-        writer.write(weights.key, tensor_parts(weights, ["w"], set()))
-    assert torch.equal(load_file(out / weights.key)["w"], whole)
-
-
-@pytest.mark.parametrize("writer", ["restpoint", "torch"])
-def test_a_flipped_bit_in_the_source_never_ships(writer, tmp_path, out):
-    model = torch.nn.Linear(200, 200)
-    if writer == "torch":
-        source = file = saved(model, tmp_path / "last.pt")
-    else:
-        restpoint.save(source := tmp_path / "checkpoint", {"model": model})
-        file = source / "model.safetensors"
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
-    with pytest.raises(restpoint.DamagedError):
-        export(source, out)
-    assert not out.exists()
+    assert read_files(tmp_path / "alone")["model.safetensors"] == read_files(out)["model.safetensors"]
 
 
 @pytest.mark.parametrize(
@@ -301,12 +193,13 @@ def test_a_flipped_bit_in_the_source_never_ships(writer, tmp_path, out):
         ["--set", "a=1"],
     ],
 )
-def test_wrong_usage_exits_with_2(flags, trained, out):
-    assert cli("export", trained, out, *flags).code == 2
+def test_wrong_usage_exits_with_2(flags, weights_file, out):
+    assert cli("export", weights_file, out, *flags).code == 2
     assert not out.exists()
 
 
-def test_json_output(trained, base, out):
-    shown = cli("export", trained, out, "--base", base, "--json").json
-    assert shown["location"] == str(out) and set(shown["files"]) == models.contents(out).keys()
+def test_json_output(weights_file, base, out):
+    shown = cli("export", weights_file, out, "--base", base, "--json").json
+    assert shown["location"] == str(out)
+    assert set(shown["files"]) == read_files(out).keys()
     assert json.dumps(shown["provenance"], sort_keys=True) == json.dumps(provenance(out), sort_keys=True)

@@ -13,9 +13,12 @@ from safetensors.torch import save_file
 
 import restpoint
 from restpoint._export.configs import redacted
-from support import export_models as models
+from support import models
 from support.cli import cli
-from support.export_models import assert_same_weights, contents, export, provenance, read_json, saved, tensors_in
+from support.comparing import assert_same_weights
+from support.exports import export, make_repository, provenance, run_script
+from support.files import read_files, read_json, tensors_in
+from support.models import saved
 from support.processes import ROOT
 
 
@@ -27,35 +30,39 @@ def marked(folder, mark):
     return folder
 
 
-def test_the_processor_comes_from_the_checkpoint_then_the_option_then_the_base(trained, base, tmp_path, out):
+def test_the_processor_comes_from_the_checkpoint_then_the_option_then_the_base(weights_file, base, tmp_path, out):
     given = marked(models.publish(models.gpt2(n_layer=1), tmp_path / "given"), "<given>")
-    export(trained, out, base=base, processor=given)
-    assert "<given>" in (out / "tokenizer.json").read_text() and read_json(out / "config.json")["n_layer"] == 2
+    export(weights_file, out, base=base, processor=given)
+    assert "<given>" in (out / "tokenizer.json").read_text()
+    assert read_json(out / "config.json")["n_layer"] == 2
     restpoint.save(tmp_path / "checkpoint", {"model": models.gpt2(), "tokenizer": models.tokenizer()})
     export(tmp_path / "checkpoint", out, base=base, processor=given, overwrite=True)
-    assert "<given>" not in (out / "tokenizer.json").read_text() and not (out / "chat_template.jinja").exists()
+    assert "<given>" not in (out / "tokenizer.json").read_text()
+    assert not (out / "chat_template.jinja").exists()
     assert provenance(out)["processor"]["from"] == "the checkpoint"
 
 
 @pytest.mark.parametrize("damage", ["no files", "no vocabulary", "pointer"])
-def test_a_processor_that_cannot_be_had_fails_the_export(damage, trained, base, tmp_path, out):
+def test_a_processor_that_cannot_be_had_fails_the_export(damage, weights_file, base, tmp_path, out):
     stock = shutil.copytree(base, tmp_path / "stock")
     for file in stock.glob("tokenizer*" if damage == "no files" else "tokenizer.json"):
         file.unlink()
     if damage == "pointer":
         (stock / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
     for flags in (["--base", stock], ["--base", base, "--processor", stock]):
-        done = cli("export", trained, out, *flags)
-        assert done.code == 1 and "--no-processor" in done.err and not out.exists()
-    assert cli("export", trained, out, "--base", stock, "--no-processor").code == 0
+        done = cli("export", weights_file, out, *flags)
+        assert done.code == 1
+        assert "--no-processor" in done.err
+        assert not out.exists()
+    assert cli("export", weights_file, out, "--base", stock, "--no-processor").code == 0
     assert not list(out.glob("tokenizer*"))
 
 
-def test_a_tokenizer_of_bytes_needs_no_vocabulary(trained, base, tmp_path, out):
+def test_a_tokenizer_of_bytes_needs_no_vocabulary(weights_file, base, tmp_path, out):
     from transformers import ByT5Tokenizer
 
     ByT5Tokenizer().save_pretrained(tmp_path / "bytes")
-    export(trained, out, base=base, processor=tmp_path / "bytes")
+    export(weights_file, out, base=base, processor=tmp_path / "bytes")
     assert read_json(out / "tokenizer_config.json")["tokenizer_class"] == "ByT5Tokenizer"
 
 
@@ -68,15 +75,15 @@ def test_a_vision_language_model_never_ships_with_only_a_tokenizer(tmp_path, out
         export(tmp_path / "checkpoint", out, processor=tmp_path / "images")
     models.llava_processor().save_pretrained(tmp_path / "whole")
     export(tmp_path / "checkpoint", out, processor=tmp_path / "whole")
-    assert contents(tmp_path / "whole").items() < contents(out).items()
+    assert read_files(tmp_path / "whole").items() < read_files(out).items()
     assert "All processor files come from --processor" in said()
 
 
-def test_an_existing_path_wins_over_a_hub_id(trained, base, tmp_path, out, monkeypatch):
+def test_an_existing_path_wins_over_a_hub_id(weights_file, base, tmp_path, out, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number, name in enumerate(["./tok", "models/tok", "gpt2"]):
         marked(Path(name), f"<{number}>")
-        export(trained, out, base=base, processor=name, overwrite=True)
+        export(weights_file, out, base=base, processor=name, overwrite=True)
         assert (out / "chat_template.jinja").read_text() == f"<{number}>"
         assert provenance(out)["processor"]["repository"] is None
 
@@ -94,11 +101,11 @@ def stock(tmp_path):
 
 
 @pytest.mark.parametrize("given", ["", "tower"])
-def test_a_bundle_is_a_byte_copy_whose_config_stands_alone(given, trained, stock, out):
+def test_a_bundle_is_a_byte_copy_whose_config_stands_alone(given, weights_file, stock, out):
     flags = ["--bundle", f"tower={stock / given}", "--bundle-keys"]
-    assert "has depth" in cli("export", trained, out, *flags, "tower=width,depth").err
-    assert cli("export", trained, out, *flags, "tower=width,image_token_id").code == 0
-    assert contents(out)["tower/model.safetensors"] == contents(stock)["tower/model.safetensors"]
+    assert "has depth" in cli("export", weights_file, out, *flags, "tower=width,depth").err
+    assert cli("export", weights_file, out, *flags, "tower=width,image_token_id").code == 0
+    assert read_files(out)["tower/model.safetensors"] == read_files(stock)["tower/model.safetensors"]
     assert read_json(out / "tower" / "config.json") == {"width": 2, "image_token_id": 0}
     assert provenance(out)["bundles"] == {
         "tower": {"repository": None, "commit": None, "bundled": True, "trained": False}
@@ -126,23 +133,27 @@ def test_the_cosmos_example_makes_its_layouts(tmp_path):
     example["main"]([str(tmp_path)])
     with_tower, without, merged = (tmp_path / name for name in ("with-tower", "without-tower", "merged-tower"))
     weights = tensors_in(with_tower)
-    assert all(name.startswith("model.net.") for name in weights) and provenance(with_tower)["source"]["ema"]
+    assert all(name.startswith("model.net.") for name in weights)
+    assert provenance(with_tower)["source"]["ema"]
     assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
     key = "vision_encoder/model.safetensors"
-    assert contents(with_tower)[key] == contents(tmp_path / "base")[key]
+    assert read_files(with_tower)[key] == read_files(tmp_path / "base")[key]
     config = read_json(with_tower / "vision_encoder" / "config.json")
-    assert config.keys() == {*example["TOWER_KEYS"]} and config["vision_start_token_id"] == 0
+    assert config.keys() == {*example["TOWER_KEYS"]}
+    assert config["vision_start_token_id"] == 0
 
     def sees(folder):
         return read_json(folder / "config.json")["model"]["config"]["vlm_config"]["model_instance"]["config"]
 
-    assert sees(with_tower)["include_visual"] is True and sees(without)["include_visual"] is False
-    assert not (without / "vision_encoder").exists() and not provenance(without)["bundles"]["vision_encoder"]["bundled"]
+    assert sees(with_tower)["include_visual"] is True
+    assert sees(without)["include_visual"] is False
+    assert not (without / "vision_encoder").exists()
+    assert not provenance(without)["bundles"]["vision_encoder"]["bundled"]
     assert tensors_in(merged).keys() - weights.keys() == {"model.net.language_model.visual.patch_embed.weight"}
     assert all((folder / "tokenizer.json").exists() for folder in (with_tower, without, merged))
 
 
-def test_provenance_has_each_files_sha256_and_nothing_private(trained, base, stock, tmp_path, out, said):
+def test_provenance_has_each_files_sha256_and_nothing_private(weights_file, base, stock, tmp_path, out, said):
     leaky = shutil.copytree(base, tmp_path / "leaky")
     token = "hf_" + "x" * 30
     config = read_json(leaky / "config.json") | {
@@ -155,15 +166,16 @@ def test_provenance_has_each_files_sha256_and_nothing_private(trained, base, sto
         json.dumps({"tokenizer_file": f"{tmp_path}/t", "name_or_path": "org/name"})
     )
     nested = {"paths": [{"train": "/data/other"}], "model": "org/name", "api_key": "abc"}
-    export(trained, out, base=leaky, bundle={"tower": stock}, set={"notes": nested})
+    export(weights_file, out, base=leaky, bundle={"tower": stock}, set={"notes": nested})
     files = read_json(out / "restpoint.json")["contents"]["files"]
-    assert {file["name"]: file["sha256"] for file in files} | {"restpoint.json": contents(out)["restpoint.json"]} == {
-        key: hashlib.sha256((out / key).read_bytes()).hexdigest() for key in contents(out)
+    assert {file["name"]: file["sha256"] for file in files} == {
+        key: hashlib.sha256((out / key).read_bytes()).hexdigest() for key in read_files(out) if key != "restpoint.json"
     }
-    for key in contents(out):
+    for key in read_files(out):
         assert not any(word.encode() in (out / key).read_bytes() for word in (str(tmp_path), token)), key
     manifest = (out / "restpoint.json").read_text()
-    assert "/data" not in manifest and f'"{getpass.getuser()}"' not in manifest
+    assert "/data" not in manifest
+    assert f'"{getpass.getuser()}"' not in manifest
     notes = provenance(out)["options"]["set"]["notes"]
     assert notes == {"paths": [{"train": "<local path>"}], "model": "org/name", "api_key": "<secret>"}
     assert read_json(out / "tokenizer_config.json") == {"name_or_path": "org/name"}
@@ -182,8 +194,8 @@ def test_the_commit_is_the_training_codes_not_the_exporters(tmp_path, out):
     from support import processes
 
     repository = tmp_path / "code"
-    commit = models.make_repository(repository)
-    assert processes.run(models.run_script, repository / "train.py", tmp_path / "checkpoint") == 0
+    commit = make_repository(repository)
+    assert processes.run(run_script, repository / "train.py", tmp_path / "checkpoint") == 0
     export(tmp_path / "checkpoint", out)
     assert provenance(out)["code"] == {"commit": commit, "dirty": False}
     assert provenance(out)["restpoint"] == restpoint.__version__

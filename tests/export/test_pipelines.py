@@ -7,9 +7,12 @@ import torch
 from diffusers import DiffusionPipeline, UNet2DConditionModel
 
 import restpoint
-from support import export_models as models
+from support import models
 from support.cli import cli
-from support.export_models import assert_same_weights, contents, export, provenance, read_json, saved
+from support.comparing import assert_same_weights
+from support.exports import export, provenance
+from support.files import read_files, read_json, tensors_in
+from support.models import saved
 
 
 @pytest.fixture(scope="module")
@@ -20,15 +23,16 @@ def painter(tmp_path_factory):
 def test_the_part_is_found_by_its_names_and_the_rest_is_copied(painter, inpainting, out):
     assert cli("export", painter, out, "--base", inpainting).code == 0
     assert_same_weights(DiffusionPipeline.from_pretrained(out).unet, models.unet(9, seed=1))
-    ours, stock = contents(out), contents(inpainting)
+    ours, stock = read_files(out), read_files(inpainting)
     assert {key for key in ours if ours[key] != stock.get(key)} <= {
         "restpoint.json",
         "model_index.json",
         "unet/config.json",
         "unet/diffusion_pytorch_model.safetensors",
     }
-    assert stock.keys() < ours.keys() and provenance(out)["components"] == {"unet": "model"}
-    assert set(restpoint.open(out).weights("vae")) == set(models.tensors_in(inpainting / "vae"))
+    assert stock.keys() < ours.keys()
+    assert provenance(out)["components"] == {"unet": "model"}
+    assert set(restpoint.open(out).weights("vae")) == set(tensors_in(inpainting / "vae"))
     assert cli("verify", out).code == 0
 
 
@@ -44,16 +48,16 @@ def test_four_channels_do_not_fit_nine(writer, inpainting, tmp_path, out):
     else:
         restpoint.save(tmp_path / "source", {"model": models.unet(4)})
     done = cli("export", tmp_path / "source", out, "--base", inpainting)
-    assert (
-        done.code == 1 and "conv_in.weight" in done.err and "4 input channels in the checkpoint, against 9" in done.err
-    )
+    assert done.code == 1
+    assert "conv_in.weight" in done.err
+    assert "4 input channels in the checkpoint, against 9" in done.err
     assert not out.exists()
 
 
-def test_a_prefix_or_a_wrong_part_is_explained(painter, trained, inpainting, tmp_path, out):
+def test_a_prefix_or_a_wrong_part_is_explained(painter, weights_file, inpainting, tmp_path, out):
     prefixed = saved({f"unet.{name}": t for name, t in models.unet(9).state_dict().items()}, tmp_path / "prefixed.pt")
     assert "--rename unet.=" in cli("export", prefixed, out, "--base", inpainting).err
-    assert "fit no part" in cli("export", trained, out, "--base", inpainting).err
+    assert "fit no part" in cli("export", weights_file, out, "--base", inpainting).err
     assert "text_encoder, unet, vae" in cli("export", painter, out, "--base", inpainting, "--component", "net").err
     assert "does not fit" in cli("export", painter, out, "--base", inpainting, "--component", "vae").err
     assert not out.exists()
@@ -72,11 +76,11 @@ def test_variants_and_pickles_in_the_base_become_plain_safetensors(painter, inpa
     stock = shutil.copytree(inpainting, tmp_path / "stock")
     vae = stock / "vae" / "diffusion_pytorch_model.safetensors"
     vae.rename(vae.with_suffix(".fp16.safetensors"))
-    saved(models.tensors_in(stock / "text_encoder"), stock / "text_encoder" / "pytorch_model.bin")
+    saved(tensors_in(stock / "text_encoder"), stock / "text_encoder" / "pytorch_model.bin")
     (stock / "text_encoder" / "model.safetensors").unlink()
     (stock / "all-in-one.ckpt").write_text("not needed")
     export(painter, out, base=stock)
-    assert contents(out).keys() == contents(inpainting).keys() | {"restpoint.json"}
+    assert read_files(out).keys() == read_files(inpainting).keys() | {"restpoint.json"}
     assert_same_weights(DiffusionPipeline.from_pretrained(out).text_encoder, models.text_encoder())
     shutil.rmtree(stock / "scheduler")
     with pytest.raises(restpoint.MismatchError, match="lacks the files of scheduler"):
@@ -85,10 +89,9 @@ def test_variants_and_pickles_in_the_base_become_plain_safetensors(painter, inpa
 
 def test_a_pipeline_is_cast_whole_and_a_part_can_be_left_out(inpainting, out):
     export(inpainting, out, dtype="fp16", without=["vae"])
-    assert {t.dtype for part in ("unet", "text_encoder") for t in models.tensors_in(out / part).values()} == {
-        torch.half
-    }
-    assert read_json(out / "model_index.json")["vae"] == [None, None] and not (out / "vae").exists()
+    assert {t.dtype for part in ("unet", "text_encoder") for t in tensors_in(out / part).values()} == {torch.half}
+    assert read_json(out / "model_index.json")["vae"] == [None, None]
+    assert not (out / "vae").exists()
 
 
 def test_a_bundle_takes_a_parts_place(painter, inpainting, tmp_path, out):

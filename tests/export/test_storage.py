@@ -14,12 +14,13 @@ from safetensors.torch import save_file
 
 import restpoint
 from restpoint._stores import store_at
-from support import export_models as models
+from support import models
 from support.cli import cli
-from support.export_models import contents, export, provenance
-from support.storage_minio import Minio
-from support.storage_mounts import rclone_mount, take_features_away
-from support.storage_proxy import Proxy
+from support.comparing import assert_same_weights
+from support.exports import export, provenance
+from support.files import read_files
+from support.mounts import rclone_mount, take_features_away
+from support.proxy import Proxy
 
 COMMIT = "ab" * 20
 
@@ -34,7 +35,9 @@ def hub(tmp_path, monkeypatch):
         if "/revision/" in path:
             return 200, {}, json.dumps({"id": "org/name", "sha": COMMIT}).encode()
         if "/tree/" in path:
-            tree = [{"type": "file", "path": k, "size": (repo / k).stat().st_size, "oid": "0"} for k in contents(repo)]
+            tree = [
+                {"type": "file", "path": k, "size": (repo / k).stat().st_size, "oid": "0"} for k in read_files(repo)
+            ]
             return 200, {}, json.dumps(tree).encode()
         data = (repo / path.partition(f"/resolve/{COMMIT}/")[2]).read_bytes()
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
@@ -56,7 +59,7 @@ def hub(tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.chdir(tmp_path)
-        yield lambda: contents(tmp_path / "hub" / "models--org--name" / "snapshots" / COMMIT).keys()
+        yield lambda: read_files(tmp_path / "hub" / "models--org--name" / "snapshots" / COMMIT).keys()
 
 
 def test_the_hub_is_pinned_and_only_what_ships_is_downloaded(hub, tmp_path, out):
@@ -83,40 +86,26 @@ def test_the_hub_is_pinned_and_only_what_ships_is_downloaded(hub, tmp_path, out)
     assert not any(file.is_symlink() for file in out.rglob("*"))
 
 
-def test_a_mount_without_rename_or_locks(trained, base, tmp_path, monkeypatch):
+def test_a_mount_without_rename_or_locks(weights_file, base, tmp_path, monkeypatch):
     out = tmp_path / "mount" / "out"
     out.parent.mkdir()
     take_features_away(monkeypatch, out.parent)
-    export(trained, out, base=base, max_shard_size="20kB")
+    export(weights_file, out, base=base, max_shard_size="20kB")
     with pytest.raises(restpoint.CheckpointError, match="cannot swap"):
-        export(trained, out, base=base, overwrite=True)
+        export(weights_file, out, base=base, overwrite=True)
     monkeypatch.undo()
-    models.assert_same_weights(models.loaded(out), models.gpt2(seed=1))
-    assert not [name for name in os.listdir(out) if name.startswith(".")] and cli("verify", out).code == 0
+    assert_same_weights(models.loaded(out), models.gpt2(seed=1))
+    assert not [name for name in os.listdir(out) if name.startswith(".")]
+    assert cli("verify", out).code == 0
 
 
-def test_files_get_the_users_umask(trained, base, out):
+def test_files_get_the_users_umask(weights_file, base, out):
     before = os.umask(0o027)
     try:
-        export(trained, out, base=base)
+        export(weights_file, out, base=base)
     finally:
         os.umask(before)
     assert {stat.S_IMODE(path.stat().st_mode) for path in (out, *out.iterdir())} == {0o750, 0o640}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Minio(tmp_path_factory.mktemp("minio")) as minio:
-        yield minio
-
-
-@pytest.fixture
-def minio(server, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in server.environment.items():
-        monkeypatch.setenv(name, value)
-    return server
 
 
 @pytest.mark.parts
@@ -125,14 +114,15 @@ def test_from_a_bucket_to_a_bucket_and_back(minio, base, out):
     source, destination = minio.url(), minio.url()
     restpoint.save(source, {"model": model, "tokenizer": models.tokenizer()})
     done = cli("export", source, destination, "--verify")
-    assert done.code == 0 and "writes text" in done.out
-    assert store_at(destination).walk().keys() == contents(base).keys() | {"restpoint.json"}
+    assert done.code == 0
+    assert "writes text" in done.out
+    assert store_at(destination).walk().keys() == read_files(base).keys() | {"restpoint.json"}
     assert cli("verify", destination).code == 0
     assert "already exists" in cli("export", source, destination).err
     assert "cannot swap" in cli("export", source, destination, "--overwrite").err
     assert "must not change" in cli("export", source, f"{source}/inner").err
     export(destination, out)
-    models.assert_same_weights(models.loaded(out), model)
+    assert_same_weights(models.loaded(out), model)
 
 
 @pytest.mark.parts
@@ -145,10 +135,10 @@ def test_a_failed_export_leaves_a_bucket_empty(minio, tmp_path):
 
 
 @pytest.mark.parts
-def test_an_rclone_mount(minio, trained, base, tmp_path, out):
+def test_an_rclone_mount(minio, weights_file, base, tmp_path, out):
     with rclone_mount(minio, tmp_path / "mount") as point:
-        assert cli("export", trained, point / "export", "--base", base, "--max-shard-size", "20kB").code == 0
-        assert "cannot swap" in cli("export", trained, point / "export", "--overwrite").err
+        assert cli("export", weights_file, point / "export", "--base", base, "--max-shard-size", "20kB").code == 0
+        assert "cannot swap" in cli("export", weights_file, point / "export", "--overwrite").err
         shutil.copytree(point / "export", out)
     assert cli("verify", f"s3://{minio.bucket}/export").code == 0
-    models.assert_same_weights(models.loaded(out), models.gpt2(seed=1))
+    assert_same_weights(models.loaded(out), models.gpt2(seed=1))

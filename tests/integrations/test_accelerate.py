@@ -8,17 +8,18 @@ from torch.utils.data import DataLoader
 
 import restpoint
 from support import processes
-from support.loader_data import Noisy, indices
-from support.loader_frameworks import differing, free_port
+from support.comparing import differing
+from support.datasets import Noisy, indices
+from support.servers import free_port
 
 
 @pytest.fixture(scope="module")
 def script():
     from accelerate.state import AcceleratorState
 
-    from support import loader_accelerate
+    from support.scripts import with_accelerate
 
-    yield loader_accelerate
+    yield with_accelerate
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
@@ -34,10 +35,10 @@ def script():
 )
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 def test_prepared_objects_resume_exactly(script, options, tmp_path):
-    unbroken = script.train(tmp_path / "unbroken", **options)
+    unbroken = script.train_epochs(tmp_path / "unbroken", **options)
     for seed, step in enumerate([1, 3, 5]):  # Step 3 ends an epoch.
-        assert script.train(tmp_path / "broken", seed=seed, stop_at=step, **options) is None
-    assert not differing(unbroken, script.train(tmp_path / "broken", seed=9, **options))
+        assert script.train_epochs(tmp_path / "broken", seed=seed, stop_at=step, **options) is None
+    assert not differing(unbroken, script.train_epochs(tmp_path / "broken", seed=9, **options))
     assert restpoint.open(tmp_path / "broken").step == 9
     assert "0.weight" in restpoint.open(tmp_path / "broken").weights()
 
@@ -98,7 +99,7 @@ def test_two_launched_processes_are_killed_and_resume_exactly(tmp_path):
         # Only --multi_gpu starts several processes without MPI. The script asks for the CPU.
         command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
         command += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port())]
-        command += ["-m", "support.loader_accelerate", str(tmp_path), phase]
+        command += ["-m", "support.scripts.with_accelerate", str(tmp_path), phase]
         return subprocess.run(command, capture_output=True, text=True, timeout=processes.TIMEOUT)
 
     killed = launch("first")

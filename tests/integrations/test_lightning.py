@@ -9,7 +9,10 @@ from torch.utils.data import DataLoader
 
 import restpoint
 from restpoint._stores import LocalStore
-from support.loader_frameworks import Pairs, differing, network, torchrun
+from support.comparing import differing
+from support.files import flip_bit
+from support.frameworks import Pairs, network
+from support.processes import torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 EVERY_STEP = {"every_n_train_steps": 1}
@@ -17,10 +20,10 @@ EVERY_STEP = {"every_n_train_steps": 1}
 
 @pytest.fixture(scope="module")
 def pl():
-    from support import loader_lightning
+    from support.scripts import with_lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    return loader_lightning
+    return with_lightning
 
 
 def names(folder):
@@ -132,10 +135,7 @@ def test_damage_and_stray_names_are_refused(pl, tmp_path):
     (tmp_path / "last.ckpt").write_text('{"restpoint":"../run/checkpoint-4"}')
     with pytest.raises(restpoint.DamagedError):
         plugin.load_checkpoint(tmp_path / "last.ckpt")
-    weights = tmp_path / "run" / "checkpoint-4" / "model.safetensors"
-    data = bytearray(weights.read_bytes())
-    data[-1] ^= 1
-    weights.write_bytes(data)
+    flip_bit(tmp_path / "run" / "checkpoint-4" / "model.safetensors")
     with pytest.raises(restpoint.DamagedError, match=r"model\.safetensors"):
         plugin.load_checkpoint(tmp_path / "run" / "last.ckpt")
 
@@ -188,12 +188,12 @@ def test_fabrics_objects_go_into_a_run(pl, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_are_killed_and_resume_exactly_or_on_one(pl, tmp_path, said):
-    killed = torchrun("support.loader_lightning", tmp_path, "first")
+    killed = torchrun("support.scripts.with_lightning", tmp_path, "first")
     assert "SIGKILL" in killed.stderr, killed.stderr
     assert restpoint.open(tmp_path / "broken" / "last.ckpt").step in (6, 7)
     shutil.copytree(tmp_path / "broken", tmp_path / "alone")
     assert pl.fit(tmp_path / "alone", resume=tmp_path / "alone" / "last.ckpt").global_step == 12
     assert "Epoch 1 goes on with the" in said()
-    resumed = torchrun("support.loader_lightning", tmp_path, "second")
+    resumed = torchrun("support.scripts.with_lightning", tmp_path, "second")
     assert resumed.returncode == 0, resumed.stderr
     assert not differing(*(restpoint.open(tmp_path / name, step=12).weights() for name in ("unbroken", "broken")))

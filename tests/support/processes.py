@@ -1,6 +1,6 @@
 """Real child processes that start in milliseconds: they fork from a server that has only imported torch.
 
-Their targets must be importable, so they live in `support`, not in a test module.
+Their targets must be importable, so they live in `support.scripts`, not in a test module.
 """
 
 import multiprocessing
@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+
+from support.servers import free_port
 
 TIMEOUT = 180
 ROOT = Path(__file__).parents[2]
@@ -46,3 +48,9 @@ def restpoint_command(*args, **options):
     """Run the real command line."""
     command = [sys.executable, "-m", "restpoint", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
+
+
+def torchrun(module, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    command += ["--master-port", str(free_port()), "-m", module, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)

@@ -1,0 +1,119 @@
+"""Fails the Nth call to the operating system, for every N, across saving, pruning and thinning."""
+
+import errno
+import itertools
+import os
+import shutil
+import threading
+
+import pytest
+
+import restpoint
+from restpoint import Keep, StorageError
+from support.comparing import stored_state
+from support.runs import names, steps
+from support.training import tiny_state, train, train_step
+
+CALLS = ("open", "write", "fsync", "close", "replace", "link", "unlink", "rmdir", "mkdir", "scandir")
+KEEP = Keep(last=2, full=1)
+
+
+class Faults:
+    """From call number `first` on, one call fails; or with `fatal` all do, as if the process had died there."""
+
+    def __init__(self, monkeypatch, first, *, fatal=False, calls=CALLS):
+        self.hit = self.left_a_draft = False
+        count = itertools.count(1)
+
+        def faulty(name, real):
+            def call(*args, **options):
+                if threading.current_thread().name == "restpoint" and self.armed:
+                    number = next(count)
+                    if number == first or (fatal and number > first):
+                        self.hit = True
+                        self.left_a_draft = name == "unlink" and ".draft" in args[0]
+                        if name == "close":
+                            real(*args)
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                return real(*args, **options)
+
+            return call
+
+        self.armed = False
+        for name in calls:
+            monkeypatch.setattr(os, name, faulty(name, getattr(os, name)))
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    train(folder / "start", 2, every=1, keep=KEEP)
+    train(folder / "whole", 4, every=1)
+    return folder, {step: stored_state(folder / f"whole/checkpoint-{step}") for step in (1, 2, 3, 4)}
+
+
+def third_step(location, faults, keep=KEEP, **options):
+    """Whether step 3 was reported durable, and the error."""
+    state, committed = tiny_state(), []
+    try:
+        with restpoint.Run(location, state, every=1, keep=keep, on_commit=committed.append, **options) as run:
+            faults.armed = True
+            try:
+                for _ in run.steps(3):
+                    run.log(loss=train_step(state))
+                run.wait()
+            finally:
+                run._saver.background.submit(lambda: setattr(faults, "armed", False)).result()
+    except StorageError as error:
+        return bool(committed), error
+    return bool(committed), None
+
+
+@pytest.mark.parametrize(("fatal", "overlap"), [(False, False), (True, False), (True, True)])
+def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, reference, fatal, overlap):
+    folder, expected = reference
+    newest_seen = set()
+    for first in itertools.count(1):
+        location = shutil.copytree(folder / "start", tmp_path / str(first))
+        with monkeypatch.context() as patch:
+            faults = Faults(patch, first, fatal=fatal)
+            committed, error = third_step(location, faults, overlap=overlap, progress=False)
+        if not faults.hit:
+            break
+        assert error is not None or (faults.left_a_draft and not fatal), f"the failure of call {first} was swallowed"
+        for checkpoint in restpoint.checkpoints(location):
+            checkpoint.verify()
+        newest = restpoint.open(location).step
+        newest_seen.add(newest)
+        assert newest == 3 or (newest == 2 and not committed)
+        assert stored_state(location) == expected[newest]
+        train(location, 4, every=1, keep=KEEP)
+        assert stored_state(location) == expected[4]
+        assert names(location) == ["checkpoint-3", "checkpoint-4"]
+        files = sorted(path.name for path in (location / "checkpoint-3").glob("[!.]*"))
+        assert files == ["model.safetensors", "restpoint.json", "restpoint.thinned.json"], first
+    assert first > 50
+    assert newest_seen == {2, 3}
+
+
+@pytest.mark.parametrize("call", ["write", "fsync", "close"])
+def test_a_full_disk_is_named_and_the_only_checkpoint_stays(tmp_path, monkeypatch, call):
+    train(tmp_path, 2, keep=1)
+    with monkeypatch.context() as patch:
+        _, error = third_step(tmp_path, Faults(patch, 3, fatal=True, calls=[call]), keep=1)
+    assert "the disk is full" in str(error)
+    assert "earlier checkpoints are whole" in str(error)
+    assert steps(tmp_path) == [2]
+    assert restpoint.open(tmp_path).verify()
+
+
+def test_a_failed_save_is_raised_at_the_next_call_and_made_up_for_on_leaving(tmp_path, monkeypatch):
+    faults = Faults(monkeypatch, 1, calls=["write"])
+    with restpoint.Run(tmp_path, tiny_state(), every=1) as run:
+        faults.armed = True
+        run.advance()
+        run._saver.background.submit(list).result()
+        with pytest.raises(StorageError):
+            run.log(loss=1)
+    assert names(tmp_path) == ["checkpoint-1"]
+    assert steps(tmp_path) == [1]

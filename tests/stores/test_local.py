@@ -1,0 +1,125 @@
+"""Disks and mounts, beyond the contract."""
+
+import errno
+import os
+import stat
+
+import pytest
+
+from restpoint import BusyError, StorageError
+from restpoint._stores import LocalStore, mounts
+from support.servers import wait_until
+
+
+@pytest.fixture
+def mounted_as(tmp_path, monkeypatch):
+    """Make the table of mounts show another file system at a folder."""
+
+    def mount(kind, options="rw"):
+        point = tmp_path / "a mount"
+        escaped = str(point).replace(" ", r"\040")
+        table = f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 / {escaped} rw shared:1 - {kind} source {options}\n"
+        (tmp_path / "table").write_text(table)
+        monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "table"))
+        return LocalStore(str(point / "run"))
+
+    return mount
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "fenced", "moves"),
+    [
+        ("nfs4", "rw,local_lock=none", True, True),
+        ("nfs", "rw,nolock", False, True),
+        ("lustre", "rw,flock", True, True),
+        ("lustre", "rw,localflock", False, True),
+        ("fuse", "rw", False, False),
+        ("fuse.gcsfuse", "rw", False, False),
+    ],
+)
+def test_a_mount_that_cannot_exclude_other_hosts_says_so_once(mounted_as, said, kind, options, fenced, moves):
+    store = mounted_as(kind, options)
+    for _ in range(2):
+        claim = store.acquire_lock("lock", store.location)
+        claim.release()
+    assert claim.fenced == fenced
+    assert said().count("One writer cannot be guaranteed") == (not fenced)
+    assert store.appendable == (store.folder_moves("export") != "none") == moves
+    assert LocalStore(store.split()[0].location + " beside").mount.kind == "ext4"
+
+
+def test_an_owner_stops_once_it_sees_another_host_s_signature(mounted_as, monkeypatch):
+    monkeypatch.setenv("RESTPOINT_LEASE_SECONDS", "0.1")
+    store = mounted_as("fuse")
+    claim = store.acquire_lock("lock", "the run")
+    store.publish("lock", b'{"host": "other", "pid": 7, "token": "x"}', replace=True)
+    with pytest.raises(BusyError, match="taken over by PID 7 on host other"):
+        wait_until(claim.check, "the check fails", timeout=10)
+    claim.release(remove=True)
+    assert store.size("lock")
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o077])
+def test_files_get_the_umask(tmp_path, umask):
+    store = LocalStore(str(tmp_path / "run"))
+    before = os.umask(umask)
+    try:
+        store.write("a/data", 1, [b"x"])
+        store.publish("created", b"x")
+        store.publish("replaced", b"x", replace=True)
+        store.append("log", b"x", durable=True)
+        store.acquire_lock("lock", "the run").release()
+    finally:
+        os.umask(before)
+    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in tmp_path.rglob("*")}
+    assert modes == {(True, 0o777 & ~umask), (False, 0o666 & ~umask)}
+
+
+@pytest.mark.parametrize("call", ["write", "fsync", "close"])
+def test_a_full_disk_is_named_and_the_earlier_file_stays(tmp_path, monkeypatch, call):
+    store = LocalStore(str(tmp_path))
+    store.publish("head", b"earlier")
+    real = getattr(os, call)
+
+    def full(*args):
+        real(*args)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="the disk is full"):
+        patch.setattr(os, call, full)
+        store.publish("head", b"later", replace=True)
+    assert (store.read("head"), os.listdir(tmp_path)) == (b"earlier", ["head"])
+
+
+@pytest.mark.parametrize(("call", "code"), [("replace", errno.ENOENT), ("link", errno.EEXIST)])
+def test_a_failure_that_nfs_reports_after_succeeding_is_a_success(tmp_path, monkeypatch, call, code):
+    real = getattr(os, call)
+
+    def twice(*args):
+        real(*args)
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, call, twice)
+    store = LocalStore(str(tmp_path))
+    assert store.publish("file", b"data", replace=call == "replace")
+    assert store.read("file") == b"data"
+
+
+def test_a_folder_is_swapped_in_with_the_user_s_files(tmp_path):
+    store = LocalStore(str(tmp_path))
+    for key in ("old/ours/shard", "old/both", "old/notes/mine", "new/both", "outside/file"):
+        store.publish(key, key.encode())
+    (tmp_path / "old/empty").mkdir(0o700)
+    (tmp_path / "old/link").symlink_to(tmp_path / "outside")
+    store.link_tree("old", "new", skip={"ours/shard"})
+    assert store.folder_moves("old") == "exchange"
+    store.move_folder("new", "old", exchange=True)
+    store.remove_tree("new")
+    assert sorted(os.listdir(tmp_path)) == ["old", "outside"]
+    assert sorted(os.listdir(tmp_path / "old")) == ["both", "empty", "link", "notes"]
+    assert [store.read(f"old/{key}") for key in ("both", "notes/mine", "link/file")] == [
+        b"new/both",
+        b"old/notes/mine",
+        b"outside/file",
+    ]
+    assert stat.S_IMODE((tmp_path / "old/empty").stat().st_mode) == 0o700

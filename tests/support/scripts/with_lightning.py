@@ -1,0 +1,87 @@
+"""A Lightning model with dropout, shuffling and augmentation, and the processes that train it."""
+
+import os
+import signal
+import sys
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from restpoint.integrations.lightning import CheckpointIO, ExactResume
+from support.frameworks import Pairs, PairStream, network
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, rate=0.01, data="map", workers=0, interval="step"):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = network()
+
+    def training_step(self, batch):
+        pairs = batch if self.hparams.data == "two" else [batch]
+        return sum(torch.nn.functional.mse_loss(self.net(inputs), targets) for inputs, targets in pairs)
+
+    def validation_step(self, batch):
+        self.log("val_loss", torch.nn.functional.mse_loss(self.net(batch[0]), batch[1]), sync_dist=True)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch if self.hparams.data == "two" else [batch[0] + 0.01 * torch.randn(4), batch[1]]
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.rate)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return [optimizer], [{"scheduler": scheduler, "interval": self.hparams.interval}]
+
+    def train_dataloader(self):
+        options = {"batch_size": 6 // self.trainer.world_size, "num_workers": self.hparams.workers}
+        if self.hparams.data == "stream":
+            return DataLoader(PairStream(), **options)
+        loaders = [DataLoader(Pairs(length), shuffle=True, **options) for length in (24, 18)]
+        return loaders if self.hparams.data == "two" else loaders[0]
+
+    def val_dataloader(self):
+        return DataLoader(Pairs(4), batch_size=4)
+
+
+def trainer(folder, *callbacks, saving=None, ours=True, **options):
+    callbacks = [*callbacks, ModelCheckpoint(folder, **(saving or {})), *([ExactResume()] if ours else [])]
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    plugins = [*options.pop("plugins", ()), *([CheckpointIO()] if ours else [])]
+    return lightning.Trainer(callbacks=callbacks, plugins=plugins, **{"max_epochs": 3, **quiet, **options})
+
+
+def fit(folder, *callbacks, seed=0, model=None, resume=None, **options):
+    torch.manual_seed(seed)
+    module = Regression(**(model or {}))
+    fitter = trainer(folder, *callbacks, **options)
+    fitter.fit(module, ckpt_path=resume)
+    return fitter
+
+
+class Kill(lightning.Callback):
+    """In mid-step, with an earlier save durable and a later one perhaps under way."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_before_optimizer_step(self, trainer, *_):
+        if trainer.global_step == self.step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def launched(folder, phase):
+    """As one of two ranks under torchrun."""
+    saving = {"every_n_train_steps": 1, "save_last": True}
+    options = {"devices": 2, "strategy": "ddp", "model": {"workers": 1}, "saving": saving, "resume": "last"}
+    rank = int(os.environ["RANK"])
+    if phase == "first":
+        fit(f"{folder}/unbroken", seed=rank, **options)
+        fit(f"{folder}/broken", Kill(7), seed=rank, **options)
+    else:
+        fit(f"{folder}/broken", seed=9, **options)
+
+
+if __name__ == "__main__":
+    launched(*sys.argv[1:])
