@@ -2,20 +2,22 @@
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 class Background:
-    """A daemon, unlike an executor's thread, so that a second Ctrl-C need not wait for a disk that hangs."""
+    """One thread that runs jobs in the order in which they were submitted."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="restpoint", daemon=True)
-        self._thread.start()
+        self._thread = _start(self._serve)
 
     def submit(self, job: Callable[[], _T]) -> Future[_T]:
         future: Future[_T] = Future()
@@ -23,21 +25,24 @@ class Background:
         return future
 
     def is_current(self) -> bool:
+        """Tell whether the caller is running on this thread."""
         return threading.current_thread() is self._thread
 
     def close(self, timeout: float | None = None) -> None:
+        """Stop the thread after the jobs that were submitted, and wait up to `timeout` seconds for that."""
         self._jobs.put(None)
         self._thread.join(timeout)
 
     def _serve(self) -> None:
         while (work := self._jobs.get()) is not None:
-            _carry_out(*work)
-            del work
+            _run_job(*work)
+            del work  # A job may hold large buffers, which must not live until the next one comes.
 
 
 def on_thread(job: Callable[[], _T]) -> Future[_T]:
+    """Run one job on a new thread."""
     future: Future[_T] = Future()
-    threading.Thread(target=_carry_out, args=(job, future), name="restpoint", daemon=True).start()
+    _start(lambda: _run_job(job, future))
     return future
 
 
@@ -55,11 +60,7 @@ def for_each(work: Callable[[_T], object], items: Sequence[_T], *, threads: int)
         except BaseException as error:
             errors.append(error)
 
-    helpers = [
-        threading.Thread(target=serve, name="restpoint", daemon=True) for _ in range(min(threads, len(items)) - 1)
-    ]
-    for helper in helpers:
-        helper.start()
+    helpers = [_start(serve) for _ in range(min(threads, len(items)) - 1)]
     serve()
     for helper in helpers:
         helper.join()
@@ -67,7 +68,31 @@ def for_each(work: Callable[[_T], object], items: Sequence[_T], *, threads: int)
         raise errors[0]
 
 
-def _carry_out(job: Callable[[], _T], future: Future[_T]) -> None:
+def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], *, ahead: int) -> Iterator[_R]:
+    """Yield `function(item)` for each item in order, while up to `ahead` results are computed on other threads."""
+    workers: list[Background] = []
+    pending: deque[Future[_R]] = deque()
+    try:
+        for number, item in enumerate(items):
+            if len(workers) < ahead:
+                workers.append(Background())
+            pending.append(workers[number % ahead].submit(partial(function, item)))
+            if len(pending) == ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for worker in workers:
+            worker.close()
+
+
+def _start(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name="restpoint", daemon=True)
+    thread.start()
+    return thread
+
+
+def _run_job(job: Callable[[], _T], future: Future[_T]) -> None:
     try:
         future.set_result(job())
     except BaseException as error:

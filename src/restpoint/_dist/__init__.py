@@ -1,1 +1,1 @@
-"""Working as one of many ranks, over torch.distributed."""
+"""Coordinates the ranks of a torch.distributed job."""
