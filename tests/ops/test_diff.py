@@ -71,7 +71,7 @@ def test_diff_adds_up_a_tensor_that_is_read_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(diffs, "_BATCH", 10_000)
     a, b = torch.randn(70, 90).bfloat16(), torch.randn(90, 70).bfloat16().t()
     old, new, advanced = of_tensors(tmp_path / "a", w=a), of_tensors(tmp_path / "b", w=b), []
-    (change,) = diff(old, new, advance=advanced.append).changed
+    (change,) = diff(old, new, on_progress=advanced.append).changed
     moved = b.double() - a.double()
     assert [change.largest, change.relative] == pytest.approx(
         [moved.abs().max().item(), (moved.norm() / a.double().norm()).item()], 1e-5

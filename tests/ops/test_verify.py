@@ -86,7 +86,7 @@ def test_verify_reads_each_byte_once_and_reports_its_progress(tmp_path, kind):
     store.counts, advanced = [], []
     reader = open_reader(store)
     store.counts.clear()
-    assert is_whole(verify(reader, advance=advanced.append))
+    assert is_whole(verify(reader, on_progress=advanced.append))
     assert 13e6 * 0.99 < sum(store.counts) < 13e6 * 1.02
     assert sum(advanced) == bytes_to_verify(reader)
 
