@@ -10,6 +10,7 @@ from restpoint._foreign.pickle.archive import Archive, Crcs
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._foreign.pickle.torchfile import TorchFile, read_torch_file
 from restpoint._format.blobs import Blob
+from restpoint._format.integrity import ChecksumPass
 from restpoint._format.reader import Check, Reader, StoredEntry
 from restpoint._format.spans import Span, load_spans
 from restpoint._format.tensors import StoredTensor
@@ -156,7 +157,7 @@ class ForeignReader(Reader):
         raise NotImplementedError
 
     def check_finished(self) -> None:
-        """Raise DamagedError if the file that its tool writes last is not there. Cheap enough for a listing."""
+        self._check_finished()
 
     @cached_property
     def entries(self) -> Mapping[str, StoredEntry]:
@@ -186,8 +187,23 @@ class ForeignReader(Reader):
             if isinstance(value, Placeholder) and value.is_tensor
         ]
 
-    def check_files(self) -> None:
-        self.check_finished()
+    def _checksums(self, tensors: Iterable[StoredTensor] | None) -> ChecksumPass:
+        only = None if tensors is None else {chunk.blob for tensor in tensors for chunk in tensor.chunks}
+        crcs = self.proof() if only is None else CrcCheck(self.folder, only)
+        return ChecksumPass(crcs.spans(), crcs.checks)
+
+    def _check_rest(self) -> Iterable[Check]:
+        for key, blob in self.files.items():
+            if key.endswith(".json"):
+                blob.json()
+        if names := self.unread_tensors():
+            yield Check("other tensors", "not checked", f"sparse, quantised or wrapped, so not read: {listed(names)}")
+        if names := self.unread_files():
+            yield Check(
+                "other files", "not checked", f"no part of this checkpoint; verify each by its path: {listed(names)}"
+            )
+
+    def _check_files(self) -> None:
         for entry in self.entries.values():
             len(entry.tensors)
         for key in list(self.folder.blobs):

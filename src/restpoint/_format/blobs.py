@@ -3,7 +3,7 @@
 import json
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -25,6 +25,46 @@ class ByteSource(Protocol):
     def size(self, key: str) -> int | None: ...
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes: ...
     def read_into(self, key: str, start: int, buffer: memoryview) -> int: ...
+
+
+class MemorySource:
+    """Bytes in memory that pose as one file, whatever key is asked for.
+
+    `data` may be a function, which is called for each read, so that the caller decides how long the bytes are kept;
+    `size` must then be given. With `beside`, messages locate the file in that source.
+    """
+
+    def __init__(
+        self,
+        data: bytes | memoryview | Callable[[], bytes | memoryview],
+        size: int | None = None,
+        *,
+        beside: ByteSource | None = None,
+    ) -> None:
+        self._data = data
+        self._size = len(self._view()) if size is None else size
+        self._beside = beside
+
+    def blob(self, key: str) -> "Blob":
+        """Give the bytes as a file called `key`."""
+        return Blob(self, key, self._size)
+
+    def locate(self, key: str) -> str:
+        return key if self._beside is None else self._beside.locate(key)
+
+    def size(self, key: str) -> int:
+        return self._size
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        return bytes(self._view()[start:][:length])
+
+    def read_into(self, key: str, start: int, buffer: memoryview) -> int:
+        data = self._view()[start : start + len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _view(self) -> memoryview:
+        return memoryview(self._data() if callable(self._data) else self._data)
 
 
 class Blob:

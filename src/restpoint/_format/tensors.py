@@ -1,9 +1,11 @@
 """Tensors at rest: a dtype, a shape, and the byte ranges that hold the values."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -15,6 +17,7 @@ from restpoint._format.spans import Span, load_spans
 Shape = tuple[int, ...]
 TILE = 32 << 20
 _SPAN = 8 << 20
+_SPLIT_AXES = 6
 
 
 class Region(NamedTuple):
@@ -193,6 +196,43 @@ def tiles(shape: Sequence[int], itemsize: int, limit: int = TILE) -> Iterator[Re
         for row in range(shape[0]):
             for region in tiles(inner, itemsize, limit):
                 yield Region((row, *region.offsets), (1, *region.shape))
+
+
+def same_bits(a: StoredTensor, b: StoredTensor) -> bool:
+    """Tell whether two stored tensors have the same dtype, shape and bits, reading them in bounded memory."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    return a.chunks == b.chunks or all(
+        a.read_bits(region).tobytes() == b.read_bits(region).tobytes() for region in tiles(a.shape, a.dtype.size)
+    )
+
+
+def covers_exactly(regions: Iterable[Region], shape: Sequence[int]) -> bool:
+    """Tell whether the regions cover a tensor of this shape with no gap and no overlap. Empty ones do not count.
+
+    They do exactly when their corners, with alternating signs, cancel the tensor's own, which takes linear time.
+    Raises ValueError if the tensor is split along more than six axes.
+    """
+    whole = Region.whole(shape)
+    parts = [region for region in regions if all(region.shape)]
+    if not parts or not all(shape):
+        return not parts and not all(shape)
+    if any(
+        len(part.offsets) != len(shape) or len(part.shape) != len(shape) or min(part.shape, default=1) < 0
+        for part in parts
+    ):
+        return False
+    if len(parts) == 1:
+        return parts[0] == whole
+    axes = [a for a, size in enumerate(shape) if any((part.offsets[a], part.shape[a]) != (0, size) for part in parts)]
+    if len(axes) > _SPLIT_AXES:
+        raise ValueError(f"a tensor is split along more axes than the limit of {_SPLIT_AXES}")
+    signs = [(-1) ** sum(far) for far in product((0, 1), repeat=len(axes))]
+    corners: Counter[Shape] = Counter()
+    for weight, (offsets, sizes) in ((-1, whole), *((1, part) for part in parts)):
+        for sign, corner in zip(signs, product(*((offsets[a], offsets[a] + sizes[a]) for a in axes)), strict=True):
+            corners[corner] += weight * sign
+    return not any(corners.values())
 
 
 def row_major(shape: Sequence[int]) -> Shape:

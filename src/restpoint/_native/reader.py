@@ -2,52 +2,73 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 
 from restpoint._errors import DamagedError, NotFoundError
-from restpoint._format.blobs import Blob, blob_at
+from restpoint._format.blobs import Blob, MemorySource, blob_at
 from restpoint._format.dtypes import DTYPES
 from restpoint._format.manifest import (
     MANIFEST,
     EntryRecord,
     Manifest,
+    Summary,
     TensorRecord,
     read_chunks,
     read_manifest,
     read_summary,
 )
-from restpoint._format.reader import Reader, StoredEntry
+from restpoint._format.reader import Reader, StoredEntry, Traits
 from restpoint._format.tensors import LazyChunks, Region, StoredChunk, StoredTensor
 from restpoint._format.tree import decode_tree
 from restpoint._log import log
 from restpoint._native import folders
 from restpoint._stores import Listing, Store
 
+_TRAITS = {
+    "checkpoint": Traits(
+        checksummed=True, declares_entries=True, separable_state=True, marks_buffers=True, restores_directly=True
+    ),
+    "export": Traits(checksummed=True, declares_entries=True, separable_state=True),
+}
+
 
 class NativeReader(Reader):
+    """Reads a folder with a manifest. Making one reads only the manifest's summary."""
+
+    summary: Summary
     native = True
 
     def __init__(self, store: Store, listing: Listing | None = None) -> None:
         self.store = store
         self.location = store.location
-        self.name = store.split()[1]
         self.listing = store.list() if listing is None else listing
         if MANIFEST not in self.listing.files:
             raise NotFoundError(f"{self.location} is not a checkpoint: it has no {MANIFEST}.")
         self._blob = Blob(store, MANIFEST, self.listing.files[MANIFEST])
         self.summary = read_summary(self._blob)
         self.kind = self.summary.kind
+        self.traits = _TRAITS[self.summary.kind]
         self.step = self.summary.step
         self._trees: dict[str, Any] = {}
 
     @property
-    def rank(self) -> tuple[int, int]:
-        """Its place in its run: the highest is the newest."""
+    def name(self) -> str:
+        return self.store.split()[1]
+
+    @property
+    def order_key(self) -> tuple[int, int]:
+        """The key that sorts the checkpoints of one run, oldest first."""
         return self.summary.generation, self.summary.sequence
+
+    rank = order_key
+
+    @property
+    def ranks(self) -> int:
+        return self.summary.ranks
 
     @property
     def stripped(self) -> bool:
@@ -55,13 +76,13 @@ class NativeReader(Reader):
 
     @cached_property
     def damage(self) -> str | None:
-        """The damage that a resume proved and recorded, if any."""
         if folders.DAMAGED not in self.listing.files:
             return None
         return str(self._note(folders.DAMAGED).get("cause", "it was found damaged"))
 
     @cached_property
     def manifest(self) -> Manifest:
+        """The whole manifest, which must still be the one that was opened."""
         manifest = read_manifest(self._blob)
         if manifest.summary != self.summary:
             raise NotFoundError(f"{self.location} was replaced after it was opened. Open it again.")
@@ -74,7 +95,19 @@ class NativeReader(Reader):
             texts |= self._note(folders.late_metrics_name(number))
         return {name: float(text) for name, text in texts.items() if _is_number(text)}
 
+    def manifest_bytes(self) -> bytes:
+        # The bytes are read once, so that those that are checked are those that are copied. They keep any field that
+        # a later release has added.
+        data = self.store.read(MANIFEST)
+        if read_manifest(MemorySource(data, beside=self.store).blob(MANIFEST)).summary != self.summary:
+            raise NotFoundError(f"{self.location} was replaced after it was opened. Copy again.")
+        return data
+
+    def late_metrics_files(self) -> dict[str, bytes]:
+        return {name: self.store.read(name) for name in map(folders.late_metrics_name, self.late_metrics_numbers())}
+
     def late_metrics_numbers(self) -> list[int]:
+        """List the numbers of the files of metrics that were added after the commit, in order."""
         return sorted(int(found[1]) for name in self.listing.files if (found := folders.LATE_METRICS.fullmatch(name)))
 
     @property
@@ -93,21 +126,32 @@ class NativeReader(Reader):
             if not (record.state and self.stripped)
         }
 
+    @property
+    def state_files(self) -> Collection[str]:
+        return {record.name for record in self.manifest.contents.files if record.state}
+
     @cached_property
     def entries(self) -> Mapping[str, StoredEntry]:
         return self.entries_of_rank(0)
 
     def entries_of_rank(self, rank: int) -> dict[str, StoredEntry]:
-        """The entries as one rank held them: the common ones, overlaid with what was that rank's own."""
+        """Give the entries as one rank held them: the common ones, overlaid with its rank-local state."""
         records = self.manifest.contents.entries
-        own = {record.name: record for record in records if record.rank == rank and not self.stripped}
+        local = {record.name: record for record in records if record.rank == rank and not self.stripped}
         return {
-            record.name: self._entry(record, own.get(record.name))
+            record.name: self._entry(record, local.get(record.name))
             for record in records
             if record.rank is None and (record.role == "weights" or not self.stripped)
         }
 
-    def check_files(self) -> None:
+    def all_entries(self) -> list[StoredEntry]:
+        entries = super().all_entries()
+        local = {(record.rank, record.name) for record in self.manifest.contents.entries if record.rank}
+        for rank in sorted({rank for rank, _ in local}):
+            entries += [entry for name, entry in self.entries_of_rank(rank).items() if (rank, name) in local]
+        return entries
+
+    def _check_files(self) -> None:
         found = self.store.walk() if self.store.remote else {}
         for key, blob in self.files.items():
             blob.check_size(found[key] if key in found else self.store.size(key))
@@ -117,9 +161,9 @@ class NativeReader(Reader):
         contents = self.manifest.contents
         return [Blob(self.store, file.name, file.size, file.xxh3, contents.block) for file in contents.files]
 
-    def _entry(self, common: EntryRecord, own: EntryRecord | None) -> StoredEntry:
-        tensors = self._tensors([*common.tensors, *(own.tensors if own else ())])
-        value = partial(self._value, common.name, (own or common).values, tensors)
+    def _entry(self, common: EntryRecord, local: EntryRecord | None) -> StoredEntry:
+        tensors = self._tensors([*common.tensors, *(local.tensors if local else ())])
+        value = partial(self._value, common.name, (local or common).values, tensors)
         # A module's extra state may hold tensors too. Their names start with a slash, and they are not weights.
         shown = {name: t for name, t in tensors.items() if common.role != "weights" or not name.startswith("/")}
         return StoredEntry(common.name, common.role, shown, value, common.layout, common.folder, common.details)
@@ -167,6 +211,7 @@ class NativeReader(Reader):
 
 
 def metrics_as_text(metrics: Mapping[str, float]) -> dict[str, str]:
+    """Write metrics as a manifest holds them: as text, since JSON has no NaN."""
     return {name: json.dumps(value) for name, value in metrics.items()}
 
 

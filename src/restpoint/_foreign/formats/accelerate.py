@@ -12,7 +12,7 @@ from restpoint._foreign.contents import role_of, state_entry, weights_entry
 from restpoint._foreign.formats.dcp import Dcp, is_dcp
 from restpoint._foreign.values import plain
 from restpoint._foreign.weights import read_weights, sets_below, sets_in
-from restpoint._format.reader import RNG_ENTRY, Role, StoredEntry
+from restpoint._format.reader import RNG_ENTRY, Role, StoredEntry, Traits
 
 _RANDOM_STATES = r"random_states_\d+\.pkl"
 _STATE_FILES: dict[str, tuple[str, Role]] = {
@@ -25,6 +25,7 @@ _STATE_FILES: dict[str, tuple[str, Role]] = {
 
 class AccelerateReader(ForeignReader):
     kind = "accelerate"
+    traits = Traits(continuable=True, saves_all_it_has=True, writes_weights_first=True)
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
@@ -36,7 +37,7 @@ class AccelerateReader(ForeignReader):
     def recognises(folder: Folder) -> bool:
         return bool(folder.matching(rf"{_RANDOM_STATES}|optimizer\.bin|scheduler\.bin"))
 
-    def check_finished(self) -> None:
+    def _check_finished(self) -> None:
         if not self.folder.has("random_states_0.pkl"):
             raise self.folder.damaged("random_states_0.pkl", "is missing, so Accelerate did not finish this save")
 

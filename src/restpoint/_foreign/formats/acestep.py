@@ -11,7 +11,7 @@ from restpoint._foreign.base import Folder, ForeignReader
 from restpoint._foreign.contents import state_entry
 from restpoint._foreign.values import count_in
 from restpoint._foreign.weights import main_files, sets_in
-from restpoint._format.reader import Role, StoredEntry
+from restpoint._format.reader import Role, StoredEntry, Traits
 from restpoint._format.tensorfile import read_tensor_file
 
 _STATE = "training_state.pt"
@@ -21,6 +21,7 @@ _ROLES: tuple[Role, ...] = ("optimizer", "scheduler", "scaler")
 
 class AceStepReader(ForeignReader):
     kind = "ace-step"
+    traits = Traits(continuable=True, saves_all_it_has=True, writes_weights_first=True, nests_formats=True)
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
@@ -48,13 +49,13 @@ class AceStepReader(ForeignReader):
         saved = read_tensor_file(self.folder.blob(_COUNTERS)).tensors if small else self._state
         return {key: count_in(saved.get(key)) for key in ("epoch", "global_step")}
 
-    def check_finished(self) -> None:
+    def _check_finished(self) -> None:
         self._read_counts()
         if self.step is None and self.store.split()[1] != "final":
             raise self.folder.damaged(_STATE, "has no global_step" if self.folder.has(_STATE) else "is missing")
 
-    def check_files(self) -> None:
-        super().check_files()
+    def _check_files(self) -> None:
+        super()._check_files()
         if (other := count_in(self._state.get("global_step"))) not in (None, self.step):
             raise self.folder.damaged(_STATE, f"is of step {other}, but {_COUNTERS} is of step {self.step}")
 

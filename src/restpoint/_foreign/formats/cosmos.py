@@ -9,7 +9,7 @@ from restpoint._foreign.base import Folder, ForeignReader
 from restpoint._foreign.contents import entries_of, role_of, state_entry, weight_sets
 from restpoint._foreign.formats.dcp import Dcp, is_dcp
 from restpoint._foreign.values import count_in
-from restpoint._format.reader import Role, StoredEntry
+from restpoint._format.reader import Role, StoredEntry, Traits
 from restpoint._stores import join
 
 LATEST = "latest_checkpoint.txt"
@@ -22,6 +22,7 @@ _PARTS: dict[str, tuple[str, Role]] = {
 
 class CosmosReader(ForeignReader):
     kind = "cosmos"
+    traits = Traits(writes_weights_first=True, nests_formats=True)
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
@@ -46,7 +47,7 @@ class CosmosReader(ForeignReader):
             self._parts[name] = Dcp(self.folder, name)
         return self._parts[name]
 
-    def check_finished(self) -> None:
+    def _check_finished(self) -> None:
         """A model that was published alone has no other part; a training checkpoint has all."""
         for name in ("model", *(_PARTS if self._present else ())):
             if not self.folder.matching(r"(__\d+)?\.metadata", name):

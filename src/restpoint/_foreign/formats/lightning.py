@@ -7,7 +7,7 @@ from typing import Any
 from restpoint._foreign.contents import as_state, role_of, state_entry, weight_sets
 from restpoint._foreign.formats.saved import SavedReader
 from restpoint._foreign.values import number_in, plain
-from restpoint._format.reader import Role, StoredEntry
+from restpoint._format.reader import Role, StoredEntry, Traits
 
 _LISTS: dict[str, Role] = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
 _BOOKKEEPING = ("loops", "callbacks", "global_step")
@@ -22,6 +22,7 @@ def is_lightning(tree: Any) -> bool:
 
 class LightningReader(SavedReader):
     kind = "lightning"
+    traits = Traits(integration="lightning")
 
     def read_entries(self) -> Iterable[StoredEntry]:
         yield from weight_sets("model", as_state(self.tree["state_dict"]))

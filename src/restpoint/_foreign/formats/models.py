@@ -7,12 +7,14 @@ from restpoint._foreign.base import Folder, ForeignReader
 from restpoint._foreign.contents import weight_sets
 from restpoint._foreign.values import plain
 from restpoint._foreign.weights import main_files, read_weights, sets_in
-from restpoint._format.reader import StoredEntry
+from restpoint._format.reader import StoredEntry, Traits
+from restpoint._stores import Store
 
 
 class ModelReader(ForeignReader):
     """With `key`, that file alone. Its kind is that of its weights, so making one reads their headers."""
 
+    traits = Traits(bare_weights=True, may_head_a_run=True)
     may_head_a_run = True
 
     def __init__(self, folder: Folder, key: str | None = None) -> None:
@@ -35,6 +37,11 @@ class ModelReader(ForeignReader):
             split = list(weight_sets("model", found[0].tensors))
             return split if len(split) > 1 else found
         return found
+
+    def places(self) -> list[Store]:
+        if any(name.endswith("config.json") for name in self.folder.blobs):
+            return super().places()
+        return [self.store.child(name) for name in self.folder.blobs]
 
     @property
     def details(self) -> Mapping[str, Any]:

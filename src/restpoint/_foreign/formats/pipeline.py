@@ -8,13 +8,14 @@ from restpoint._foreign.base import Folder, ForeignReader
 from restpoint._foreign.values import plain
 from restpoint._foreign.weights import main_files, sets_in
 from restpoint._format.blobs import is_safe_key
-from restpoint._format.reader import StoredEntry
+from restpoint._format.reader import StoredEntry, Traits
 
 _INDEX = "model_index.json"
 
 
 class PipelineReader(ForeignReader):
     kind = "pipeline"
+    traits = Traits(may_head_a_run=True)
     may_head_a_run = True
 
     @staticmethod

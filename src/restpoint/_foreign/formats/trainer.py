@@ -12,7 +12,7 @@ from restpoint._foreign.formats.accelerate import file_entry, rng_entries, shard
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._foreign.values import count_in, number_in, plain
 from restpoint._foreign.weights import main_files, sets_below, sets_in
-from restpoint._format.reader import Role, StoredEntry
+from restpoint._format.reader import Role, StoredEntry, Traits
 
 _STATE = "trainer_state.json"
 _ARGUMENTS = "training_args.bin"
@@ -30,6 +30,13 @@ _SHOWN_ARGUMENTS = (
 
 class TrainerReader(ForeignReader):
     kind = "trainer"
+    traits = Traits(
+        continuable=True,
+        saves_all_it_has=True,
+        writes_weights_first=True,
+        may_head_a_run=True,
+        integration="transformers",
+    )
     may_head_a_run = True
 
     def __init__(self, folder: Folder) -> None:
@@ -49,14 +56,14 @@ class TrainerReader(ForeignReader):
     def _state(self) -> dict[str, Any]:
         return self.folder.json(_STATE)
 
-    def check_finished(self) -> None:
+    def _check_finished(self) -> None:
         if not self.folder.has(_STATE):
             raise self.folder.damaged(_STATE, "is missing, so the Trainer did not finish this save")
         if count_in(self._state.get("global_step")) is None:
             raise self.folder.damaged(_STATE, "has no global_step")
 
-    def check_files(self) -> None:
-        super().check_files()
+    def _check_files(self) -> None:
+        super()._check_files()
         # The Trainer writes all three or, with save_only_model, none. DeepSpeed keeps its own in global_stepN/.
         present = {
             role: any(entry.role == role for entry in self.entries.values()) for role in ("optimizer", "scheduler")

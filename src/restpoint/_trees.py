@@ -1,0 +1,47 @@
+"""Walks nested dicts, lists, tuples, deques and sets, without torch.
+
+Any dict is a container. Of the other kinds only the exact types are, so a named tuple is a leaf.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+KeyPath = tuple[Any, ...]
+"""The keys and indices that lead from the root of a tree to one value."""
+
+_T = TypeVar("_T")
+_COLLECTIONS = (list, tuple, deque, set, frozenset)
+
+
+def tree_map(function: Callable[[Any, KeyPath], Any], tree: Any, *, keys: bool = False, path: KeyPath = ()) -> Any:
+    """Build a tree of new containers of the same types, with `function(leaf, path)` in place of each leaf.
+
+    With `keys`, the keys of dicts are mapped too, under the path of their dict.
+    """
+    if isinstance(tree, dict):
+        mapped = defaultdict(tree.default_factory) if isinstance(tree, defaultdict) else type(tree)()
+        for key, item in tree.items():
+            if keys:
+                key = tree_map(function, key, keys=True, path=path)
+            mapped[key] = tree_map(function, item, keys=keys, path=(*path, key))
+        return mapped
+    if type(tree) in _COLLECTIONS:
+        items = [tree_map(function, item, keys=keys, path=(*path, index)) for index, item in enumerate(tree)]
+        return deque(items, tree.maxlen) if type(tree) is deque else type(tree)(items)
+    return function(tree, path)
+
+
+def leaves(tree: Any, kind: type[_T], path: KeyPath = ()) -> Iterator[tuple[KeyPath, _T]]:
+    """Yield each leaf that is an instance of `kind`, with its path. `object` gives all of them."""
+    if not _is_container(tree):
+        if isinstance(tree, kind):
+            yield path, tree
+        return
+    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if isinstance(item, kind) or _is_container(item):  # A long list of numbers then costs no generator each.
+            yield from leaves(item, kind, (*path, key))
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, dict) or type(value) in _COLLECTIONS
