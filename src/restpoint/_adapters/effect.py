@@ -1,15 +1,23 @@
-"""Judges an adapter by what it does to each module. An untrained LoRA is half random numbers, and does nothing."""
+"""Judges an adapter by what it does to each module of its base.
+
+Its stored values do not tell: an untrained LoRA is half random numbers, and does nothing.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
 
 import numpy as np
 
+from restpoint._adapters.details import details_of
+from restpoint._adapters.detect import PEFT_CONFIG
 from restpoint._adapters.fingerprints.record import as_float32
-from restpoint._adapters.parts import LAYOUTS, Adapter, read_adapters
-from restpoint._adapters.updates import MERGEABLE, Update, with_factors
+from restpoint._adapters.parts import Adapter, read_adapters
+from restpoint._adapters.updates import MERGEABLE, UnknownFactorsError, Update, with_factors
 from restpoint._errors import MismatchError
 from restpoint._format.dtypes import Array
+from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import Check, Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor, tiles
 from restpoint._log import listed, log, number_text
@@ -25,9 +33,29 @@ _GATES = {
 }
 
 
+class EffectOutcome(Enum):
+    """What the check of an adapter's effect found."""
+
+    EFFECTIVE = auto()
+    UNTRAINED = auto()
+    """Its data is sound, but it leaves the base as it is."""
+    BROKEN = auto()
+    """Tensors or settings are missing or unusable."""
+    UNKNOWN = auto()
+    """restpoint cannot work out what it does."""
+
+
+_CHECK_OUTCOMES: dict[EffectOutcome, Literal["passed", "failed", "not checked"]] = {
+    EffectOutcome.EFFECTIVE: "passed",
+    EffectOutcome.UNTRAINED: "failed",
+    EffectOutcome.BROKEN: "failed",
+    EffectOutcome.UNKNOWN: "not checked",
+}
+
+
 @dataclass(frozen=True)
 class ModuleEffect:
-    """The figures are of the change to the module's weight; where `whole`, of the stored values themselves."""
+    """Figures of the change to one module's weight, or, where it is stored `whole`, of the stored values."""
 
     entry: str
     adapter: str
@@ -45,38 +73,69 @@ class ModuleEffect:
 
 @dataclass(frozen=True)
 class Effect:
-    check: Check
+    """The verdict on one adapter, with the figures behind it."""
+
+    title: str
+    outcome: EffectOutcome
+    detail: str
     modules: list[ModuleEffect]
 
+    @property
+    def check(self) -> Check:
+        """Return the verdict as `verify` reports it."""
+        return Check(f"effect of {self.title}", _CHECK_OUTCOMES[self.outcome], self.detail)
 
-def adapter_entries(reader: Reader) -> list[StoredEntry]:
-    return [entry for entry in reader.weight_sets().values() if entry.layout in LAYOUTS]
+    @property
+    def damaged(self) -> bool:
+        """Tell whether the verdict shows missing or broken data, and not merely a lack of training."""
+        return self.outcome is EffectOutcome.BROKEN
+
+
+class EffectMonitor:
+    """Warns a run whose adapter or head is not learning. It reads back only the first checkpoint after step 0."""
+
+    def __init__(self) -> None:
+        self._done = False
+
+    def after_commit(self, reader: Reader) -> None:
+        """Look at a checkpoint that the run has just committed. A failure is logged, and never raised."""
+        if self._done or not reader.step:
+            return
+        self._done = True
+        try:
+            warn_if_no_effect(reader)
+        except Exception as error:  # This is only advice, so nothing in it may stop training.
+            log.warning(
+                f"Could not check whether training changes the weights in {reader.location} "
+                f"({type(error).__name__}: {error}). The checkpoint is saved, and training goes on."
+            )
 
 
 def effects(reader: Reader) -> list[Effect]:
-    """The verdict on each adapter in a checkpoint, with the figures behind it."""
+    """Judge each adapter, head or trained part of a model that a checkpoint holds."""
     found = []
-    for entry in adapter_entries(reader):
+    for entry in _entries_with_base(reader):
         try:
             adapters = read_adapters(entry)
-            for adapter in adapters:
-                modules = list(_module_effects(entry, adapter))
-                title = _title(entry, adapter, several=len(adapters) > 1)
-                found.append(Effect(_verdict(f"effect of {title}", entry, adapter, modules), modules))
         except MismatchError as error:
-            found.append(Effect(Check(f"effect of {entry.name}", "failed", str(error)), []))
+            found.append(Effect(entry.name, EffectOutcome.BROKEN, str(error), []))
+            continue
+        for adapter in adapters:
+            which = " ".join(filter(None, (adapter.name, adapter.component)))
+            found.append(_judge(f"{entry.name} ({which})" if len(adapters) > 1 else entry.name, entry, adapter))
     return found
 
 
 def check_effect(reader: Reader) -> list[Check]:
+    """Return the checks of `effects`."""
     return [effect.check for effect in effects(reader)]
 
 
 def warn_if_no_effect(reader: Reader) -> bool:
-    """Warn of an entry in which training has changed nothing. It reads only as far as the first change."""
+    """Warn of each entry in which training has changed nothing. It reads only as far as the first change."""
     warned = False
-    for entry in adapter_entries(reader):
-        modules = (module for adapter in read_adapters(entry) for module in _module_effects(entry, adapter))
+    for entry in _entries_with_base(reader):
+        modules = (module for adapter in read_adapters(entry) for module in _module_effects(entry, adapter, []))
         if all(module.changed is False for module in modules):
             warned = True
             log.warning(
@@ -87,21 +146,42 @@ def warn_if_no_effect(reader: Reader) -> bool:
     return warned
 
 
-def _title(entry: StoredEntry, adapter: Adapter, *, several: bool) -> str:
-    return f"{entry.name} ({' '.join(filter(None, (adapter.name, adapter.component)))})" if several else entry.name
+def _entries_with_base(reader: Reader) -> list[StoredEntry]:
+    return [entry for entry in reader.weight_sets().values() if traits_of(entry.layout).needs_base]
 
 
-def _verdict(name: str, entry: StoredEntry, adapter: Adapter, modules: list[ModuleEffect]) -> Check:
-    if not modules:
-        return Check(name, "failed", "it holds no tensors" if not adapter.replacements else "it holds only buffers")
-    if empty := [module.module for module in modules if not module.parameters]:
-        return Check(name, "failed", f"the tensors of {listed(empty)} are empty; a sharding engine leaves them so")
+def _judge(title: str, entry: StoredEntry, adapter: Adapter) -> Effect:
+    misfits: list[MismatchError] = []
+    modules = list(_module_effects(entry, adapter, misfits))
+    proven = [str(error) for error in misfits if not adapter.variant and not isinstance(error, UnknownFactorsError)]
+    if fault := next(iter(proven), None) or _fault(entry, adapter, modules):
+        return Effect(title, EffectOutcome.BROKEN, fault, modules)
+    if misfits:
+        detail = f"its values are finite, but restpoint cannot work out its effect. {misfits[0]}"
+        return Effect(title, EffectOutcome.UNKNOWN, detail, modules)
+    return Effect(title, *_verdict(adapter, modules), modules)
+
+
+def _fault(entry: StoredEntry, adapter: Adapter, modules: list[ModuleEffect]) -> str | None:
+    """Describe what is missing or broken in an adapter, if anything is."""
+    if not adapter.updates and not adapter.replacements:
+        return "it holds no tensors"
+    pruned = {update.module for update in adapter.updates if _is_pruned(update)}
+    if empty := [module.module for module in modules if not module.parameters and module.module not in pruned]:
+        return f"the tensors of {listed(empty)} are empty; a sharding engine leaves them so"
     if broken := [module.module for module in modules if not np.isfinite(module.largest)]:
-        return Check(name, "failed", f"NaN or Inf in {listed(broken)}")
+        return f"NaN or Inf in {listed(broken)}"
     # Diffusers loads a LoRA without settings: it takes the ranks from the shapes.
-    if adapter.config is None and entry.layout in ("peft", "lycoris"):
-        lacking = "adapter_config.json" if entry.layout == "peft" else f"{adapter.kind}_config in its metadata"
-        return Check(name, "failed", f"its config is missing: there is no {lacking}")
+    if adapter.config is None and entry.layout in (Layout.PEFT, Layout.LYCORIS):
+        lacking = PEFT_CONFIG if entry.layout == Layout.PEFT else f"{adapter.kind}_config in its metadata"
+        return f"its config is missing: there is no {lacking}"
+    return None
+
+
+def _verdict(adapter: Adapter, modules: list[ModuleEffect]) -> tuple[EffectOutcome, str]:
+    """Judge an adapter whose data is sound."""
+    if not modules:
+        return EffectOutcome.UNTRAINED, "it holds only buffers"
     changed = [module for module in modules if module.changed]
     unchanged = [module.module for module in modules if module.changed is False]
     unknown = [module for module in modules if module.changed is None]
@@ -109,10 +189,10 @@ def _verdict(name: str, entry: StoredEntry, adapter: Adapter, modules: list[Modu
     size = f"{count:,} parameters in {len(modules):,} module{'s' * (len(modules) > 1)}"
     if not changed and unchanged and all(module.whole for module in unknown):
         aside = f" (but for {len(unknown):,} stored whole, which cannot be judged without the base)" if unknown else ""
-        return Check(name, "failed", f"no effect: its {size} leave the base unchanged{aside}; it looks untrained")
+        return EffectOutcome.UNTRAINED, f"no effect: its {size} leave the base unchanged{aside}; it looks untrained"
     if not changed and not all(module.whole for module in unknown):
-        why = adapter.shifts_base or adapter.kind
-        return Check(name, "not checked", f"{size} are finite, but restpoint cannot work out the effect of {why}")
+        why = adapter.shifts_base or adapter.variant or adapter.kind
+        return EffectOutcome.UNKNOWN, f"{size} are finite, but restpoint cannot work out the effect of {why}"
     judged = [module for module in changed if not module.whole] or changed or unknown
     share = sum(module.nonzero * module.parameters for module in judged) / sum(module.parameters for module in judged)
     detail = f"{size}, {share:.1%} non-zero, largest magnitude {number_text(max(m.largest for m in judged))}"
@@ -120,41 +200,53 @@ def _verdict(name: str, entry: StoredEntry, adapter: Adapter, modules: list[Modu
         detail += f"; leaves {len(unchanged):,} unchanged: {listed(unchanged)}"
     if not changed:
         detail += "; stored whole, with no record of the values before training"
-    return Check(name, "passed", detail)
+    return EffectOutcome.EFFECTIVE, detail
 
 
-def _module_effects(entry: StoredEntry, adapter: Adapter) -> Iterator[ModuleEffect]:
+def _module_effects(entry: StoredEntry, adapter: Adapter, misfits: list[MismatchError]) -> Iterator[ModuleEffect]:
+    """Measure each module in turn. One whose factors cannot be combined is unknown, and adds to `misfits`."""
+    recorded = details_of(entry).unchanged
+    unchanged = {id(entry.tensors[name]) for name in recorded or () if name in entry.tensors}
+
+    def was_trained(*tensors: StoredTensor) -> bool | None:
+        return None if recorded is None else any(id(tensor) not in unchanged for tensor in tensors)
+
     for update, factors in with_factors(adapter.updates):
-        nonzero, largest, changed = _measure(update, factors)
+        try:
+            nonzero, largest, changed = _measure(update, factors)
+        except MismatchError as error:
+            misfits.append(error)
+            (nonzero, largest), changed = _figures(factors.values()), None
+        # DoRA's magnitudes start as the base's own lengths, so only the run's record shows whether they were trained.
+        if changed is False and "magnitude" in factors and was_trained(update.factors["magnitude"]):
+            changed = None
         if changed and adapter.shifts_base:
             changed = None
         yield ModuleEffect(
             entry.name, adapter.name, update.module, update.algorithm, update.parameters, nonzero, largest, changed
         )
-    watched = entry.details.get("unchanged")
-    still = {id(entry.tensors[key]) for key in watched or () if key in entry.tensors}
     modules: dict[str, list[StoredTensor]] = {}
     for name, tensor in adapter.replacements.items():
         if not tensor.buffer:
             modules.setdefault(name.rpartition(".")[0] or name, []).append(tensor)
     for module, tensors in modules.items():
         nonzero, largest = _figures(block for tensor in tensors for block in _blocks(tensor))
-        moved = None if watched is None else any(id(tensor) not in still for tensor in tensors)
-        if moved is None and not nonzero and not adapter.updates:
-            moved = False
+        changed = was_trained(*tensors)
+        if changed is None and not nonzero and not adapter.updates:
+            changed = False
         count = sum(tensor.count for tensor in tensors)
-        yield ModuleEffect(entry.name, adapter.name, module, "whole", count, nonzero, largest, moved, whole=True)
+        yield ModuleEffect(entry.name, adapter.name, module, "whole", count, nonzero, largest, changed, whole=True)
 
 
 def _measure(update: Update, factors: dict[str, Array]) -> tuple[float, float, bool | None]:
+    """Return the non-zero share and the largest magnitude of an update, and whether it changes its module."""
     share, size = _figures(factors.values())
     if not np.isfinite(size) or not update.parameters:
-        return share, size, None
+        return share, size, False if _is_pruned(update) else None
     if update.algorithm in MERGEABLE:
-        # DoRA's magnitudes start as the base's own lengths, so they are no sign of training.
         biases = [factors["bias"] * update.scale] if "bias" in factors else []
         with np.errstate(over="ignore", invalid="ignore"):
-            share, size = _figures(update.blocks(factors), biases)
+            share, size = _figures(update.blocks(factors) if update.changes_weight else (), biases)
         size *= abs(update.multiplier)
         return share, size, size != 0
     gates = {name: rest for name, rest in _GATES.get(update.algorithm, {}).items() if name in update.factors}
@@ -162,6 +254,12 @@ def _measure(update: Update, factors: dict[str, Array]) -> tuple[float, float, b
         return share, size, None
     share, size = _figures(factors[name] - rest for name, rest in gates.items())
     return share, size, size != 0
+
+
+def _is_pruned(update: Update) -> bool:
+    """Tell whether AdaLoRA cut a module's rank to zero. Its factors stay matrices; a sharding engine's do not."""
+    matrices = all(len(tensor.shape) == 2 for tensor in update.factors.values())
+    return update.algorithm == "adalora" and matrices and not update.parameters
 
 
 def _blocks(tensor: StoredTensor) -> Iterator[Array]:
@@ -173,7 +271,7 @@ def _blocks(tensor: StoredTensor) -> Iterator[Array]:
 
 
 def _figures(*sources: Iterable[Array]) -> tuple[float, float]:
-    """The non-zero share and the largest magnitude."""
+    """Return the non-zero share and the largest magnitude of all the blocks."""
     count, nonzero, peaks = 0, 0, [0.0]
     for block in (block for source in sources for block in source if block.size):
         count += block.size

@@ -1,63 +1,74 @@
-"""The files that an adapter lies in, under the names and with the metadata that its library loads."""
+"""Lays an adapter out in files, under the names and with the metadata that its library loads."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from restpoint._adapters.parts import LIVE, TRAINED, by_component, split_key
+import msgspec
+
+from restpoint._adapters.details import AdapterDetails, Settings
+from restpoint._adapters.detect import PEFT_CONFIG
+from restpoint._adapters.names import by_component, check_adapter_name, group_by_file, pipeline_settings
 from restpoint._errors import CheckpointError
-from restpoint._format.blobs import is_safe_key
+from restpoint._format.layouts import Layout, traits_of
 from restpoint._stores import join
 
-# Not model.safetensors: from_pretrained would load that, and fill the rest with random numbers.
-_PARTIAL = "trainable.safetensors"
 _SIDE_FOLDER = "beside_adapter"
-"""Diffusers takes any safetensors file at the top of a folder for a LoRA."""
-_SIDE_FILES = {TRAINED: f"{_SIDE_FOLDER}/trained.safetensors", LIVE: f"{_SIDE_FOLDER}/live.safetensors"}
+"""Where our own tensors go: Diffusers takes any safetensors file at the top of a folder for a LoRA."""
 
 
-class Placement(NamedTuple):
-    weights: dict[str, tuple[dict[str, str], dict[str, str]]]
-    """For each file: the entry's name for each name in the file, and the file's metadata."""
+class AdapterFile(NamedTuple):
+    """One safetensors file."""
+
+    tensors: dict[str, str]
+    """For each name in the file, the name in the entry."""
+    metadata: dict[str, str]
+
+
+class AdapterFiles(NamedTuple):
+    """All files of an entry, by key from the entry's folder."""
+
+    weights: dict[str, AdapterFile]
     configs: dict[str, bytes]
 
 
-def place(layout: str, names: Iterable[str], details: Mapping[str, Any]) -> Placement:
-    """Where the tensors of an entry go, from the entry's folder."""
-    placement = Placement({}, {})
-    groups: dict[str, dict[str, str]] = {}
-    for name in names:
-        owner, inner = ("", name) if layout in ("trainable", "head") else split_key(name)
-        groups.setdefault(owner, {})[inner] = name
-    for owner, group in groups.items():
-        if side := _SIDE_FILES.get(f"{owner}/"):
-            placement.weights[side] = (group, {})
-            continue
-        if owner and not is_safe_key(owner):
-            raise CheckpointError(f"An adapter called {owner!r} cannot have a folder of its name. Rename it.")
-        config = details.get("adapters", {}).get(owner) if owner else details.get("config")
-        file, metadata = _main_file(layout, config, group)
-        placement.weights[join(owner, file)] = (group, metadata)
-        if layout == "peft" and config is not None:
-            text = json.dumps(config, indent=2, sort_keys=True)
-            placement.configs[join(owner, "adapter_config.json")] = text.encode() + b"\n"
-    return placement
+def adapter_files(layout: str, names: Iterable[str], details: AdapterDetails) -> AdapterFiles:
+    """Decide which file each of an entry's tensors goes to, and render the config files."""
+    files, traits = AdapterFiles({}, {}), traits_of(layout)
+    if traits.trained_subset:
+        if tensors := {name: name for name in names}:
+            files.weights[traits.file] = AdapterFile(tensors, {})
+        return files
+    groups = group_by_file(names)
+    for folder, tensors in groups.adapters.items():
+        if folder:
+            check_adapter_name(folder)
+        settings = details.settings_of(folder)
+        name, metadata = _name_and_metadata(layout, settings, tensors)
+        files.weights[join(folder, name)] = AdapterFile(tensors, metadata)
+        if layout == Layout.PEFT and settings is not None:
+            files.configs[join(folder, PEFT_CONFIG)] = json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n"
+    for stem, tensors in (("trained", groups.trained), ("live", groups.live)):
+        if tensors:
+            files.weights[f"{_SIDE_FOLDER}/{stem}.safetensors"] = AdapterFile(tensors, {})
+    return files
 
 
-def _main_file(layout: str, config: dict[str, Any] | None, names: Iterable[str]) -> tuple[str, dict[str, str]]:
-    if layout == "peft":
-        return "adapter_model.safetensors", {}
-    if layout == "diffusers-lora":
-        # The loader looks for each setting under the same prefix as the tensors.
-        if config is not None and not any("." in key for key in config):
-            parts = by_component(dict.fromkeys(names))
-            config = {f"{part}.{key}".lstrip("."): value for part in parts for key, value in config.items()}
-        metadata = {} if config is None else {"lora_adapter_metadata": json.dumps(config, sort_keys=True)}
-        return "pytorch_lora_weights.safetensors", metadata
-    if layout == "lycoris":
-        algo = str((config or {}).get("algo") or ("lokr" if any(".lokr_" in name for name in names) else "lycoris"))
+def place(layout: str, names: Iterable[str], details: Mapping[str, Any]) -> AdapterFiles:
+    """Do as `adapter_files` does, for details that are still JSON."""
+    return adapter_files(layout, names, msgspec.convert(details, AdapterDetails))
+
+
+def _name_and_metadata(layout: str, settings: Settings | None, keys: Collection[str]) -> tuple[str, dict[str, str]]:
+    if layout == Layout.LYCORIS:
+        algo = str((settings or {}).get("algo") or ("lokr" if any(".lokr_" in key for key in keys) else "lycoris"))
         if not algo.replace("-", "").isalnum():
             raise CheckpointError(f"{algo!r} is not the name of a LyCORIS algorithm.")
-        metadata = {} if config is None else {f"{algo}_config": json.dumps(config, sort_keys=True)}
+        metadata = {} if settings is None else {f"{algo}_config": json.dumps(settings, sort_keys=True)}
         return f"{algo}_weights.safetensors", {"format": "lycoris", "algo": algo, **metadata}
-    return _PARTIAL, {}
+    metadata = {}
+    if layout == Layout.DIFFUSERS_LORA and settings is not None:
+        # The loader looks for each setting under the same prefix as the tensors.
+        prefixed = pipeline_settings(settings, by_component(dict.fromkeys(keys)))
+        metadata["lora_adapter_metadata"] = json.dumps(prefixed, sort_keys=True)
+    return traits_of(layout).file, metadata

@@ -1,40 +1,23 @@
-"""Turns a stored entry into its adapters: for each, the factors by module, and the tensors that it replaces whole.
-
-How adapters lie in one entry, ours or another tool's:
-
-    tensors
-      NAME                      the main adapter, as its file names it
-      OTHER/NAME                a further adapter, whose files lie in the sub-folder OTHER
-      restpoint.trained/NAME    a trained tensor of the base that the adapter's file has no place for
-      restpoint.live/NAME       for resuming only: a live tensor from which the file's were computed
-    details
-      config      the main adapter's settings; absent if they are missing
-      adapter     its name, if it has one
-      adapters    the settings of each further adapter, by name
-      transposed  the adapted modules that store inputs by outputs; PEFT's one setting cannot tell in a mixed model
-      base        see base.py
-      joined      the base's tensors that are saved now, but not in all earlier checkpoints of the run
-      unchanged   which tensors that are stored whole the run has not changed; absent if nobody watched
-"""
+"""Parses a stored entry into its adapters: the factors of each module, and the tensors that are replaced whole."""
 
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
+from restpoint._adapters.details import Settings, details_of
+from restpoint._adapters.names import LIVE as LIVE
+from restpoint._adapters.names import TRAINED as TRAINED
+from restpoint._adapters.names import by_component, component_settings, group_by_file, name_in_base, peft_spelling
 from restpoint._adapters.updates import MERGEABLE, Update, read_values
 from restpoint._errors import MismatchError
+from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
 
-LAYOUTS = frozenset({"peft", "diffusers-lora", "lycoris", "trainable", "head"})
-TRAINED = "restpoint.trained/"
-LIVE = "restpoint.live/"
-PEFT_PREFIX = "base_model.model."
+LAYOUTS = frozenset(layout for layout in Layout if traits_of(layout).needs_base)
 
-_T = TypeVar("_T")
-_COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?|controlnet|connectors)\.(.+)")
 _ALIASES = {
     "lora_A.weight": "down",
     "lora_B.weight": "up",
@@ -54,7 +37,6 @@ _FACTOR = re.compile(
     rf"(.+?)\.({'|'.join(map(re.escape, _ALIASES))}|lora_[ABE]|(?:hada|lokr)_[wt][12](?:_[ab])?"
     r"|ia3_l|oft_R\.weight|boft_[Rs]|vera_lambda_[bd])"
 )
-_OLD_ATTENTION = re.compile(r"\.processor\.(to_\w+?)_lora\.(down|up)\.weight$")
 _BY_FACTOR = (
     ("up", "lora"),
     ("down", "lora"),
@@ -83,10 +65,12 @@ _SHIFTED_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 @dataclass
 class Adapter:
+    """One stored adapter, or the trained part of a model."""
+
     name: str
     kind: str
     """The algorithm in lower case (lora, lokr, ia3, prompt_tuning), or trainable or head."""
-    config: dict[str, Any] | None
+    config: Settings | None
     component: str = ""
     """In a Diffusers file, the part of the pipeline: unet, transformer, text_encoder."""
     updates: list[Update] = field(default_factory=list)
@@ -97,102 +81,74 @@ class Adapter:
 
     @property
     def shifts_base(self) -> str | None:
-        """The way of initialising, if it moved a part of the base into the adapter."""
+        """Name the way of initialising, if it moved a part of the base into the adapter, as PiSSA does."""
         start = (self.config or {}).get("init_lora_weights")
         return start if isinstance(start, str) and start.lower().startswith(_SHIFTED_STARTS) else None
 
     @property
+    def variant(self) -> str | None:
+        """Name the setting, if any, under which the factors do not mean what they do in the plain algorithm."""
+        return next((name for name in _VARIANTS if (self.config or {}).get(name)), None)
+
+    @property
     def unmergeable(self) -> str | None:
-        """The name of the variant, if `Update.merged` would not give what the adapted model computes."""
+        """Name what the adapter uses, if `Update.merged` would not give what the adapted model computes."""
         if self.shifts_base:
             return f"init_lora_weights={self.shifts_base!r}"
-        variants = [name for name in _VARIANTS if (self.config or {}).get(name)]
-        return next(iter(variants + sorted({update.algorithm for update in self.updates} - MERGEABLE)), None)
-
-
-def split_key(key: str) -> tuple[str, str]:
-    """The adapter that a tensor belongs to ("" is the main one) and its name in that adapter's file."""
-    owner, slash, name = key.partition("/")
-    return (owner, name) if slash else ("", key)
-
-
-def plain_name(name: str) -> str:
-    """A name from a PEFT file, as the base has it without an adapter."""
-    name = name.removeprefix(PEFT_PREFIX) if name.startswith(PEFT_PREFIX) else name.removeprefix("base_model.")
-    return ".".join(part for part in name.split(".") if part not in ("base_layer", "original_module"))
+        others = sorted({update.algorithm for update in self.updates} - MERGEABLE)
+        grouped = [
+            f"PEFT's LoRA on a grouped convolution ({update.module}), which mixes inputs that the layer keeps apart"
+            for update in self.updates
+            if update.groups > 1
+        ]
+        return self.variant or next(iter(others + grouped), None)
 
 
 def read_adapters(entry: StoredEntry) -> list[Adapter]:
-    """The adapters of an entry whose layout is in LAYOUTS, the main one first. Reads no values but the alphas."""
-    if entry.layout in ("trainable", "head"):
+    """Parse an entry whose layout needs a base. The main adapter comes first. Reads no values but the alphas."""
+    if traits_of(entry.layout).trained_subset:
         return [Adapter(entry.name, entry.layout, None, replacements=dict(entry.tensors))]
-    main = str(entry.details.get("adapter", "default"))
-    files: dict[str, dict[str, StoredTensor]] = {"": {}}
-    trained: dict[str, StoredTensor] = {}
-    for key, tensor in entry.tensors.items():
-        if key.startswith(TRAINED):
-            trained[key.removeprefix(TRAINED)] = tensor
-        elif not key.startswith(LIVE):
-            owner, name = split_key(key)
-            files.setdefault(owner, {})[name] = tensor
+    details, groups = details_of(entry), group_by_file(entry.tensors)
     adapters = []
-    for owner, tensors in files.items():
-        config = entry.details.get("adapters", {}).get(owner) if owner else entry.details.get("config")
-        config = config if isinstance(config, dict) else None
-        if entry.layout == "diffusers-lora":
-            for component, own in by_component(tensors).items():
-                adapters.append(_parse(owner or main, component_config(config, component), own, entry.layout))
+    for folder, names in ({"": {}} | groups.adapters).items():
+        name, settings = folder or details.adapter or "default", details.settings_of(folder)
+        tensors = {key: entry.tensors[stored] for key, stored in names.items()}
+        if entry.layout == Layout.DIFFUSERS_LORA:
+            for component, part in by_component(tensors).items():
+                adapters.append(_parse(name, component_settings(settings, component), part, entry.layout))
                 adapters[-1].component = component
         else:
-            adapters.append(_parse(owner or main, config, tensors, entry.layout))
-        adapters[-1].replacements |= trained
-    if isinstance(transposed := entry.details.get("transposed"), list):
+            adapters.append(_parse(name, settings, tensors, entry.layout))
+        adapters[-1].replacements |= {key: entry.tensors[stored] for key, stored in groups.trained.items()}
+    if details.transposed is not None:
         for update in (update for adapter in adapters for update in adapter.updates):
-            update.transposed = update.module in transposed
+            update.transposed = update.module in details.transposed
     return adapters
 
 
-def by_component(tensors: Mapping[str, _T]) -> dict[str, dict[str, _T]]:
-    """A pipeline's file has the name of a part before every key; a model's own file has none."""
-    matches = [match for key in tensors if (match := _COMPONENT.fullmatch(key))]
-    if not tensors or len(matches) < len(tensors):
-        return {"": dict(tensors)}
-    parts: dict[str, dict[str, _T]] = {}
-    for match in matches:
-        parts.setdefault(match[1], {})[match[2]] = tensors[match[0]]
-    return parts
-
-
-def component_config(config: dict[str, Any] | None, component: str) -> dict[str, Any] | None:
-    """Diffusers puts the part's name before each setting, too."""
-    if config is None or not any("." in key for key in config):
-        return config
-    prefix = f"{component}."
-    return {key.removeprefix(prefix): value for key, value in config.items() if key.startswith(prefix)} or None
-
-
-def _parse(name: str, config: dict[str, Any] | None, tensors: Mapping[str, StoredTensor], layout: str) -> Adapter:
+def _parse(name: str, config: Settings | None, tensors: Mapping[str, StoredTensor], layout: str) -> Adapter:
+    """Group one file's tensors by the module that they adapt, and work out each module's scale."""
     settings = config or {}
     kind = str(settings.get("peft_type") or settings.get("algo") or "").lower()
     adapter = Adapter(name, kind, config)
-    if layout != "lycoris" and kind and kind not in _PARSED_TYPES:
+    if layout != Layout.LYCORIS and kind and kind not in _PARSED_TYPES:
         adapter.updates = [Update(name, kind, dict(tensors))] if tensors else []
         return adapter
-    adapter.underscored = layout == "lycoris" or any(key.endswith(".lora_down.weight") for key in tensors)
+    adapter.underscored = layout == Layout.LYCORIS or any(key.endswith(".lora_down.weight") for key in tensors)
     modules: dict[str, Update] = {}
     for key, tensor in tensors.items():
         if adapter.underscored:
             module, _, factor = key.partition(".")
             module = re.sub(r"^(lycoris|lora_unet|lora_transformer)_", "", module)
-        elif match := _FACTOR.fullmatch(peft_spelling(plain_name(key) if layout == "peft" else key)):
+        elif match := _FACTOR.fullmatch(peft_spelling(name_in_base(key) if layout == Layout.PEFT else key)):
             module, factor = match.groups()
-        elif key.endswith(".alpha") and layout == "diffusers-lora":
+        elif key.endswith(".alpha") and layout == Layout.DIFFUSERS_LORA:
             module, factor = key.removesuffix(".alpha"), "alpha"
         else:
             # With bias="all", PEFT also writes the biases inside a module to save, under their live names.
-            outranked = ".original_module." in key and plain_name(key) in adapter.replacements
+            outranked = ".original_module." in key and name_in_base(key) in adapter.replacements
             if not outranked and ".modules_to_save." not in key:
-                adapter.replacements[plain_name(key)] = tensor
+                adapter.replacements[name_in_base(key)] = tensor
             continue
         update = modules.setdefault(module, Update(module, ""))
         update.factors[_ALIASES.get(factor, factor)] = tensor
@@ -210,13 +166,6 @@ def _parse(name: str, config: dict[str, Any] | None, tensors: Mapping[str, Store
     adapter.updates = list(modules.values())
     adapter.kind = kind or next((update.algorithm for update in adapter.updates), "unknown")
     return adapter
-
-
-def peft_spelling(key: str) -> str:
-    """Diffusers has had three names of its own for a LoRA's factors, the first in its attention processors."""
-    key = _OLD_ATTENTION.sub(lambda m: f".{m[1]}{'.0' * (m[1] == 'to_out')}.lora.{m[2]}.weight", key)
-    key = re.sub(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$", lambda m: f".lora_{'AB'[m[1] == 'up']}.weight", key)
-    return key.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
 
 
 def _rank(update: Update) -> int | None:

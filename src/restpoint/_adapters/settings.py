@@ -1,17 +1,11 @@
-"""Lines a saved PEFT adapter up with a live one: the names of its tensors, and its settings."""
+"""Pairs a saved PEFT adapter with a live one, and compares their settings."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from restpoint._adapters.parts import (
-    LIVE,
-    PEFT_PREFIX,
-    TRAINED,
-    by_component,
-    component_config,
-    peft_spelling,
-    split_key,
-)
+from restpoint._adapters.details import Settings, details_of
+from restpoint._adapters.names import by_component, component_settings, group_by_file, peft_label
+from restpoint._format.layouts import Layout
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
 
@@ -41,45 +35,28 @@ _INCIDENTAL = frozenset(
 )
 
 
-def peft_label(name: str, prefix: str) -> str:
-    """A tensor's name without what depends on how the adapter was attached and which library saved it."""
-    if name.startswith(LIVE):
-        return name
-    owner, key = ("", name.removeprefix(TRAINED)) if name.startswith(TRAINED) else split_key(name)
-    key = key.removeprefix(PEFT_PREFIX if key.startswith(PEFT_PREFIX) else prefix)
-    key = peft_spelling(key).replace(".base_layer.", ".")
-    return f"{owner}/{key}" if owner else key
-
-
 def peft_adapters(
     saved: StoredEntry, main: str, live: Sequence[str]
-) -> tuple[dict[str, StoredTensor], dict[str, dict[str, Any] | None]]:
-    """The saved tensors by label, and the settings by adapter, for a model whose adapter `main` lies at the top.
+) -> tuple[dict[str, StoredTensor], dict[str, Settings | None]]:
+    """Return the saved tensors by label and the settings by adapter, for a model whose main adapter is `main`.
 
     A lone adapter may have been renamed: PEFT's files do not hold its name.
     """
-    others = saved.details.get("adapters") or {}
-    top = str(saved.details.get("adapter"))
-    top = top if others and top in live else main
-    configs = {top: saved.details.get("config"), **others}
-    files: dict[str, dict[str, StoredTensor]] = {}
-    tensors = {}
-    for name, tensor in saved.tensors.items():
-        if name.startswith((LIVE, TRAINED)):
-            tensors[peft_label(name, "")] = tensor
-        else:
-            owner, key = split_key(name)
-            files.setdefault(owner or top, {})[key] = tensor
-    for adapter, own in files.items():
-        if saved.layout == "diffusers-lora" and len(parts := by_component(own)) == 1:
-            ((component, own),) = parts.items()
-            configs[adapter] = component_config(configs.get(adapter), component)
-        folder = "" if adapter == main else f"{adapter}/"
-        tensors |= {peft_label(folder + key, ""): tensor for key, tensor in own.items()}
-    return tensors, configs
+    details, groups = details_of(saved), group_by_file(saved.tensors)
+    top = details.adapter if details.adapters and details.adapter and details.adapter in live else main
+    configs = {top: details.config, **(details.adapters or {})}
+    names = {peft_label(name): name for name in (*groups.trained.values(), *groups.live.values())}
+    for folder, keys in groups.adapters.items():
+        adapter = folder or top
+        if saved.layout == Layout.DIFFUSERS_LORA and len(components := by_component(keys)) == 1:
+            ((component, keys),) = components.items()
+            configs[adapter] = component_settings(configs.get(adapter), component)
+        names |= {peft_label(key if adapter == main else f"{adapter}/{key}"): name for key, name in keys.items()}
+    return {label: saved.tensors[name] for label, name in names.items()}, configs
 
 
 def differing_settings(saved: Mapping[str, Any], live: Mapping[str, Any], same_places: bool) -> Iterator[str]:
+    """Describe each setting that differs and matters. `same_places` says that both adapt the same modules."""
     for name, value in live.items():
         incidental = name in _INCIDENTAL or "dropout" in name or "init" in name.split("_")
         if name in saved and not incidental and not (same_places and name in _PLACES):

@@ -1,4 +1,4 @@
-"""What an adapter does to one module of its base, worked out in NumPy from its stored factors."""
+"""Works out what an adapter does to one module of its base, in NumPy, from its stored factors."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,12 +17,17 @@ _BLOCK = 1 << 20
 _BATCH = 16 << 20
 
 
+class UnknownFactorsError(MismatchError):
+    """A module has all of its factors, but in shapes that restpoint cannot combine. Its library may be able to."""
+
+
 def values_of(tensor: StoredTensor) -> Array:
+    """Read one tensor as float32."""
     return read_values([tensor])[0]
 
 
 def read_values(tensors: Sequence[StoredTensor]) -> list[Array]:
-    """As float32. Small tensors share a checksummed block, which one call reads only once."""
+    """Read tensors as float32. Small ones share a checksummed block, which one call reads only once."""
     targets = [np.empty(tensor.shape, tensor.dtype.bits) for tensor in tensors]
     load_spans(span for tensor, bits in zip(tensors, targets, strict=True) for span in tensor.spans_into(bits))
     return [as_float32(bits, tensor.dtype) for tensor, bits in zip(tensors, targets, strict=True)]
@@ -52,23 +57,42 @@ class Update:
     def parameters(self) -> int:
         return sum(tensor.count for tensor in self.factors.values())
 
+    @property
+    def groups(self) -> int:
+        """Count the groups of a LoRA whose `up` is a grouped convolution, as PEFT makes for a grouped layer.
+
+        Its `down` reads every input channel, so the update is a dense convolution and fits no grouped weight.
+        """
+        up, down = (self.factors[name].shape if name in self.factors else () for name in ("up", "down"))
+        if len(up) < 3 or not down or not up[1] or down[0] % up[1]:
+            return 1
+        return max(1, down[0] // up[1])
+
+    @property
+    def changes_weight(self) -> bool:
+        """Tell whether it has more than a bias."""
+        return bool(self.factors.keys() - {"bias"})
+
     def read(self) -> dict[str, Array]:
+        """Read the factors as float32."""
         return dict(zip(self.factors, read_values(list(self.factors.values())), strict=True))
 
     def blocks(self, factors: Mapping[str, Array]) -> Iterator[Array]:
-        """The change to the weight, before DoRA and `multiplier`: runs of its rows, as outputs by all else.
+        """Yield the change to the weight, before DoRA and `multiplier`, in runs of rows: outputs by all else.
 
         Only for MERGEABLE algorithms. Raises MismatchError if the factors do not fit one another.
         """
         try:
-            for block in _BLOCKS[self.algorithm](factors):
+            for block in _grouped_lora(factors, self.groups) if self.groups > 1 else _BLOCKS[self.algorithm](factors):
                 yield block if self.scale == 1 else block * np.float32(self.scale)
         except (KeyError, ValueError, IndexError) as error:
-            shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in self.factors.items())
-            raise MismatchError(f"The factors of {self.module} do not make a {self.algorithm}: {shapes}.") from error
+            # No library loads a module that lacks a factor, or two matrices of different ranks.
+            matrices = self.algorithm == "lora" and all(len(tensor.shape) <= 2 for tensor in self.factors.values())
+            kind = MismatchError if isinstance(error, KeyError) or matrices else UnknownFactorsError
+            raise kind(f"The factors of {self.module} do not make a {self.algorithm}: {self._shapes()}.") from error
 
     def merged(self, weight: Array) -> Array:
-        """The module's `weight`, given in float32, with this update in it."""
+        """Return the module's `weight` in float32, with this update in it."""
         base = weight.T if self.transposed else weight
         result = np.array(base, np.float32, order="C")
         matrix = result.reshape(len(result), -1)
@@ -86,13 +110,13 @@ class Update:
         return np.ascontiguousarray(result.T) if self.transposed else result
 
     def bias_change(self) -> Array | None:
-        """What to add to the module's `bias`."""
+        """Return what to add to the module's bias, if anything."""
         if "bias" not in self.factors:
             return None
         return values_of(self.factors["bias"]).reshape(-1) * np.float32(self.scale * self.multiplier)
 
     def _rescale(self, weight: Array, magnitude: Array) -> None:
-        """DoRA: give each output's weights the learned length. LyCORIS can do so for each input instead."""
+        """Give each output's weights the length that DoRA learned. LyCORIS can do so for each input instead."""
         by_input = self.epsilon > 0 and magnitude.ndim > 1 and magnitude.shape[0] == 1 and magnitude.size > 1
         lines = weight.swapaxes(0, 1) if by_input else weight
         if magnitude.size != len(lines):
@@ -102,12 +126,16 @@ class Update:
         lines *= (self.multiplier * (ratio - 1) + 1).astype(np.float32).reshape(-1, *(1,) * (lines.ndim - 1))
 
     def _misfit(self, weight: Array) -> MismatchError:
-        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in self.factors.items())
-        return MismatchError(f"The adapter of {self.module} ({shapes}) does not fit a weight of {list(weight.shape)}.")
+        return MismatchError(
+            f"The adapter of {self.module} ({self._shapes()}) does not fit a weight of {list(weight.shape)}."
+        )
+
+    def _shapes(self) -> str:
+        return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in self.factors.items())
 
 
 def with_factors(updates: Iterable[Update]) -> Iterator[tuple[Update, dict[str, Array]]]:
-    """Each update with its factors' values, which are read many at a time."""
+    """Yield each update with its factors' values, which are read many at a time."""
     batches: list[list[Update]] = []
     size = _BATCH
     for update in updates:
@@ -127,7 +155,7 @@ def _matrix(array: Array) -> Array:
 
 
 def _core(middle: Array, down: Array) -> Array:
-    """A Tucker core [rank, rank, *kernel] with the input side multiplied in."""
+    """Multiply the input side into a Tucker core of shape [rank, rank, *kernel]."""
     return _matrix(np.einsum("ij...,jr->ir...", middle, _matrix(down)))
 
 
@@ -145,6 +173,13 @@ def _pair(factors: Mapping[str, Array], stem: str, core: str) -> tuple[Array, Ar
 def _lora(factors: Mapping[str, Array]) -> Iterator[Array]:
     down = _core(factors["mid"], factors["down"]) if "mid" in factors else _matrix(factors["down"])
     return _products(_matrix(factors["up"]), down)
+
+
+def _grouped_lora(factors: Mapping[str, Array], groups: int) -> Iterator[Array]:
+    """Multiply each group of outputs by its own share of the rank."""
+    ups, downs = (np.split(_matrix(factors[name]), groups) for name in ("up", "down"))
+    for up, down in zip(ups, downs, strict=True):
+        yield from _products(up, down)
 
 
 def _loha(factors: Mapping[str, Array]) -> Iterator[Array]:

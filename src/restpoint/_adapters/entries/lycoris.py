@@ -11,7 +11,7 @@ from torch import nn
 
 from restpoint._adapters.entries.partial import PartialEntry
 from restpoint._adapters.entries.split import Split, in_training, statistics
-from restpoint._adapters.parts import LIVE, TRAINED
+from restpoint._adapters.names import LIVE, TRAINED
 from restpoint._adapters.settings import differing_settings
 from restpoint._adapters.updates import read_values
 from restpoint._errors import CheckpointError

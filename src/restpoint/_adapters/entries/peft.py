@@ -14,8 +14,8 @@ from torch import nn
 
 from restpoint._adapters.entries.partial import PartialEntry
 from restpoint._adapters.entries.split import Split, in_training, statistics
-from restpoint._adapters.parts import LIVE, PEFT_PREFIX, TRAINED
-from restpoint._adapters.settings import differing_settings, peft_adapters, peft_label
+from restpoint._adapters.names import LIVE, PEFT_PREFIX, TRAINED, peft_label
+from restpoint._adapters.settings import differing_settings, peft_adapters
 from restpoint._errors import CheckpointError
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
