@@ -1,6 +1,6 @@
 """DataLoaders with an exact position."""
 
-from restpoint._data.position import Resumable
+from restpoint._data.position import Resumable, stop_reading
 from restpoint._data.wrapping import adopt, resumable
 
-__all__ = ["Resumable", "adopt", "resumable"]
+__all__ = ["Resumable", "adopt", "resumable", "stop_reading"]

@@ -50,7 +50,7 @@ class Resumable:
                     f"set_epoch({epoch}) takes the data back from epoch {self.epoch}. To go on where it was, "
                     "count from its own epoch: for epoch in range(data.epoch, epochs)."
                 )
-            self._stop_reading()
+            stop_reading(self)
             self._source.begin(epoch)
 
     def __iter__(self) -> Iterator[Any]:
@@ -102,13 +102,11 @@ class Resumable:
                 f"The saved data position does not fit this loader: {'; '.join(mismatches)}. Nothing was changed. "
                 "To start the data afresh, name its entry in skip=."
             )
-        self._stop_reading()
+        stop_reading(self)
         self._source.load(copy.deepcopy(state))
 
     def _stop_reading(self) -> None:
-        reading, self._reading = self._reading, None
-        if reading is not None:
-            reading.close()
+        stop_reading(self)
 
     def _next(self) -> list[Any]:
         """The next batch; or none, and then the next epoch has begun."""
@@ -126,6 +124,13 @@ class Resumable:
         if isinstance(batch, Failure):
             batch.throw()
         return [batch]
+
+
+def stop_reading(data: Resumable) -> None:
+    """End the iteration in progress and shut down its workers. The position stays, and the next batch follows it."""
+    reading, data._reading = data._reading, None
+    if reading is not None:
+        reading.close()
 
 
 class _Batches:

@@ -16,20 +16,17 @@ from torch.utils.data import DataLoader
 
 from restpoint._data.position import Delivery, Resumable, deliver
 from restpoint._data.source import BatchSource, Failure
+from restpoint._torch.wrappers import is_instance
 
 _POSITION = "_restpoint_position"
 
 
-def _is(loader: object, module: str, name: str) -> bool:
-    return any(kind.__name__ == name and kind.__module__.endswith(module) for kind in type(loader).__mro__)
-
-
 def _is_dispatcher(loader: object) -> bool:
-    return _is(loader, "accelerate.data_loader", "DataLoaderDispatcher")
+    return is_instance(loader, "accelerate", "DataLoaderDispatcher")
 
 
 def _is_accelerated(loader: object) -> bool:
-    return _is_dispatcher(loader) or _is(loader, "accelerate.data_loader", "DataLoaderShard")
+    return _is_dispatcher(loader) or is_instance(loader, "accelerate", "DataLoaderShard")
 
 
 def accelerate_processes() -> int:
@@ -40,12 +37,12 @@ def accelerate_processes() -> int:
 def loader_inside(loader: Any) -> Any:
     """The DataLoader that a framework has wrapped, or None."""
     if _is_accelerated(loader):
-        if loader.skip_batches or _is(loader.batch_sampler, "accelerate.data_loader", "SkipBatchSampler"):
+        if loader.skip_batches or is_instance(loader.batch_sampler, "accelerate", "SkipBatchSampler"):
             raise TypeError(
                 "This loader comes from skip_first_batches. Give the whole one: restpoint does the skipping."
             )
         return loader.base_dataloader
-    return loader._dataloader if _is(loader, "fabric.wrappers", "_FabricDataLoader") else None
+    return loader._dataloader if is_instance(loader, "lightning", "_FabricDataLoader") else None
 
 
 def position_of(loader: object) -> Resumable | None:

@@ -19,29 +19,28 @@ from torch.utils.data import (
 )
 
 from restpoint._data.source import length_of
+from restpoint._torch.rng import GENERATORS, get_rng_state, set_rng_state
+from restpoint._torch.wrappers import is_instance
 
 _DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_RNGS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def _iterates_as(sampler: object, *classes: type) -> bool:
     return any(getattr(type(sampler), "__iter__", None) is vars(known)["__iter__"] for known in classes)
 
 
-def _is(sampler: object, package: str, name: str) -> bool:
-    return type(sampler).__name__ == name and type(sampler).__module__.partition(".")[0] == package
-
-
 def _is_batcher(sampler: object) -> bool:
-    return _iterates_as(sampler, BatchSampler) or _is(sampler, "torchdata", "BatchSampler")
+    return _iterates_as(sampler, BatchSampler) or is_instance(sampler, "torchdata", "BatchSampler", exact=True)
 
 
 def _is_dealer(sampler: object) -> bool:
-    return _is(sampler, "accelerate", "BatchSamplerShard")
+    return is_instance(sampler, "accelerate", "BatchSamplerShard", exact=True)
 
 
 def _is_distributed(sampler: object) -> bool:
-    return _iterates_as(sampler, DistributedSampler) or _is(sampler, "torchdata", "StatefulDistributedSampler")
+    return _iterates_as(sampler, DistributedSampler) or is_instance(
+        sampler, "torchdata", "StatefulDistributedSampler", exact=True
+    )
 
 
 @dataclass(frozen=True)
@@ -136,12 +135,12 @@ class Samplers:
         for link, first in zip(self._custom, self._first_counters, strict=True):
             if _is_stateful(link):
                 states.append({"own": copy.deepcopy(link.state_dict())})
-            elif _is(link, "accelerate", "SeedableRandomSampler"):
+            elif is_instance(link, "accelerate", "SeedableRandomSampler", exact=True):
                 # It seeds its generator from this and the epoch, and took this from the process.
                 states.append({"counters": {"initial_seed": link.initial_seed}, "rngs": {}})
             else:
                 counters = {name: value for name, value in _counters(link).items() if first.get(name) != value}
-                states.append({"counters": counters, "rngs": {name: _rng_state(rng) for name, rng in _rngs(link)}})
+                states.append({"counters": counters, "rngs": {name: get_rng_state(rng) for name, rng in _rngs(link)}})
         return states
 
     def load(self, states: list[dict[str, Any]]) -> None:
@@ -153,7 +152,7 @@ class Samplers:
                 setattr(link, name, value)
             for name, rng in _rngs(link):
                 if name in state["rngs"]:
-                    _set_rng_state(rng, state["rngs"][name])
+                    set_rng_state(rng, state["rngs"][name])
 
     def names(self) -> list[str]:
         """Of the custom samplers, to tell whether a state is theirs."""
@@ -170,23 +169,8 @@ def _counters(link: object) -> dict[str, int]:
 
 def _rngs(link: object) -> Iterator[tuple[str, Any]]:
     for name, value in getattr(link, "__dict__", {}).items():
-        if isinstance(value, _RNGS) and not isinstance(value, random.SystemRandom):
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
             yield name, value
-
-
-def _rng_state(rng: Any) -> Any:
-    if isinstance(rng, np.random.Generator):
-        return rng.bit_generator.state
-    return rng.getstate() if isinstance(rng, random.Random) else rng.get_state()
-
-
-def _set_rng_state(rng: Any, state: Any) -> None:
-    if isinstance(rng, np.random.Generator):
-        rng.bit_generator.state = state
-    elif isinstance(rng, random.Random):
-        rng.setstate(state)
-    else:
-        rng.set_state(state)
 
 
 def same(one: Any, other: Any) -> bool:

@@ -1,8 +1,5 @@
 """Brings stored values into live tensors, a checked block at a time, with no second copy of them."""
 
-import ctypes
-import mmap
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -10,12 +7,10 @@ import torch
 
 from restpoint._format.dtypes import Array, DType
 from restpoint._format.spans import Span, load_spans
-from restpoint._format.tensors import ArraySink, Sink, StoredTensor, chunk_spans, view_of
-from restpoint._log import ProgressCallback
+from restpoint._format.tensors import ArraySink, Sink, chunk_spans, view_of
+from restpoint._log import ProgressCallback, no_progress
+from restpoint._state.plan import Fill
 from restpoint._torch.tensors import TORCH_DTYPES, as_bits, from_bits, local, overlaps
-
-Fill = tuple[StoredTensor, torch.Tensor]
-_HUGE_PAGE = 2 << 20
 
 
 class _TorchSink(Sink):
@@ -54,11 +49,13 @@ def fill(fills: Sequence[Fill], spans: Sequence[Span], on_progress: ProgressCall
     _synchronize(devices)
 
 
-def advise_huge_pages(tensor: torch.Tensor) -> None:
-    """Filling new memory is mostly page faults; huge pages make 512 times fewer. Only advice, so it may fail."""
-    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
-        first = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+def fill_from_copies(fills: Sequence[Fill]) -> None:
+    """Read and check every value into a copy first, and only then overwrite the live tensors."""
+    copies = [(stored, torch.empty_like(target)) for stored, target in fills]
+    fill(copies, list(spans_for(copies)), no_progress)
+    with torch.no_grad():
+        for (_, target), (_, copy) in zip(fills, copies, strict=True):
+            target.copy_(copy)
 
 
 def _pinned_buffer(gpu: torch.device, size: int) -> memoryview:

@@ -1,6 +1,7 @@
-"""Fills live objects from a checkpoint: plan and compare, then read and check, then load."""
+"""Restores live objects from a checkpoint: plan and compare, then read and check, then load."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Literal
 
 from restpoint._dist.group import Channel, ProcessGroup
@@ -9,58 +10,94 @@ from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
 from restpoint._format.spans import Span, whole_file
 from restpoint._log import listed, log
 from restpoint._native.reader import NativeReader
-from restpoint._restore.fill import fill, spans_for
+from restpoint._restore.fill import fill, fill_from_copies, spans_for
 from restpoint._state.entry import Entry
 from restpoint._state.plan import RestorePlan
+from restpoint._state.terms import RUN_TERMS, CallerTerms
 
 Scope = Literal["everything", "given", "weights"]
-"""A resume accounts for every entry on both sides; `restore` for those that it is given; `init` for weights."""
+"""Which entries must match: all on both sides (a resume), those given (`restore`), or only the weights (`init`)."""
 
-_PARTIAL = "The state is now partly overwritten; do not train on it."
+PARTLY_OVERWRITTEN = "The state is now partly overwritten; do not train on it."
+
+
+class DamagedMidRestoreError(DamagedError):
+    """Damage that showed only after some live tensors had been overwritten. `cause` describes the damage alone."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{PARTLY_OVERWRITTEN}"
 
 
 def restore(
-    reader: Reader, entries: Mapping[str, Entry], group: ProcessGroup, *, scope: Scope, skip: Iterable[str] = ()
+    reader: Reader,
+    entries: Mapping[str, Entry],
+    group: ProcessGroup,
+    *,
+    scope: Scope,
+    skip: Iterable[str] = (),
+    terms: CallerTerms = RUN_TERMS,
 ) -> RestorePlan:
-    """Every rank raises alike. An error says so if anything had changed by then."""
-    channel = group.channel()
-    plan = RestorePlan(reader.location, skip=skip, cast=scope == "weights", entries=entries)
-    spans: list[Span] = []
-    with channel.propagate_errors():
-        failure: CheckpointError | None = None
-        try:
-            spans = _prepare(reader, entries, group, scope, plan)
-        except CheckpointError as error:
-            failure = error
-        _raise_together(channel, failure)
-        try:
-            fill(plan.fills, spans, channel.heartbeat)
-        except CheckpointError as error:
-            failure = error
-        try:
-            _raise_together(channel, failure)
-        except (DamagedError, StorageError) as error:
-            error.args = (f"{error}\n{_PARTIAL}",)
-            raise
-        plan.finish()
-        notes = channel.gather_broadcast(
-            plan.notes, lambda notes: list(dict.fromkeys(note for own in notes for note in own))
-        )
-    for note in notes if group.is_rank0 else ():
-        log.warning("%s", note)
+    """Restore the entries from a checkpoint. Every rank raises the same error, which says if anything had changed."""
+    plan = RestorePlan(reader.location, skip=skip, cast=scope == "weights", entries=entries, terms=terms)
+    _drive(plan, group, partial(_prepare, reader, entries, group, scope, plan), read_first=False)
     return plan
 
 
+def carry_out(plan: RestorePlan) -> None:
+    """Check and carry out a small plan that the caller has filled in, in this process alone.
+
+    Everything is read and checked before any of it reaches a live tensor, so damage changes nothing.
+    """
+
+    def check() -> list[Span]:
+        plan.check()
+        return []
+
+    _drive(plan, ProcessGroup(), check, read_first=True)
+
+
+def _drive(plan: RestorePlan, group: ProcessGroup, prepare: Callable[[], list[Span]], *, read_first: bool) -> None:
+    channel = group.channel()
+    spans: list[Span] = []
+    with channel.propagate_errors():
+        _on_every_rank(channel, lambda: spans.extend(prepare()))
+        if read_first:
+            _on_every_rank(channel, lambda: fill_from_copies(plan.fills))
+        else:
+            try:
+                _on_every_rank(channel, lambda: fill(plan.fills, spans, channel.heartbeat))
+            except DamagedError as error:
+                raise DamagedMidRestoreError(str(error)) from error
+            except StorageError as error:
+                error.args = (f"{error}\n{PARTLY_OVERWRITTEN}",)
+                raise
+        plan.finish()
+        notes = channel.gather_broadcast(
+            plan.notes, lambda by_rank: list(dict.fromkeys(note for notes in by_rank for note in notes))
+        )
+    for note in notes if group.is_rank0 else ():
+        log.warning("%s", note)
+
+
 def is_partial(error: CheckpointError) -> bool:
-    return str(error).endswith(_PARTIAL)
+    return isinstance(error, DamagedMidRestoreError)
 
 
 def cause_of(error: CheckpointError) -> str:
-    return str(error).removesuffix(_PARTIAL).rstrip()
+    return error.cause if isinstance(error, DamagedMidRestoreError) else str(error)
 
 
-def _raise_together(channel: Channel, failure: CheckpointError | None) -> None:
-    """Damage that one rank proves is damage for all, so all fall back to the same checkpoint."""
+def _on_every_rank(channel: Channel, work: Callable[[], None]) -> None:
+    """Do the work, and raise the worst error of any rank on all, so that all fall back to the same checkpoint."""
+    failure: CheckpointError | None = None
+    try:
+        work()
+    except CheckpointError as error:
+        failure = error
 
     def worst(failures: list[CheckpointError | None]) -> CheckpointError | None:
         found = [failure for failure in failures if failure is not None]
@@ -128,7 +165,7 @@ def _pair(
         if reader.stripped:
             raise MismatchError(
                 f"{reader.location} was thinned: it keeps only weights, and has no {listed(missing)}. "
-                "Nothing was changed. To start from its weights, give it to Run as init."
+                f"Nothing was changed. {plan.terms.on_weights_only}".rstrip()
             )
         have = listed((name for name in saved if name != RNG_ENTRY), 20)
         plan.mismatch(f"the checkpoint has no entry {listed(missing, 20)}; it has {have}")

@@ -13,6 +13,7 @@ from restpoint._format.dtypes import DType
 from restpoint._format.manifest import TensorRecord
 from restpoint._format.tensorfile import SHARD_LIMIT, FileLayout, index_file, lay_out, nbytes, shard
 from restpoint._format.tensors import Region, Shape
+from restpoint._save.assembly import ChunkPlacement
 from restpoint._save.names import check_names, state_key
 from restpoint._save.write_items import WriteItem
 from restpoint._state.entry import EntryState
@@ -132,6 +133,14 @@ class SavePlan:
             ]
         for draft in (*(draft for draft in chosen if isinstance(draft, _FileDraft)), *_gather(mine)):
             self._add(draft)
+
+    def placements(self) -> list[ChunkPlacement]:
+        """List where each chunk of this rank lies, for the manifest."""
+        return [
+            (item.entry, item.name, item.own, number, start, item.region.offsets, item.region.shape)
+            for number, file in enumerate(self.files)
+            for item, start in file.placed
+        ]
 
     def blocks_of(self, items: Iterable[int]) -> list[int]:
         return sorted({number for index in items for number in self._blocks_of[index]})

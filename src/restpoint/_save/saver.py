@@ -44,10 +44,15 @@ class Saver:
         self._said_streaming = False
 
     def rehearse(self, app_state: AppState, *, warm: bool = False) -> None:
-        """Do all of a save that needs no storage, so that what cannot be saved fails now. `warm` readies memory."""
+        (self.prewarm if warm else self.validate)(app_state)
+
+    def validate(self, app_state: AppState) -> None:
+        """Do every part of a save that needs no storage, so that a state that cannot be saved fails now."""
+        self._arrange(app_state)
+
+    def prewarm(self, app_state: AppState) -> None:
+        """Validate the state, and start to fault in staging memory for it, so that the first stall is short."""
         _, _, plan, sources = self._arrange(app_state)
-        if not warm:
-            return
         expected = sum(optimizer.expected_bytes() for optimizer in app_state.optimizers()) // self._group.size
         device = next((source.device for source in sources if source.is_cuda), None)
         self._staging.warm(len(plan.blocks) * BLOCK + expected, pin=device)

@@ -1,6 +1,7 @@
-"""One member of a `state` dict: how it is captured, and how a restore of it is planned."""
+"""The interface of one value in a `state` dict: how it is captured for a save, and how its restore is planned."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -20,31 +21,31 @@ class WeightFile:
     """A safetensors file of weights, as its library loads it."""
 
     key: str
-    """From the top of the checkpoint."""
+    """Its path from the top of the checkpoint."""
     tensors: dict[str, str]
-    """For each name in the file, the name in `Capture.tensors`."""
+    """For each name in the file, the name in `EntryState.tensors`."""
     metadata: dict[str, str] = field(default_factory=dict)
     whole: bool = False
-    """Its library loads no shards: keep it one file, and gather its tensors if ranks share them out."""
+    """Whether it must stay one file, because its library loads no shards. Sharded tensors are then gathered."""
 
 
 @dataclass
 class EntryState:
-    """An entry at one moment. The tensors are the live ones; all else is already a copy."""
+    """An entry at one moment. The tensors are the live ones, and everything else is already a copy."""
 
     name: str
     role: Role
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     """Each goes to the weight file that names it, or else with the training state."""
     tree: Any = None
-    """From `encode_tree`, referring to `tensors`. For weights: the items that are not tensors, if any."""
+    """The JSON from `encode_tree`, which refers to `tensors`. For weights it holds the extra state, if any."""
     weight_files: list[WeightFile] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
     """Configs and the like, by key from the top of the checkpoint. They are written after the weights."""
     ties: dict[str, str] = field(default_factory=dict)
-    """Names that are stored once, as another name in `tensors`."""
+    """For each tied name that is not stored, the name in `tensors` that is."""
     buffers: set[str] = field(default_factory=set)
-    """Which of a module's tensors are not parameters."""
+    """The names of a module's tensors that are not parameters."""
     layout: str = ""
     folder: str = ""
     details: dict[str, Any] = field(default_factory=dict)
@@ -52,28 +53,34 @@ class EntryState:
 
 
 class Entry(ABC):
-    """Made once for each object in `state`, and kept while the run lasts. Making one changes nothing."""
+    """Saves and restores one value of `state`. It is made once and kept for the run, and making it changes nothing.
+
+    Each kind of entry has a class method `bind(name, value, app_state)`, which is listed in `_binders.BINDERS`.
+    """
 
     role: Role
+    mutated_in_forward: Collection[int] = ()
+    """The ids of its parameters that a forward pass changes, so that an optimizer step is not their only writer."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @property
     def folder(self) -> str:
+        """The folder of its weights in a checkpoint."""
         return "" if self.name == MAIN else self.name
 
     def parameters(self) -> dict[str, torch.Tensor]:
-        """The tensors here that an optimizer may hold, under names without wrappers."""
+        """Return the tensors that an optimizer may hold, under their names without wrappers."""
         return {}
 
     @abstractmethod
     def capture(self) -> EntryState:
-        """Raises TypeError or CheckpointError, naming the value, if it cannot be saved."""
+        """Describe the value as it is at this moment. Raises TypeError or CheckpointError if it cannot be saved."""
 
     @abstractmethod
     def plan_restore(self, saved: StoredEntry, plan: "RestorePlan") -> None:
-        """Tell the plan what does not fit and what to do. Changes nothing; the plan does that later."""
+        """Tell the plan what does not fit and what to do. This changes nothing: the plan is carried out later."""
 
     def close(self) -> None:  # noqa: B027
-        """Undo any hooks: the run is over."""
+        """Remove any hooks, because the run is over."""

@@ -1,24 +1,39 @@
-"""Entries whose state is a tree: anything with `state_dict`, and plain data."""
+"""The entries whose state is a tree of values: objects with a `state_dict`, data loaders, and plain data."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
+from restpoint._data import Resumable, adopt
 from restpoint._format.reader import Role, StoredEntry
 from restpoint._log import listed
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
 from restpoint._torch.trees import encode_tree
-from restpoint._torch.wrappers import is_instance
+from restpoint._torch.wrappers import is_instance, unwrap
+
+if TYPE_CHECKING:
+    from restpoint._state.app_state import AppState
 
 # A scheduler's keys that move as it steps; the other numbers are its settings.
 _PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
 
 
 class ObjectEntry(Entry):
+    """Any object with `state_dict` and `load_state_dict`, such as a scheduler or a gradient scaler."""
+
+    @classmethod
+    def bind(cls, name: str, value: object, app_state: object) -> Self | None:
+        inner = unwrap(value)
+        if not callable(getattr(inner, "state_dict", None)) or isinstance(inner, type):
+            return None
+        if not callable(getattr(inner, "load_state_dict", None)):
+            raise TypeError(f"state[{name!r}] has state_dict() but no load_state_dict(), so it could not be restored.")
+        return cls(name, inner, _role_of(inner))
+
     def __init__(self, name: str, value: Any, role: Role = "object") -> None:
         super().__init__(name)
         self.value = value
@@ -58,14 +73,31 @@ class ObjectEntry(Entry):
                 yield f"not in the checkpoint: {listed(missing)}"
 
 
-def role_of(value: object) -> Role:
+class DataEntry(ObjectEntry):
+    """The position of a resumable loader, or of a loader that Accelerate or Fabric has prepared."""
+
+    @classmethod
+    def bind(cls, name: str, value: object, app_state: object) -> Self | None:
+        if isinstance(value, Resumable):
+            return cls(name, value, "data")
+        if not (isinstance(value, torch.utils.data.DataLoader) or is_instance(value, "lightning", "_FabricDataLoader")):
+            return None
+        if (adopted := adopt(value, name)) is None:
+            raise TypeError(
+                f"state[{name!r}] is a bare DataLoader, which cannot resume exactly. "
+                "Wrap it, and loop over the wrapper: data = restpoint.resumable(loader)."
+            )
+        return cls(name, adopted, "data")
+
+
+def _role_of(value: object) -> Role:
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler) or is_instance(value, "timm", "Scheduler"):
         return "scheduler"
     return "scaler" if isinstance(value, torch.amp.GradScaler) else "object"
 
 
 def note_overrides(plan: RestorePlan, label: str, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
-    """Say which of the script's settings the checkpoint replaces."""
+    """Add a note that names the script's settings which the checkpoint replaces."""
 
     def is_setting(value: object) -> bool:
         if isinstance(value, tuple):
@@ -82,9 +114,13 @@ def note_overrides(plan: RestorePlan, label: str, saved: Mapping[str, Any], live
 
 
 class ValueEntry(Entry):
-    """Plain data. It is looked up at each use, since the user replaces it in the dict."""
+    """Plain data, such as a counter or a list. It is looked up at each use, since the user replaces it in the dict."""
 
     role = "value"
+
+    @classmethod
+    def bind(cls, name: str, value: object, app_state: "AppState") -> Self:
+        return cls(name, app_state.state)
 
     def __init__(self, name: str, state: MutableMapping[str, Any]) -> None:
         super().__init__(name)
@@ -101,7 +137,7 @@ class ValueEntry(Entry):
         live = self._state[self.name]
         built = plan.build(self.name, saved.value(), live)
         if isinstance(live, torch.Tensor) and built is not live:
-            plan.note(f"state[{self.name!r}] could not be filled in place, so it was replaced in the dict.")
+            plan.note(f"{plan.terms.name_of(self.name)} could not be filled in place, so it was replaced in the dict.")
 
         def put() -> None:
             self._state[self.name] = _merge(live, built, plan.containers)
@@ -110,7 +146,7 @@ class ValueEntry(Entry):
 
 
 def _merge(live: Any, saved: Any, used: set[int]) -> Any:
-    """`saved`, moved into the live containers where they are of its type, so that other references see it."""
+    """Move saved values into the live containers of the same type, so that other references to those see them."""
     if type(live) is not type(saved) or id(live) in used:
         return saved
     used.add(id(live))

@@ -1,7 +1,7 @@
-"""An optimizer's state, by parameter name, so that it can never land on the wrong parameter."""
+"""The entry of an optimizer. Its state is saved by parameter name, so that it never lands on the wrong parameter."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -12,14 +12,26 @@ from restpoint._state.objects import note_overrides
 from restpoint._state.plan import RestorePlan
 from restpoint._torch.tensors import identity
 from restpoint._torch.trees import encode_tree
-from restpoint._torch.wrappers import refuse_other_engines
+from restpoint._torch.wrappers import unwrap
+
+if TYPE_CHECKING:
+    from restpoint._state.app_state import AppState
 
 ParameterName = tuple[str, str]
 """A parameter's entry, and its name there."""
 
 
 class OptimizerEntry(Entry):
+    """The state and the parameter groups of a `torch.optim.Optimizer`."""
+
     role = "optimizer"
+
+    @classmethod
+    def bind(cls, name: str, value: object, app_state: "AppState") -> Self | None:
+        optimizer = unwrap(value)
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            return None
+        return cls(name, optimizer, app_state.name_of, app_state.is_scheduled)
 
     def __init__(
         self,
@@ -29,21 +41,20 @@ class OptimizerEntry(Entry):
         is_scheduled: Callable[[torch.optim.Optimizer], bool],
     ) -> None:
         super().__init__(name)
-        refuse_other_engines(name, optimizer)
         self.optimizer = optimizer
         self._name_of = name_of
         self._is_scheduled = is_scheduled
 
     def named_groups(self) -> list[dict[str, torch.Tensor]]:
-        """Each group's parameters, in order, as "entry.name"."""
+        """Return each group's parameters in order, under names of the form "entry.name"."""
         return [{".".join(self._name(p)): p for p in group["params"]} for group in self.optimizer.param_groups]
 
     def owners(self) -> set[str]:
-        """The entries that hold its parameters."""
+        """Return the names of the entries that hold its parameters."""
         return {self._name(p)[0] for group in self.optimizer.param_groups for p in group["params"]}
 
     def expected_bytes(self) -> int:
-        """A guess at the state that the first step will add, so that memory for it can be made ready early."""
+        """Estimate the size of the state that the first step will add, so that staging memory can be prewarmed."""
         if self.optimizer.state:
             return 0
         copies = (2 if "betas" in g else 1 if g.get("momentum") else 0 for g in self.optimizer.param_groups)
@@ -110,9 +121,9 @@ class OptimizerEntry(Entry):
         names: dict[Any, str] = {}
         groups = []
         for group, live in zip(packed["param_groups"], self.optimizer.param_groups, strict=True):
-            own = [".".join(self._name(parameter)) for parameter in live["params"]]
-            names.update(zip(group["params"], own, strict=True))
-            groups.append({key: item for key, item in group.items() if key != "param_names"} | {"params": own})
+            labels = [".".join(self._name(parameter)) for parameter in live["params"]]
+            names.update(zip(group["params"], labels, strict=True))
+            groups.append({key: item for key, item in group.items() if key != "param_names"} | {"params": labels})
         state = {names.get(key, key): item for key, item in packed["state"].items()}
         return {**packed, "state": state, "param_groups": groups}
 
@@ -123,7 +134,7 @@ class OptimizerEntry(Entry):
         fresh: set[str],
         plan: RestorePlan,
     ) -> list[int | None] | None:
-        """For each live group, the saved one with the same parameters; None for one that starts fresh."""
+        """Find, for each live group, the saved group with the same parameters, or None if it starts fresh."""
         saved_names = [[name for name in group["params"] if name not in fresh] for group in saved]
         live_names = [[name for name in group if name not in fresh] for group in live]
         there, here = ({name for group in side for name in group} for side in (saved_names, live_names))

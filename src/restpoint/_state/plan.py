@@ -14,10 +14,21 @@ from restpoint._format.reader import RNG_ENTRY
 from restpoint._format.tensors import StoredTensor, tiles
 from restpoint._format.tree import Tagged
 from restpoint._log import listed
-from restpoint._restore.fill import Fill, advise_huge_pages
-from restpoint._torch.tensors import TORCH_DTYPES, identity, is_sharded, local, read_tensor, unsavable
+from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
+from restpoint._torch.tensors import (
+    TORCH_DTYPES,
+    advise_huge_pages,
+    identity,
+    is_sharded,
+    local,
+    read_tensor,
+    unsavable,
+)
 
-RESERVED = (RNG_ENTRY, "restpoint.base")
+Fill = tuple[StoredTensor, torch.Tensor]
+"""A stored tensor, and the live tensor that takes its values."""
+
+RESERVED = (RNG_ENTRY, BASE_CHECK)
 """Names that `skip` always takes: the global RNGs, and the check of an adapter's base."""
 _MOST_PROBLEMS = 30
 
@@ -26,9 +37,16 @@ class RestorePlan:
     """Entries add to it. Then it is checked, the tensors are filled, and the actions run in order."""
 
     def __init__(
-        self, location: str, *, skip: Iterable[str] = (), cast: bool = False, entries: Iterable[str] = ()
+        self,
+        location: str,
+        *,
+        skip: Iterable[str] = (),
+        cast: bool = False,
+        entries: Iterable[str] = (),
+        terms: CallerTerms = RUN_TERMS,
     ) -> None:
         self.location = location
+        self.terms = terms
         self.cast = cast
         """Whether floats may come from another precision, as starting weights may."""
         self.skip = tuple(skip)
@@ -155,10 +173,9 @@ class RestorePlan:
             if len(self.problems) > len(lines):
                 lines.append(f"and {len(self.problems) - len(lines):,} more")
             raise MismatchError(
-                f"{self.location} does not fit the state that it was given:\n"
+                f"{self.location} does not fit {self.terms.target}:\n"
                 + "".join(f"  {line}\n" for line in lines)
-                + "Nothing was changed. Build the objects as they were saved, or give Run the entries or tensors "
-                "that should start fresh, as skip=[...]."
+                + f"Nothing was changed. {self.terms.on_mismatch}".rstrip()
             )
 
     def finish(self) -> None:
@@ -170,7 +187,8 @@ class RestorePlan:
                 raise
             except Exception as error:
                 raise MismatchError(
-                    f"state[{entry!r}] refused what {self.location} holds for it: {type(error).__name__}: {error}\n"
+                    f"{self.terms.name_of(entry)} refused what {self.location} holds for it: "
+                    f"{type(error).__name__}: {error}\n"
                     "The state is now partly restored; do not train on it. The checkpoint is unchanged."
                 ) from error
 

@@ -2,20 +2,27 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from restpoint._errors import StorageError
 from restpoint._format.reader import StoredEntry
+from restpoint._hf.models import is_pipeline
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
 
 
 class ProcessorEntry(Entry):
+    """A tokenizer, a processor or anything else with `save_pretrained` that is not a module."""
+
     role = "files"
+
+    @classmethod
+    def bind(cls, name: str, value: object, app_state: object) -> Self | None:
+        return cls(name, value) if callable(getattr(value, "save_pretrained", None)) else None
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(name)
-        if hasattr(type(value), "components"):
+        if is_pipeline(value):
             raise TypeError(f"state[{name!r}] is a whole pipeline. Put the parts that you train in the state instead.")
         self._value = value
         self._rendered: tuple[object, dict[str, bytes]] | None = None

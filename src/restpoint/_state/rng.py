@@ -1,7 +1,7 @@
-"""Random number generators: the process's own, and those that the user holds."""
+"""The entries of random number generators: the process's global ones, and those that the user holds."""
 
 import random
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,20 +9,25 @@ import torch
 from restpoint._format.reader import RNG_ENTRY, StoredEntry
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
+from restpoint._torch.rng import GENERATORS, get_rng_state, set_rng_state
 from restpoint._torch.trees import encode_tree
-
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class GeneratorEntry(Entry):
+    """A generator of Python, NumPy or torch that is a value of `state`."""
+
     role = "generator"
+
+    @classmethod
+    def bind(cls, name: str, value: object, app_state: object) -> Self | None:
+        return cls(name, value) if isinstance(value, GENERATORS) else None
 
     def __init__(self, name: str, generator: Any) -> None:
         super().__init__(name)
         self._generator = generator
 
     def capture(self) -> EntryState:
-        tree, tensors = encode_tree(_state_of(self._generator), self.name)
+        tree, tensors = encode_tree(get_rng_state(self._generator, compact=True), self.name)
         return EntryState(self.name, self.role, tensors, tree, details={"class": self._kind()})
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
@@ -31,7 +36,7 @@ class GeneratorEntry(Entry):
                 f"{self.name} is a {self._kind()} here, a {saved.details.get('class')} in the checkpoint"
             )
         built = plan.build(self.name, saved.value())
-        return plan.then(self.name, lambda: _set_state(self._generator, built))
+        return plan.then(self.name, lambda: set_rng_state(self._generator, built))
 
     def _kind(self) -> str:
         generator = self._generator
@@ -39,17 +44,19 @@ class GeneratorEntry(Entry):
             return f"torch generator on {generator.device.type}"
         if isinstance(generator, random.Random):
             return "Python generator"
-        return f"NumPy {type(generator).__name__} ({_state_of(generator)['bit_generator']})"
+        return f"NumPy {type(generator).__name__} ({get_rng_state(generator, compact=True)['bit_generator']})"
 
 
 class GlobalRngEntry(Entry):
+    """The global generators of Python, NumPy and torch, and those of the accelerator's devices."""
+
     role = "rng"
 
     def __init__(self) -> None:
         super().__init__(RNG_ENTRY)
 
     def capture(self) -> EntryState:
-        states = {name: _state_of(generator) for name, generator in _globals().items()}
+        states = {name: get_rng_state(generator, compact=True) for name, generator in _globals().items()}
         kind, module = _accelerator()
         # Asking a device that the script never used would start it up.
         if module is not None and getattr(module, "is_initialized", lambda: True)():
@@ -72,7 +79,7 @@ class GlobalRngEntry(Entry):
         def put() -> None:
             for name, generator in _globals().items():
                 if name in states:
-                    _set_state(generator, states[name])
+                    set_rng_state(generator, states[name])
             if usable and hasattr(module, "init"):  # Else the script's seed, still queued, would be set after this.
                 module.init()
             for index, state in enumerate(usable):
@@ -89,24 +96,3 @@ def _accelerator() -> tuple[str, Any]:
     device = torch.accelerator.current_accelerator()
     module = torch.get_device_module(device) if device is not None else None
     return (device.type if device is not None else ""), (module if hasattr(module, "get_rng_state") else None)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if hasattr(generator, "getstate"):
-        version, words, spare = generator.getstate()
-        return version, np.array(words, np.uint32), spare  # As a tuple, its 625 numbers take long to encode.
-    return generator.get_state(legacy=False)
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
-        version, words, spare = state
-        generator.setstate((version, tuple(map(int, words)), spare))
-    else:
-        generator.set_state(state)

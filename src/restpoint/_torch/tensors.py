@@ -1,5 +1,7 @@
 """Live tensors as the format sees them: their types, their identity, and the part that this rank holds."""
 
+import ctypes
+import mmap
 import sys
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -13,6 +15,7 @@ from restpoint._format.tensors import Region, StoredChunk, StoredTensor
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in DTYPES.values() if hasattr(torch, d.name)}
 FORMAT_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
 _BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64, 16: torch.complex128}
+_HUGE_PAGE = 2 << 20
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -118,6 +121,13 @@ def from_bits(bits: Array, dtype: DType) -> torch.Tensor:
 
 def read_tensor(stored: StoredTensor) -> torch.Tensor:
     return from_bits(stored.read_bits(), stored.dtype)
+
+
+def advise_huge_pages(tensor: torch.Tensor) -> None:
+    """Ask the kernel for huge pages, since filling new memory is mostly page faults. The kernel may decline."""
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
+        first = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
 
 
 def flat_parts(tensor: torch.Tensor, first: int, last: int) -> Iterator[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Sees through the wrappers that leave no trace in saved names, and refuses the engines that we cannot save."""
+"""Sees through wrappers, such as DDP and torch.compile, which leave no trace in saved names."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _WRAPPERS = {
     ("accelerate", "AcceleratedOptimizer"): "optimizer",
     ("accelerate", "AcceleratedScheduler"): "scheduler",
 }
-_ALIASES = {"lightning_fabric": "lightning", "pytorch_lightning": "lightning"}
+_LIBRARY_ALIASES = {"lightning_fabric": "lightning", "pytorch_lightning": "lightning"}
 _WRAPPER_PARTS = frozenset({*_WRAPPERS.values(), "_forward_module"})
 
 _ENGINES = {
@@ -30,16 +30,20 @@ _ENGINES = {
 }
 
 
+def _library_of(kind: type) -> str:
+    package = kind.__module__.partition(".")[0]
+    return _LIBRARY_ALIASES.get(package, package)
+
+
 def _inner_attribute(value: object) -> str | None:
     for kind in type(value).__mro__:
-        library = kind.__module__.partition(".")[0]
-        if attribute := _WRAPPERS.get((_ALIASES.get(library, library), kind.__name__)):
+        if attribute := _WRAPPERS.get((_library_of(kind), kind.__name__)):
             return attribute
     return None
 
 
 def unwrap(value: Any) -> Any:
-    """The module, optimizer or scheduler inside any chain of wrappers."""
+    """Return the module, optimizer or scheduler inside any chain of wrappers."""
     while attribute := _inner_attribute(value):
         value = getattr(value, attribute)
     return value
@@ -55,7 +59,7 @@ def is_data_parallel(value: Any) -> bool:
 
 
 def bare_name(module: torch.nn.Module, name: str) -> str:
-    """A state-dict key or parameter name of `module`, without its wrappers. A real child called `module` stays."""
+    """Remove the wrappers from a state-dict key or parameter name. A real child that is called `module` stays."""
     parts = name.split(".")
     if _WRAPPER_PARTS.isdisjoint(parts):
         return name
@@ -72,9 +76,10 @@ def bare_name(module: torch.nn.Module, name: str) -> str:
     return ".".join(bare)
 
 
-def is_instance(value: object, library: str, name: str) -> bool:
-    """isinstance, for a class of a library that may not be installed."""
-    return any(kind.__name__ == name and kind.__module__.partition(".")[0] == library for kind in type(value).__mro__)
+def is_instance(value: object, library: str, name: str, *, exact: bool = False) -> bool:
+    """Do `isinstance` for a class of a library that may not be installed. With `exact`, a subclass does not count."""
+    kinds = (type(value),) if exact else type(value).__mro__
+    return any(kind.__name__ == name and _library_of(kind) == library for kind in kinds)
 
 
 def refuse_other_engines(entry: str, value: object) -> None:

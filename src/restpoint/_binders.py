@@ -1,0 +1,38 @@
+"""The kinds of entry that a `state` dict can hold.
+
+To add a kind, subclass `Entry`, give it a `bind` class method, and add that method to `BINDERS`.
+"""
+
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+from restpoint._adapters.entries.binders import adapter_entry
+from restpoint._engines.unsupported import refuse_unsupported_engine
+from restpoint._state.app_state import AppState, Binder
+from restpoint._state.entry import Entry
+from restpoint._state.modules import ModuleEntry
+from restpoint._state.objects import DataEntry, ObjectEntry, ValueEntry
+from restpoint._state.optimizers import OptimizerEntry
+from restpoint._state.processors import ProcessorEntry
+from restpoint._state.rng import GeneratorEntry, GlobalRngEntry
+
+BINDERS: list[Binder] = [
+    refuse_unsupported_engine,
+    lambda name, value, _: adapter_entry(name, value),
+    ModuleEntry.bind,
+    OptimizerEntry.bind,
+    GeneratorEntry.bind,
+    DataEntry.bind,
+    ObjectEntry.bind,
+    ProcessorEntry.bind,
+    ValueEntry.bind,
+]
+"""The first binder that returns an entry wins, so a special kind comes before the general kind that it resembles."""
+
+
+def bind_state(state: MutableMapping[str, Any], *, rng: bool, extra: Sequence[Entry] = ()) -> AppState:
+    """Bind each value of `state` to its kind of entry.
+
+    With `rng`, the global RNGs are an entry too. `extra` holds the entries that an integration has made itself.
+    """
+    return AppState(state, BINDERS, [*extra, *([GlobalRngEntry()] if rng else [])])
