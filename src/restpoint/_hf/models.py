@@ -9,27 +9,21 @@ from typing import Any
 
 import torch
 
+from restpoint._format.layouts import Layout
 from restpoint._torch.tensors import identity
 from restpoint._torch.wrappers import is_instance
 
-WEIGHT_FILES = {
-    "module": "model.safetensors",
-    "transformers": "model.safetensors",
-    "diffusers": "diffusion_pytorch_model.safetensors",
-}
-"""The name of the weights file, for each layout of a whole model."""
 
-
-def layout_of(module: object) -> str:
-    """Tell which library a live model belongs to. It is "module" for any other `nn.Module`."""
+def layout_of(module: object) -> Layout:
+    """Tell which library a live model belongs to. It is Layout.MODULE for any other `nn.Module`."""
     if is_instance(module, "transformers", "PreTrainedModel"):
-        return "transformers"
-    return "diffusers" if is_instance(module, "diffusers", "ModelMixin") else "module"
+        return Layout.TRANSFORMERS
+    return Layout.DIFFUSERS if is_instance(module, "diffusers", "ModelMixin") else Layout.MODULE
 
 
 def origin_of(module: Any) -> dict[str, str | None] | None:
     """Return the name and revision that a model was loaded from, if its library recorded them."""
-    config = getattr(module, "config", None) if layout_of(module) != "module" else None
+    config = getattr(module, "config", None) if layout_of(module) != Layout.MODULE else None
     name = getattr(config, "_name_or_path", None)
     return {"name": os.fspath(name), "revision": getattr(config, "_commit_hash", None)} if name else None
 
@@ -44,7 +38,7 @@ class PretrainedFiles:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._is_diffusers = layout_of(model) == "diffusers"
+        self._is_diffusers = layout_of(model) == Layout.DIFFUSERS
         self._rendered: tuple[torch.dtype | None, list[Any], dict[str, bytes]] | None = None
 
     def aliases(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

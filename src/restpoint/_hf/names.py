@@ -1,6 +1,6 @@
-"""Files from the Hub or the Trainer name many models' tensors otherwise than the live model does.
+"""Maps the tensor names in files from the Hub or the Trainer to those of the live Transformers model.
 
-Transformers renames, fuses and splits them as it loads. Its own rules are applied here; none is guessed.
+Transformers renames, fuses and splits many models' tensors as it loads them. Its own rules are applied here.
 """
 
 import copy
@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from restpoint._errors import CheckpointError, MismatchError
-from restpoint._format.blobs import Blob
+from restpoint._format.blobs import MemorySource
 from restpoint._format.tensors import Region, StoredChunk, StoredTensor
 from restpoint._log import listed
 from restpoint._torch.tensors import FORMAT_DTYPES, TORCH_DTYPES, read_tensor
 from restpoint._torch.wrappers import bare_name
 
-# Buffers that old releases saved. Transformers passes over them in every model that computes its own.
+# Buffers that old releases saved. Transformers ignores them in every model that computes its own.
 _RECOMPUTED = ("rotary_emb.inv_freq", "position_ids")
 
 
@@ -30,15 +30,15 @@ class _Route(NamedTuple):
 
 
 def live_names(model: Any, stored_names: Iterable[str]) -> dict[str, tuple[str, bool]]:
-    """Each stored name's live one, and whether its values are converted on the way. Reads no values.
+    """Map each stored name to its live name, and to whether its values are converted on the way. Reads no values.
 
-    Names that Transformers passes over are left out. One that has no place in the model stays as it is.
+    Names that Transformers ignores are left out. One that has no place in the model stays as it is.
     """
     return {stored: (route.name, route.converter is not None) for stored, route in _routes(model, stored_names).items()}
 
 
 def live_tensors(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The tensors under the live model's names. Converted ones are computed as they are read, a few at a time."""
+    """Put stored tensors under the live model's names. Converted ones are computed as they are read, a few at a time."""
     tensors: dict[str, StoredTensor] = {}
     groups: dict[str, dict[str, _Route]] = {}
     for name, route in _routes(model, stored).items():
@@ -60,12 +60,10 @@ def live_tensors(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, St
             return converted(target)[name].reshape(-1).view(torch.uint8).numpy().data
 
     for target, routes in groups.items():
-        for name, sketch in _convert(model, target, routes, lambda name: _sketch(stored[name])).items():
-            blob = Blob(_ConvertedBytes(partial(values, target, name), sketch.nbytes), name, sketch.nbytes)
-            shape = tuple(sketch.shape)
-            tensors[name] = StoredTensor(
-                FORMAT_DTYPES[sketch.dtype], shape, [StoredChunk(Region.whole(shape), blob, 0)]
-            )
+        for name, meta in _convert(model, target, routes, lambda name: _meta_tensor(stored[name])).items():
+            blob = MemorySource(partial(values, target, name), meta.nbytes).blob(name)
+            shape = tuple(meta.shape)
+            tensors[name] = StoredTensor(FORMAT_DTYPES[meta.dtype], shape, [StoredChunk(Region.whole(shape), blob, 0)])
     return tensors
 
 
@@ -78,7 +76,7 @@ def _routes(model: Any, stored_names: Iterable[str]) -> dict[str, _Route]:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
     except ImportError:  # Before version 5, it saved the live names.
-        return {name: _Route(name) for name in names if name in live or not _passed_over(model, name)}
+        return {name: _Route(name) for name in names if name in live or not _is_ignored(model, name)}
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
@@ -88,12 +86,12 @@ def _routes(model: Any, stored_names: Iterable[str]) -> dict[str, _Route]:
         name, pattern = loading.rename_source_key(stored, renamings, converters, model.base_model_prefix, live)
         if name in live:
             routes[stored] = _Route(name, by_pattern[pattern] if pattern else None, pattern)
-        elif stored in live or not _passed_over(model, name):
+        elif stored in live or not _is_ignored(model, name):
             routes[stored] = _Route(stored)
     return routes
 
 
-def _passed_over(model: Any, name: str) -> bool:
+def _is_ignored(model: Any, name: str) -> bool:
     if any(re.search(pattern, name) for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()):
         return True
     ending = next((ending for ending in _RECOMPUTED if name.endswith(ending)), None)
@@ -117,27 +115,5 @@ def _convert(
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def _sketch(stored: StoredTensor) -> torch.Tensor:
+def _meta_tensor(stored: StoredTensor) -> torch.Tensor:
     return torch.empty(stored.shape, dtype=TORCH_DTYPES[stored.dtype], device="meta")
-
-
-class _ConvertedBytes:
-    """A source of one file, which is the result of a conversion."""
-
-    def __init__(self, values: Callable[[], memoryview], size: int) -> None:
-        self._values = values
-        self._size = size
-
-    def locate(self, key: str) -> str:
-        return key
-
-    def size(self, key: str) -> int | None:
-        return self._size
-
-    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
-        return bytes(self._values()[start:][:length])
-
-    def read_into(self, key: str, start: int, buffer: memoryview) -> int:
-        data = self._values()[start : start + len(buffer)]
-        buffer[: len(data)] = data
-        return len(data)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from restpoint._dist.group import Channel, ProcessGroup
 from restpoint._errors import CheckpointError, DamagedError, MismatchError, StorageError
+from restpoint._format.integrity import Depth
 from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
 from restpoint._format.spans import Span, whole_file
 from restpoint._log import listed, log
@@ -118,7 +119,7 @@ def _prepare(
     if scope == "weights" and not live:
         raise ValueError("init gives starting weights, but the state has no module to take them.")
     if scope == "everything" and group.is_rank0:
-        reader.check_files()
+        reader.integrity(Depth.FILES)
     if isinstance(reader, NativeReader) and reader.kind == "checkpoint":
         saved = _pair(reader, live, group, scope, plan)
     else:
@@ -136,7 +137,7 @@ def _prepare(
                 plan.mismatch(f"{name} is {entry.role} here, but {saved[name].role} in the checkpoint")
     plan.check()
     spans = list(spans_for(plan.fills))
-    if reader.native:
+    if reader.traits.checksummed:
         for blob in {span.blob for span in spans} if scope != "everything" else ():
             blob.check_size(blob.source.size(blob.key))
         if scope == "everything" and group.is_rank0:

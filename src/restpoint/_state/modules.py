@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import torch
 
+from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
-from restpoint._hf.models import WEIGHT_FILES, PretrainedFiles, layout_of, origin_of
+from restpoint._hf.models import PretrainedFiles, layout_of, origin_of
 from restpoint._log import listed
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
@@ -30,14 +31,17 @@ class ModuleEntry(Entry):
         self.module: Any = module
         self._averager = None
         # An average of a Transformers or Diffusers model is saved as that model, with its count beside it.
-        if isinstance(module, torch.optim.swa_utils.AveragedModel) and layout_of(unwrap(module.module)) != "module":
+        if (
+            isinstance(module, torch.optim.swa_utils.AveragedModel)
+            and layout_of(unwrap(module.module)) != Layout.MODULE
+        ):
             self._averager, self.module = module, unwrap(module.module)
         self.layout = layout_of(self.module)
         self._keeps_variables = "keep_vars" in _parameters_of(self.module.state_dict)
         tables = (part for part in module.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag))
         self.mutated_in_forward = {id(table.weight) for table in tables if table.max_norm is not None}
         self._bare = BareNames(self.module)
-        self._pretrained = None if self.layout == "module" else PretrainedFiles(self.module)
+        self._pretrained = None if self.layout == Layout.MODULE else PretrainedFiles(self.module)
 
     def parameters(self) -> dict[str, torch.Tensor]:
         tensors, _ = self._split(self._state_dict())
@@ -57,7 +61,7 @@ class ModuleEntry(Entry):
             tensors,
             extra,
             layout=self.layout,
-            weight_files=WEIGHT_FILES[self.layout],
+            weight_files=traits_of(self.layout).file,
             aliases=pretrained.aliases(tensors) if pretrained else find_aliases(tensors),
             buffers=self._buffers(tensors),
             details=details,
@@ -65,9 +69,8 @@ class ModuleEntry(Entry):
         )
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        if saved.layout not in WEIGHT_FILES:
-            part = saved.layout in ("trainable", "head")
-            advice = "wrap it: restpoint.trainable(model)" if part else "add the adapter to it first"
+        if not (traits := traits_of(saved.layout)).whole_model:
+            advice = "wrap it: restpoint.trainable(model)" if traits.trained_subset else "add the adapter to it first"
             return plan.mismatch(f"{self.name} is a whole model here, but {saved.layout} weights were saved; {advice}")
         state_dict = self._state_dict()
         tensors, extra = self._split(state_dict)

@@ -11,7 +11,7 @@ import torch
 
 from restpoint._errors import CheckpointError, MismatchError
 from restpoint._format.reader import RNG_ENTRY
-from restpoint._format.tensors import StoredTensor, tiles
+from restpoint._format.tensors import StoredTensor, same_bits, tiles
 from restpoint._format.tree import Tagged
 from restpoint._log import listed
 from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
@@ -125,7 +125,7 @@ class RestorePlan:
         if first_label == label:
             self.fills.append((stored, target))
             self.reserve(target)
-        elif first is not stored and not _equal(first, stored):
+        elif first is not stored and not same_bits(first, stored):
             self.mismatch(f"{first_label} and {label} are one tensor here, but differ in the checkpoint")
         return None
 
@@ -275,13 +275,6 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     part = local(tensor)
     reach = 1 + sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
     return (part.data_ptr(), part.data_ptr() + reach * part.element_size()) if part.numel() else (0, 0)
-
-
-def _equal(a: StoredTensor, b: StoredTensor) -> bool:
-    regions = tiles(a.shape, a.dtype.size)
-    return a.dtype == b.dtype and all(
-        a.read_bits(region).tobytes() == b.read_bits(region).tobytes() for region in regions
-    )
 
 
 def _count(names: list[str]) -> str:

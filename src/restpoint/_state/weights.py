@@ -70,7 +70,7 @@ def weights_state(
         {prefix + key: data for key, data in (files or {}).items()},
         dict(aliases),
         {*buffers, *inner},
-        layout,
+        str(layout),
         entry.folder,
         details,
     )

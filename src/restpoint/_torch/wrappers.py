@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from restpoint._errors import CheckpointError
+from restpoint._format.names import WRAPPER_ATTRIBUTES
 
 # By class name, so that none of these libraries is imported: the attribute that holds the wrapped object.
 _WRAPPERS = {
@@ -19,7 +20,7 @@ _WRAPPERS = {
     ("accelerate", "AcceleratedScheduler"): "scheduler",
 }
 _LIBRARY_ALIASES = {"lightning_fabric": "lightning", "pytorch_lightning": "lightning"}
-_WRAPPER_PARTS = frozenset({*_WRAPPERS.values(), "_forward_module"})
+_WRAPPER_PARTS = WRAPPER_ATTRIBUTES | set(_WRAPPERS.values())
 
 _ENGINES = {
     "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use FSDP2 (fully_shard)",
