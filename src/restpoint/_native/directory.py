@@ -3,19 +3,28 @@
 import dataclasses
 import itertools
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import msgspec
 
 from restpoint._errors import DamagedError, NotFoundError
 from restpoint._format.manifest import Summary, now
-from restpoint._format.spans import load_spans, whole_file
-from restpoint._log import ProgressCallback, listed, log, no_progress
+from restpoint._log import listed, log
 from restpoint._native import folders
 from restpoint._native.attempts import HOME, AttemptRecord, generations, write_attempt
 from restpoint._native.reader import NativeReader, metrics_as_text
-from restpoint._native.retention import Candidate, Keep, Policy, RetentionDecision, judge
+from restpoint._native.retention import (
+    Keep,
+    Policy,
+    ReasonKind,
+    RetentionAction,
+    RetentionDecision,
+    judge,
+    kept_because,
+)
+from restpoint._native.scan import candidate as candidate
 from restpoint._native.scan import folder_name, scan_run, step_in_name
+from restpoint._progress import ProgressCallback, no_progress
 from restpoint._stores import Store
 
 
@@ -106,47 +115,62 @@ class RunDirectory:
         self._still_there(name)
 
     def prune(self, keep: Keep | Policy) -> list[RetentionDecision]:
-        verdicts = judge(keep, [candidate(reader) for reader in self.run_index.own])
-        to_delete = [verdict for verdict in verdicts if verdict.action != "keep"]
-        for verdict in to_delete:
-            if (reader := self._still_there(verdict.name)) is None:
-                continue
-            if reader.store.resolved().location != self.store.resolved().locate(reader.name):
-                log.info("%s is a link to another place, so it is kept, and no longer counted.", reader.name)
-                self.run_index.own.remove(reader)
-                continue
-            try:
-                files = reader.manifest.contents.files
-            except DamagedError as error:
-                log.warning("%s It is kept, since only its manifest says which files are ours.", error)
-                self.run_index.own.remove(reader)
-                continue
-            self.lock.check()
-            if verdict.action == "thin":
-                folders.strip(reader.store, (file.name for file in files if file.state))
-                self._still_there(reader.name)
-            else:
-                marker = folders.Marker([file.name for file in files], reader.name, self.run, self.generation)
-                folders.withdraw(reader.store, marker)
-                self.run_index.own.remove(reader)
-        return verdicts
+        """Delete and strip what the rules do not keep, and return what was done to each checkpoint, oldest first."""
+        decisions = judge(keep, [candidate(reader) for reader in self.run_index.own])
+        return [done for decision in decisions if (done := self._carry_out(decision)) is not None]
+
+    def _carry_out(self, decision: RetentionDecision) -> RetentionDecision | None:
+        """Apply one decision, and return what was done in fact; None if the checkpoint is gone or replaced."""
+        if decision.action == RetentionAction.KEEP:
+            return decision
+        try:
+            reader = self._reread(decision.name)
+        except DamagedError as error:
+            return _kept_unreadable(decision.name, error)
+        if reader is None:
+            return None
+        if kept := obstacle_to_pruning(self.store, reader):
+            self.run_index.own.remove(reader)
+            return kept
+        files = reader.manifest.contents.files
+        self.lock.check()
+        if decision.action == RetentionAction.STRIP:
+            folders.strip(reader.store, (file.name for file in files if file.state))
+            self._still_there(reader.name)
+        else:
+            marker = folders.Marker([file.name for file in files], reader.name, self.run, self.generation)
+            folders.withdraw(reader.store, marker)
+            self.run_index.own.remove(reader)
+        return decision
 
     def _still_there(self, name: str | None) -> NativeReader | None:
-        """Read one of our checkpoints afresh. People rename and replace them while a run goes on."""
-        own = self.run_index.own
-        index = next((index for index in reversed(range(len(own))) if own[index].name == name), None)
+        """Read one of the run's checkpoints afresh, or stop counting it if it is gone or unreadable."""
+        try:
+            return self._reread(name)
+        except DamagedError as error:
+            log.warning("%s It is kept, and no longer counted.", error)
+            return None
+
+    def _reread(self, name: str | None) -> NativeReader | None:
+        """Read a checkpoint afresh, since people rename and replace them while a run goes on.
+
+        Unless it is still the same checkpoint, it leaves the index.
+        """
+        managed = self.run_index.own
+        index = next((index for index in reversed(range(len(managed))) if managed[index].name == name), None)
         if index is None:
             return None
         try:
-            fresh = NativeReader(own[index].store)
-            if fresh.summary == own[index].summary:
-                own[index] = fresh
+            fresh = NativeReader(managed[index].store)
+            if fresh.summary == managed[index].summary:
+                managed[index] = fresh
                 return fresh
-        except DamagedError as error:
-            log.warning("%s It is kept, and no longer counted.", error)
+        except DamagedError:
+            del managed[index]
+            raise
         except NotFoundError:
             log.info("%s is gone from %s.", name, self.store.location)
-        del own[index]
+        del managed[index]
         return None
 
     def _sweep(self) -> None:
@@ -176,51 +200,33 @@ class RunDirectory:
                 del self.run_index.unfinished[name]
 
 
-def candidate(reader: NativeReader) -> Candidate:
-    return Candidate(
-        reader.name, reader.step or 0, reader.metrics, not reader.stripped, reader.summary.finite, bool(reader.damage)
-    )
+def obstacle_to_pruning(run: Store, reader: NativeReader) -> RetentionDecision | None:
+    """Return the decision to keep a checkpoint that cannot be deleted or stripped safely; else None."""
+    if reader.store.resolved().location != run.resolved().locate(reader.name):
+        log.info("%s is a link to another place, so it is kept, and no longer counted.", reader.name)
+        return kept_because(reader.name, ReasonKind.LINKED, "it is a link to another place")
+    try:
+        reader.manifest  # noqa: B018
+    except DamagedError as error:
+        return _kept_unreadable(reader.name, error)
+    return None
+
+
+def _kept_unreadable(name: str, error: DamagedError) -> RetentionDecision:
+    log.warning("%s It is kept, and no longer counted, since only its manifest says which files are ours.", error)
+    return kept_because(name, ReasonKind.UNREADABLE, "its manifest is damaged, so its files are not known to be ours")
 
 
 def prune(
     store: Store, keep: Keep, *, dry_run: bool = False, on_progress: ProgressCallback = no_progress
 ) -> list[RetentionDecision]:
-    """Prune a run from outside. A verdict for each of its own checkpoints, oldest first."""
-    run_index = scan_run(store)
-    if not run_index.checkpoints and not run_index.unreadable:
-        raise NotFoundError(f"{store.location} holds no checkpoint that restpoint wrote.")
-    if dry_run or not run_index.own:
-        damage = _prove(run_index.own, keep, on_progress)
-        return judge(keep, [_with_damage(reader, damage) for reader in run_index.own])
-    directory = RunDirectory(store)
-    try:
-        for name, cause in _prove(directory.run_index.own, keep, on_progress).items():
-            directory.record_damage(name, cause)
-        return directory.prune(keep)
-    finally:
-        directory.close()
+    from restpoint._native import pruning
 
-
-def _with_damage(reader: NativeReader, damage: Mapping[str, str]) -> Candidate:
-    return msgspec.structs.replace(candidate(reader), damaged=bool(reader.damage) or reader.name in damage)
-
-
-def _prove(readers: Sequence[NativeReader], keep: Keep, on_progress: ProgressCallback) -> dict[str, str]:
-    """Read, whole, the checkpoint that the run would go on from, before others are deleted on the strength of it."""
-    damage: dict[str, str] = {}
-    if all(verdict.action == "keep" for verdict in judge(keep, [candidate(reader) for reader in readers])):
-        return damage
-    for reader in reversed(readers):
-        if reader.damage is None and not reader.stripped:
-            try:
-                reader.check_files()
-                load_spans(
-                    (span for blob in reader.files.values() for span in whole_file(blob)), on_progress=on_progress
-                )
-            except DamagedError as error:
-                log.warning("%s", error)
-                damage[reader.name] = str(error)
-            else:
-                if reader.summary.finite:
-                    break
-    return damage
+    result = pruning.prune(store, keep, dry_run=dry_run, on_progress=on_progress)
+    names = {reader.name for reader in scan_run(store).user_owned}
+    alone = (ReasonKind.UNKNOWN_FOLDER,)
+    return [
+        d
+        for d in result.checkpoints
+        if d.name not in names and d.reasons[0].kind not in alone and not d.reasons[0].startswith("cannot be read")
+    ]

@@ -2,16 +2,19 @@
 
 import re
 from codecs import BOM_UTF8
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError
 from restpoint._format.manifest import MANIFEST, SIZE_LIMIT
+from restpoint._format.reader import Reader
 from restpoint._log import log
 from restpoint._native import folders
 from restpoint._native.attempts import newest_first
 from restpoint._native.reader import NativeReader
+from restpoint._native.retention import Candidate, MetricDirection, best_first
 from restpoint._stores import Store
 from restpoint._threads import for_each
 
@@ -46,6 +49,11 @@ class RunIndex:
     """Other folders."""
 
     @property
+    def managed(self) -> list[NativeReader]:
+        """The checkpoints that this run saved, oldest first. Only these are ever deleted."""
+        return self.own
+
+    @property
     def checkpoints(self) -> list[NativeReader]:
         """Oldest first. Until the run has one of its own, those copied in under their own names stand in."""
         if self.own:
@@ -76,6 +84,25 @@ class RunIndex:
     def advice(self, next_newest: NativeReader | None) -> str:
         other = f"{next_newest.name} is the next newest. " if next_newest else ""
         return f"{other}To check the whole run: restpoint verify {self.store.location}"
+
+
+def candidate(reader: NativeReader) -> Candidate:
+    """Describe a checkpoint to the retention rules."""
+    return Candidate(
+        reader.name, reader.step or 0, reader.metrics, not reader.stripped, reader.summary.finite, bool(reader.damage)
+    )
+
+
+def rank_checkpoints(readers: Sequence[Reader], metric: str, direction: MetricDirection) -> list[Reader]:
+    """Rank checkpoints of any format, given oldest first, as Keep does: the best by this metric comes first."""
+    # Another tool's checkpoint never stands in for an earlier one, so each gets a step of its own.
+    candidates = [
+        msgspec.structs.replace(candidate(reader), name=str(index))
+        if isinstance(reader, NativeReader) and reader.summary.run
+        else Candidate(str(index), -1 - index, reader.metrics)
+        for index, reader in enumerate(readers)
+    ]
+    return [readers[int(ranked.name)] for ranked in best_first(candidates, metric, direction)]
 
 
 def scan_run(store: Store) -> RunIndex:

@@ -3,7 +3,7 @@
 import os
 import re
 
-from restpoint._errors import StorageError
+from restpoint._errors import StorageError, UsageError
 from restpoint._stores.base import Listing, Store, WriterLock, folders_of, join
 from restpoint._stores.hub import HubStore, find_on_hub, hub_store
 from restpoint._stores.local import LocalStore
@@ -31,14 +31,14 @@ def store_at(location: Location) -> Store:
         return location
     text = os.fspath(location)
     if not text:
-        raise ValueError("The location is empty; give a path or a URL.")
+        raise UsageError("The location is empty; give a path or a URL.")
     if re.match(r"(s3|gs|az):/(?!/)", text):
-        raise ValueError(f"{text} is a URL that has lost a slash, as pathlib does to it. Pass it as a string.")
+        raise UsageError(f"{text} is a URL that has lost a slash, as pathlib does to it. Pass it as a string.")
     scheme, separator, _ = text.partition("://")
     if not separator:
         return LocalStore(text)
     if scheme not in ("s3", "gs", "az"):
-        raise ValueError(f"restpoint has no store for {scheme}://. Give a path, or an s3://, gs:// or az:// URL.")
+        raise UsageError(f"restpoint has no store for {scheme}://. Give a path, or an s3://, gs:// or az:// URL.")
     try:
         from restpoint._stores.cloud import cloud_store
     except ModuleNotFoundError as error:
@@ -51,6 +51,6 @@ def source_at(spec: Location, revision: str | None = None) -> Store:
     store = store_at(spec)
     if isinstance(spec, Store) or not isinstance(store, LocalStore) or store.exists():
         if revision:
-            raise ValueError(f"A revision is for models on the Hub, and {store.location} is not one.")
+            raise UsageError(f"A revision is for models on the Hub, and {store.location} is not one.")
         return store
     return find_on_hub(spec if isinstance(spec, str) else store.location, revision)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from restpoint._errors import NotFoundError, StorageError
+from restpoint._errors import NotFoundError, StorageError, UsageError
 from restpoint._stores.base import Listing, Store, WriterLock, folders_of, join
 from restpoint._stores.bucket import PART, Bucket
 from restpoint._stores.lease import Lease
@@ -15,10 +15,10 @@ def cloud_store(url: str) -> "CloudStore":
     scheme, _, rest = url.partition("://")
     name, _, path = rest.partition("/")
     if ("@" in rest and ":" in name) or "?" in rest or "@" in name:  # Not quoted: it may hold a secret.
-        raise ValueError(f"A location is {scheme}://BUCKET/PATH alone. Give credentials in the environment.")
+        raise UsageError(f"A location is {scheme}://BUCKET/PATH alone. Give credentials in the environment.")
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if not re.fullmatch(r"[\w.-]+", name) or ".." in parts or not path.isprintable():
-        raise ValueError(f"{url} is not a location of the form {scheme}://BUCKET/PATH.")
+        raise UsageError(f"{url} is not a location of the form {scheme}://BUCKET/PATH.")
     return CloudStore(Bucket(scheme, name, join(*parts)), join(*parts), {})
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NoReturn
 
-from restpoint._errors import CheckpointError, NotFoundError, StorageError
+from restpoint._errors import CheckpointError, NotFoundError, StorageError, UsageError
 from restpoint._stores.base import Listing, Store, WriterLock, join
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ def hub_store(spec: str, revision: str | None = None) -> "HubStore":
     """The store for `org/name[@revision][:subfolder]`. It asks the Hub, or else the cache, for the list of files."""
     parts = SPEC.fullmatch(spec)
     if parts is None:
-        raise ValueError(f"{spec!r} is not a Hub id of the form org/name[@revision][:subfolder].")
+        raise UsageError(f"{spec!r} is not a Hub id of the form org/name[@revision][:subfolder].")
     if revision and parts["revision"] and revision != parts["revision"]:
-        raise ValueError(f"{spec} names one revision, and {revision!r} is another. Give only one.")
+        raise UsageError(f"{spec} names one revision, and {revision!r} is another. Give only one.")
     try:
         from restpoint._stores.hub_repo import HubRepo
     except ModuleNotFoundError as error:

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from restpoint._errors import NotFoundError, StorageError
+from restpoint._errors import NotFoundError, StorageError, UsageError
 from restpoint._log import log
 from restpoint._stores.local import LocalStore
 
@@ -28,7 +28,7 @@ class HubRepo:
         self.name = f"{repo_id}@{revision}" if revision else repo_id
         self._revision = revision or "main"
         if {"", ".", ".."} & set(self._revision.split("/")):
-            raise ValueError(f"{self._revision!r} is not a branch, a tag or a commit.")
+            raise UsageError(f"{self._revision!r} is not a branch, a tag or a commit.")
         folder = "--".join(["models", *repo_id.split("/")])
         self._cache = LocalStore(os.path.join(constants.HF_HUB_CACHE, folder))
         # The cache holds only the files that were read. Offline, these lists tell the rest from files that don't exist.

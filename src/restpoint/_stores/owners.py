@@ -8,7 +8,7 @@ import time
 
 import msgspec
 
-from restpoint._errors import BusyError
+from restpoint._errors import BusyError, UsageError
 from restpoint._log import log
 
 
@@ -61,7 +61,7 @@ def seconds_setting(name: str, default: float) -> float:
     except ValueError:
         seconds = 0
     if not 0 < seconds <= 86_400:
-        raise ValueError(f"{name} is {text!r}; give a number of seconds above 0 and up to a day.")
+        raise UsageError(f"{name} is {text!r}; give a number of seconds above 0 and up to a day.")
     return seconds
 
 

@@ -1,27 +1,36 @@
 """Copies a checkpoint or a run between stores. The source is only read, and nothing committed is overwritten."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from enum import StrEnum
 
-from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError
+from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError, UsageError
 from restpoint._foreign.locate import Step, find, name_of
 from restpoint._format.manifest import MANIFEST
 from restpoint._format.reader import Reader
-from restpoint._log import ProgressCallback, no_progress
 from restpoint._native.attempts import HOME
 from restpoint._native.metrics import METRICS
 from restpoint._native.reader import NativeReader
 from restpoint._ops.copy.checkpoint import LOCK, copy_checkpoint, files_to_copy, left_behind, withdraw_copy
 from restpoint._ops.copy.records import copy_records, read_records, refuse_other_run
+from restpoint._progress import ProgressCallback, ProgressFactory, no_bar, no_progress
 from restpoint._stores import Location, Store, WriterLock, store_at
+
+
+class CopyStatus(StrEnum):
+    """How the copy of one checkpoint ended. The values are those of `copy --json`."""
+
+    COPIED = "copied"
+    ALREADY_THERE = "already there"
+    SKIPPED = "skipped"
+    FAILED = "failed"
 
 
 @dataclass
 class CopyOutcome:
     name: str
-    result: str
-    """"copied", "already there", "skipped" or "failed"."""
+    result: CopyStatus
     bytes: int = 0
     """Written this time."""
     detail: str = ""
@@ -34,6 +43,20 @@ class CopyResult:
     checkpoints: list[CopyOutcome] = field(default_factory=list)
     left_behind: list[str] = field(default_factory=list)
     """What lies in the source and belongs to no checkpoint."""
+
+
+def copy(
+    source: Location,
+    destination: Location,
+    *,
+    step: Step = None,
+    weights_only: bool = False,
+    progress: ProgressFactory = no_bar,
+) -> CopyResult:
+    """Copy a checkpoint or a run, checking every byte as it is read and again after it is written."""
+    job = Copy(source, destination, step=step, weights_only=weights_only)
+    with progress("copying and checking", job.work) as on_progress:
+        return job.run(on_progress)
 
 
 class Copy:
@@ -50,7 +73,7 @@ class Copy:
             if not self._readers and not self._run_index.unreadable:
                 raise NotFoundError(f"{self._source.location} holds no finished checkpoint.")
         elif self._found.is_run and step is None:
-            raise ValueError(
+            raise UsageError(
                 f"{self._found.location} holds several checkpoints, and is not a run that restpoint wrote. "
                 "Name one, or choose it with --step."
             )
@@ -58,12 +81,12 @@ class Copy:
             self._readers = [self._found.pick(step)]
             self._source = self._readers[0].store
             if weights_only and not self._readers[0].native:
-                raise ValueError(
+                raise UsageError(
                     f"{self._readers[0].location} is a {self._readers[0].kind} checkpoint, whose weights copy cannot "
                     "take apart from the rest. restpoint export writes them alone."
                 )
         if self._source.resolved().location == self._target.resolved().location:
-            raise ValueError(f"{self._target.location} is the source itself.")
+            raise UsageError(f"{self._target.location} is the source itself.")
 
     @property
     def work(self) -> int:
@@ -92,7 +115,7 @@ class Copy:
                     lock.check()
                     copy_records(records, self._target)
         for name, error in self._run_index.unreadable.items():
-            result = "skipped" if name in self._run_index.recorded_damaged else "failed"
+            result = CopyStatus.SKIPPED if name in self._run_index.recorded_damaged else CopyStatus.FAILED
             report.checkpoints.append(CopyOutcome(name, result, detail=str(error)))
         loose = [name for name in self._source.list().files if name != METRICS and not name.startswith(".")]
         inner = [f"{name_of(reader)}/{key}" for reader in self._readers for key in left_behind(reader)]
@@ -103,7 +126,7 @@ class Copy:
         """One bad checkpoint does not keep the others from safety. An outage does stop all."""
         assert isinstance(reader, NativeReader)
         if reader.damage:
-            return CopyOutcome(reader.name, "skipped", detail=reader.damage)
+            return CopyOutcome(reader.name, CopyStatus.SKIPPED, detail=reader.damage)
         target = self._target.child(reader.name)
         try:
             return self._copy(reader, target, lock, on_progress)
@@ -113,12 +136,16 @@ class Copy:
             lock.check()
             if _was_pruned(reader):
                 withdraw_copy(target)
-                return CopyOutcome(reader.name, "skipped", detail="Its run deleted or thinned it during the copy.")
-            return CopyOutcome(reader.name, "failed", detail=str(error))
+                return CopyOutcome(
+                    reader.name, CopyStatus.SKIPPED, detail="Its run deleted or thinned it during the copy."
+                )
+            return CopyOutcome(reader.name, CopyStatus.FAILED, detail=str(error))
 
     def _copy(self, reader: Reader, target: Store, lock: WriterLock, on_progress: ProgressCallback) -> CopyOutcome:
         written = copy_checkpoint(reader, target, lock, weights_only=self._weights_only, on_progress=on_progress)
-        return CopyOutcome(name_of(reader), "already there" if written is None else "copied", written or 0)
+        return CopyOutcome(
+            name_of(reader), CopyStatus.ALREADY_THERE if written is None else CopyStatus.COPIED, written or 0
+        )
 
     def _size(self, reader: Reader) -> int:
         try:
