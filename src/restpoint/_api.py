@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Unpack
 
-from restpoint._errors import DamagedError, NotFoundError
+from restpoint._errors import NotFoundError
 from restpoint._foreign.locate import list_readers, open_reader
 from restpoint._format.reader import Check, Reader
 from restpoint._format.tensors import StoredTensor
@@ -71,13 +71,9 @@ class Checkpoint:
 
         Each result has a `name`, an `outcome` ("passed" or "not checked") and a `detail`.
         """
-        from restpoint._ops.verify import verify
+        from restpoint._ops.verify import verify_or_raise
 
-        checks = verify(self._reader)
-        if failed := [check for check in checks if check.outcome == "failed"]:
-            lines = "".join(f"\n  {check.name}: {check.detail}" for check in failed)
-            raise DamagedError(f"{self.location} fails verification:{lines}")
-        return checks
+        return verify_or_raise(self._reader)
 
     def export(self, destination: Location, **options: Unpack["ExportOptions"]) -> str:
         """Write a folder that is ready to ship, and return its location. The options are `restpoint export`'s."""

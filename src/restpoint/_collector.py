@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """With torch imported, one full collection takes longer than a whole stall."""
+    """Pause the cycle collector. With torch imported, one full collection takes longer than the stall of a save."""
     collecting = gc.isenabled()
     gc.disable()
     try:

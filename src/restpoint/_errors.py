@@ -2,7 +2,7 @@
 
 
 class CheckpointError(Exception):
-    """The root of restpoint's errors."""
+    """The base class of restpoint's errors."""
 
     __module__ = "restpoint"
 
@@ -14,13 +14,16 @@ class NotFoundError(CheckpointError):
 
 
 class DamagedError(CheckpointError):
-    """The stored bytes are proven wrong. A timeout or a permission error is never this."""
+    """The stored data is proven wrong: a file is missing or corrupt, or `verify` found NaN or Inf in it.
+
+    A timeout or a permission error is never this.
+    """
 
     __module__ = "restpoint"
 
 
 class MismatchError(CheckpointError):
-    """The checkpoint is whole, but does not fit the objects or the base that it was given."""
+    """The checkpoint is intact, but does not fit the objects or the base that it was given."""
 
     __module__ = "restpoint"
 

@@ -1,4 +1,4 @@
-"""What restpoint says to people: the logger, and the wording of numbers, lists and untrusted text."""
+"""Sets up the logger, and formats numbers, lists, options and untrusted text for messages."""
 
 import logging
 import shlex
@@ -22,13 +22,14 @@ def printable(text: str, *, lines: bool = False) -> str:
 
 
 def listed(items: Iterable[object], most: int = 6) -> str:
-    """The first few items, and how many more there are."""
+    """Join the first `most` items with commas, and say how many more there are."""
     names = [str(item) for item in items]
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def size_text(size: float) -> str:
+    """Format a number of bytes in decimal units, such as "1.50 GB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
             return f"{size / scale:.2f} {unit}" if size < 10 * scale else f"{size / scale:.1f} {unit}"
@@ -36,7 +37,7 @@ def size_text(size: float) -> str:
 
 
 def number_text(value: float) -> str:
-    """Four decimals, or an exponent where those would hide the value."""
+    """Format a number with four decimals, or with an exponent where those would hide its value."""
     if isinstance(value, int):
         return str(value)
     return f"{value:.2e}" if value and not 1e-3 <= abs(value) < 1e7 else f"{value:.4f}"
@@ -84,7 +85,7 @@ def say(line: str) -> None:
 
 
 class _Stderr(logging.Handler):
-    """Prints only while the program has set up no logging of its own, so that nothing is said twice."""
+    """Prints log records to stderr, unless the program has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(log.handlers) == 1 and not (log.propagate and logging.getLogger().handlers):

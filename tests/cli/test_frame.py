@@ -69,7 +69,7 @@ def test_a_failed_download_is_1_with_its_file_and_cause(command, content, cause,
 
 
 def test_a_bug_is_one_message_unless_a_traceback_is_asked_for(monkeypatch, capsys):
-    monkeypatch.setattr("restpoint._foreign.locate.find", lambda location: {}["key"])
+    monkeypatch.setattr("restpoint._ops.ls.find", lambda location: {}["key"])
     with pytest.raises(SystemExit, match="1"):
         main(["ls"])
     assert "unexpected KeyError" in capsys.readouterr().err

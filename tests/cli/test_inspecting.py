@@ -90,13 +90,13 @@ def test_show_prints_a_pickles_objects_without_building_them(tmp_path):
     assert "argparse.Namespace" in done.out
 
 
-def test_verify_names_the_newest_whole_checkpoint(run):
+def test_verify_names_the_newest_intact_checkpoint(run):
     assert cli("verify", run, "--json").json["newest_whole"] == "checkpoint-40"
     flip_bit(run / "checkpoint-40/model.safetensors")
     done = cli("verify", run)
     assert done.code == 1
     assert "model.safetensors fails its checksum" in done.out
-    assert done.out.endswith("that is whole: checkpoint-30\n")
+    assert done.out.endswith("that is intact: checkpoint-30\n")
     assert cli("verify", run, "--step", 30).code == 0
     assert cli("verify", run / "checkpoint-40", "--json").json["outcome"] == "failed"
 
@@ -106,7 +106,7 @@ def test_a_quick_check_sees_sizes_and_claims_no_more(run):
     done = cli("verify", run, "--quick")
     assert done.code == 0
     assert "not checked" in done.out
-    assert "is whole" not in done.out
+    assert "is intact" not in done.out
     (run / "checkpoint-10/model.safetensors").write_bytes(b"cut")
     assert cli("verify", run, "--quick").code == 1
 
@@ -126,7 +126,7 @@ def test_a_run_check_that_cannot_be_made_is_3(tmp_path):
 
 
 @pytest.mark.slow
-def test_verify_runs_the_newest_whole_checkpoint(tmp_path):
+def test_verify_runs_the_newest_intact_checkpoint(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
     tokenizer = GPT2Tokenizer().train_new_from_iterator(["one two three"], vocab_size=300, show_progress=False)

@@ -5,9 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from restpoint._foreign.locate import open_reader
-from restpoint._ops.verify import verify
 from support import foreign as made
-from support.checks import assert_every_file_opens_it, failures, opened, roles
+from support.checks import assert_every_file_opens_it, failures, opened, roles, verify
 from support.comparing import assert_holds
 
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save, save_file
 
 from restpoint import DamagedError, NotFoundError
-from restpoint._foreign.locate import find, name_of, open_reader
-from restpoint._ops.verify import verify_run
+from restpoint._foreign.locate import open_reader
+from restpoint._ops.verify import verify
 from support import foreign as made
 from support.checks import complaint
 from support.foreign import Net, saved_bytes
@@ -131,5 +131,5 @@ def test_a_run_passes_over_a_save_that_did_not_finish(tmp_path, said, lost):
         file.unlink()
     assert open_reader(tmp_path).step == 2
     assert "checkpoint-4 is damaged" in said()
-    verdict = verify_run(find(tmp_path))
-    assert (name_of(verdict.newest_whole), verdict.whole) == ("checkpoint-2", False)
+    verdict = verify(tmp_path)
+    assert (verdict.chosen.reader.name, verdict.outcome) == ("checkpoint-2", "failed")

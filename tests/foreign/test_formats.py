@@ -11,10 +11,9 @@ from torch import nn
 
 from restpoint import NotFoundError
 from restpoint._foreign.locate import find, list_readers, name_of, open_reader
-from restpoint._ops.verify import verify
 from support import foreign as made
 from support import processes
-from support.checks import assert_every_file_opens_it, opened, outcomes, roles
+from support.checks import assert_every_file_opens_it, opened, outcomes, roles, verify
 from support.comparing import assert_holds
 from support.foreign import Net
 

@@ -12,9 +12,8 @@ from safetensors.torch import save_file
 from restpoint import CheckpointError
 from restpoint._foreign.locate import open_reader
 from restpoint._ops.diff import diff
-from restpoint._ops.verify import is_whole, verify
 from support import foreign as made
-from support.checks import outcomes
+from support.checks import is_whole, outcomes, verify
 from support.comparing import assert_holds
 
 FILES = ["zip.pt", "legacy.pt", "a.safetensors", "dcp/.metadata", "dcp/__0_0.distcp"]

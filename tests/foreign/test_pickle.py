@@ -19,8 +19,7 @@ from restpoint import DamagedError
 from restpoint._foreign.locate import open_reader
 from restpoint._foreign.pickle import unpickle as pickles
 from restpoint._foreign.values import plain
-from restpoint._ops.verify import is_whole, verify
-from support.checks import complaint
+from support.checks import complaint, is_whole, verify
 from support.foreign import Net, saved_bytes
 
 

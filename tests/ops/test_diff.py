@@ -1,6 +1,7 @@
 """`diff` within one format and across formats."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 import restpoint
 from restpoint._foreign.locate import open_reader
 from restpoint._ops import diff as diffs
-from restpoint._ops.diff import bytes_to_diff, diff
+from restpoint._ops.diff import diff
 from support import foreign as made
 from support.checks import WRITERS, of_tensors, written
 from support.foreign import Net
@@ -67,16 +68,22 @@ def test_the_least_change_is_a_difference(tmp_path, old, new, largest):
 
 
 def test_diff_adds_up_a_tensor_that_is_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(diffs, "_SLAB", 4096)
+    monkeypatch.setattr(diffs, "_TILE", 4096)
     monkeypatch.setattr(diffs, "_BATCH", 10_000)
     a, b = torch.randn(70, 90).bfloat16(), torch.randn(90, 70).bfloat16().t()
     old, new, advanced = of_tensors(tmp_path / "a", w=a), of_tensors(tmp_path / "b", w=b), []
-    (change,) = diff(old, new, on_progress=advanced.append).changed
+    totals = []
+
+    def progress(label, total):
+        totals.append(total)
+        return nullcontext(advanced.append)
+
+    (change,) = diff(old, new, progress=progress).changed
     moved = b.double() - a.double()
     assert [change.largest, change.relative] == pytest.approx(
         [moved.abs().max().item(), (moved.norm() / a.double().norm()).item()], 1e-5
     )
-    assert sum(advanced) == bytes_to_diff(old, new) == 4 * a.numel()
+    assert [sum(advanced)] == totals == [4 * a.numel()]
 
 
 def test_diff_of_several_sets(tmp_path):

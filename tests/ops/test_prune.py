@@ -30,7 +30,7 @@ def test_a_dry_run_gives_reasons_and_foretells_the_real_one(run):
     before, rules = read_files(run), ["--keep", 1, "--lowest", "loss", "--every", 30, "--full", 2]
     assert [line.split(maxsplit=2) for line in cli("prune", run, *rules, "--dry-run").out.splitlines()[1:5]] == [
         ["checkpoint-10", "delete", "no rule keeps it"],
-        ["checkpoint-20", "thin", "lowest loss"],
+        ["checkpoint-20", "strip", "lowest loss"],
         ["checkpoint-30", "keep", "the first at or past step 30"],
         ["checkpoint-40", "keep", "the newest"],
     ]

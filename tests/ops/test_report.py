@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import restpoint
+from restpoint._ops.ls import RunListing
 from restpoint._ops.report.chart import chart
 from restpoint._ops.report.curves import BUCKETS, Scale, reduce_curve
-from restpoint._ops.report.facts import Facts, Series
+from restpoint._ops.report.facts import RunFacts, Series
 from support.browser import chromium
 from support.cli import cli
 from support.files import flip_bit, read_files
@@ -144,7 +145,7 @@ def test_a_million_steps_keep_their_spike_their_nan_and_their_end():
 @given(st.lists(st.floats(), min_size=1, max_size=6), st.sampled_from([1, 100]))
 def test_any_values_are_drawn_within_the_chart(values, repeats):
     series = Series("m", np.arange(len(values) * repeats), np.repeat(np.array(values, float), repeats))
-    page = Page(chart(series, Scale(0, len(series.steps)), Facts("", [], {}, [])))
+    page = Page(chart(series, Scale(0, len(series.steps)), RunFacts(RunListing("", [], {}, [], []))))
     points = [p.split(",") for e in page.elements for p in e.attributes.get("points", "").split()]
     assert bool(points) == any(map(math.isfinite, values))
     assert all(0 <= float(x) <= 540 and 0 <= float(y) <= 220 for x, y in points)

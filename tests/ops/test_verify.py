@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from restpoint import StorageError
-from restpoint._foreign.locate import find, name_of, open_reader
+from restpoint._foreign.locate import open_reader
 from restpoint._ops.diff import diff
-from restpoint._ops.verify import bytes_to_verify, is_whole, verify, verify_run
+from restpoint._ops.verify import verify as verify_location
+from restpoint._ops.verify.checks import bytes_to_verify
 from restpoint._stores import LocalStore
 from support import foreign as made
-from support.checks import WRITERS, failures, of_tensors, outcomes, written
+from support.checks import WRITERS, failures, is_whole, of_tensors, outcomes, verify, written
 from support.files import flip_bit, flip_tensor_bit
 from support.foreign import Net
 
@@ -105,8 +106,8 @@ def test_an_outage_is_not_damage(tmp_path, monkeypatch):
 def test_every_file_of_ours_is_checked(tmp_path, our_run):
     for key in open_reader(tmp_path).files:
         flip_bit(tmp_path / "checkpoint-3" / key, -1)
-        verdict = verify_run(find(tmp_path))
-        assert key in failures(verdict.results[-1][1])
-        assert (name_of(verdict.newest_whole), verdict.whole) == ("checkpoint-2", False)
+        verdict = verify_location(tmp_path)
+        assert key in failures(verdict.checkpoints[-1].checks)
+        assert (verdict.chosen.reader.name, verdict.outcome) == ("checkpoint-2", "failed")
         flip_bit(tmp_path / "checkpoint-3" / key, -1)
-    assert verify_run(find(tmp_path)).whole
+    assert verify_location(tmp_path).outcome == "passed"

@@ -12,10 +12,9 @@ import restpoint
 from restpoint import CheckpointError, MismatchError
 from restpoint._foreign.locate import open_reader
 from restpoint._ops.diff import diff
-from restpoint._ops.verify import verify
 from restpoint._stores import store_at
 from support import foreign as made
-from support.checks import outcomes
+from support.checks import outcomes, verify
 from support.comparing import assert_same_state, copy_of_state
 from support.files import flip_bit, flip_tensor_bit, read_files
 from support.foreign import Net, training_state

@@ -8,8 +8,16 @@ from safetensors.torch import save_file
 import restpoint
 from restpoint import DamagedError
 from restpoint._foreign.locate import open_reader
-from restpoint._ops.verify import is_whole, verify
+from restpoint._ops.verify.checks import verify_checkpoint
 from support import foreign as made
+
+
+def verify(reader, **options):
+    return verify_checkpoint(reader, **options).checks
+
+
+def is_whole(checks):
+    return all(check.outcome != "failed" for check in checks)
 
 
 def outcomes(checks):

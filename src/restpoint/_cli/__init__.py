@@ -1,6 +1,7 @@
-"""The `restpoint` command. Each command is the function of its name, in the module of its name.
+"""The `restpoint` command line, which only parses and prints.
 
-A command's module imports the library inside that function, so that `--help` stays quick.
+Each command is the function of its name in the module of its name. It turns its flags into plain arguments, calls
+one function of `restpoint._ops`, and prints the result. It imports that function late, so that `--help` stays quick.
 """
 
 import sys
@@ -17,7 +18,7 @@ COMMANDS = ("ls", "show", "verify", "diff", "prune", "copy", "export", "report",
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command. Always ends in SystemExit."""
+    """Run one command, and raise SystemExit with its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     app = typer.Typer(
         add_completion=False,
@@ -47,6 +48,6 @@ def _restpoint(
 ) -> None:
     """Inspect, check, prune, copy and export PyTorch checkpoints.
 
-    Exit codes: 0 fine; 1 damaged, different, refused or a failed check; 2 wrong usage or nothing found;
-    3 a check that was asked for could not be made.
+    The exit code is 0 for success; 1 for damage, a difference, a refusal or a failed check; 2 for wrong usage or
+    if nothing was found; and 3 if a check that you asked for could not be made.
     """

@@ -1,3 +1,5 @@
+"""Parses and prints `restpoint diff`."""
+
 from collections.abc import Iterable, Sized
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -5,9 +7,11 @@ import typer
 
 from restpoint._cli import exits
 from restpoint._cli.options import CHECKPOINT_HELP, Json
-from restpoint._cli.output import Cell, Styled, line, print_json, progress, table
+from restpoint._cli.output import Cell, Styled, line, print_json, table
+from restpoint._errors import UsageError
 from restpoint._log import listed, number_text
 from restpoint._ops.wording import counted, share_text
+from restpoint._progress import byte_bar
 
 if TYPE_CHECKING:
     from restpoint._ops.diff import Diff
@@ -17,54 +21,52 @@ _ROWS = 20
 
 def diff(
     old: Annotated[str, typer.Argument(metavar="A", help=CHECKPOINT_HELP)],
-    new: Annotated[str, typer.Argument(metavar="B", help="The one to compare it with, in any format.")],
+    new: Annotated[str, typer.Argument(metavar="B", help="The checkpoint to compare it with, in any format.")],
     weights: Annotated[
         list[str] | None,
         typer.Option(
-            "--weights", metavar="NAME", help="Which set of weights. Give it twice for one in A and one in B."
+            "--weights", metavar="NAME", help="The weight set to compare. Give it twice for one in A and one in B."
         ),
     ] = None,
     depth: Annotated[
         int | None,
-        typer.Option("--depth", metavar="N", min=1, help="Roll up by the first N parts of each name."),
+        typer.Option("--depth", metavar="N", min=1, help="Group tensors by the first N parts of their names."),
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="List every module and name, not just the first.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List every module and name, not only the first few.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Compare the weights of two checkpoints, module by module. Exits with 0 only when they are equal."""
-    from restpoint._foreign.locate import open_reader
-    from restpoint._ops import diff as comparing
+    from restpoint._ops.diff import diff
 
     if weights and len(weights) > 2:
-        exits.fail("Give --weights once, for both checkpoints, or twice, for one each.", exits.USAGE)
-    sets = dict(zip(("weights", "new_weights"), weights or (), strict=False))
-    first, second = open_reader(old), open_reader(new)
-    with progress("diff", comparing.bytes_to_diff(first, second, **sets)) as on_progress:
-        found = comparing.diff(first, second, **sets, on_progress=on_progress)
+        raise UsageError("Give --weights once, for both checkpoints, or twice, for one each.")
+    old_set, new_set, *_ = [*(weights or ()), None, None]
+    result = diff(old, new, weights=old_set, new_weights=new_set, progress=byte_bar)
     if json:
-        print_json({"a": first.location, "b": second.location} | _facts(found, depth))
+        print_json(_json(result, depth))
     else:
-        _print(found, depth, None if everything else _ROWS)
-    different = found.added or found.removed or found.reshaped or found.retyped or found.changed
-    raise typer.Exit(exits.FINE if found.equal else exits.FAILED if different else exits.NOT_CHECKED)
+        _print(result, depth, None if everything else _ROWS)
+    raise typer.Exit(exits.SUCCESS if result.equal else exits.FAILED if result.different else exits.NOT_CHECKED)
 
 
-def _facts(found: "Diff", depth: int | None) -> dict[str, Any]:
-    plain = ("equal", "sets", "added", "removed", "reshaped", "retyped", "uncompared", "notes")
-    return {name: getattr(found, name) for name in plain} | {
-        "changed": [vars(change) | {"relative": change.relative} for change in found.changed],
-        "unchanged": [change.name for change in found.unchanged],
-        "modules": [vars(module) | {"relative": module.relative} for module in found.modules(depth)],
+def _json(result: "Diff", depth: int | None) -> dict[str, Any]:
+    plain = ("a", "b", "equal", "sets", "added", "removed", "reshaped", "retyped", "uncompared", "notes")
+    return {name: getattr(result, name) for name in plain} | {
+        "changed": [vars(change) | {"relative": change.relative} for change in result.changed],
+        "unchanged": [change.name for change in result.unchanged],
+        "modules": [vars(module) | {"relative": module.relative} for module in result.modules(depth)],
     }
 
 
-def _print(found: "Diff", depth: int | None, most: int | None) -> None:
-    for note in found.notes:
+def _print(result: "Diff", depth: int | None, most: int | None) -> None:
+    for note in result.notes:
         line(Styled(note, "yellow"))
-    if found.equal:
-        line(Styled("Equal: ", "green"), f"{counted(len(found.unchanged), 'tensor')} compared, and none differs.")
+    if result.equal:
+        line(Styled("Equal: ", "green"), f"{counted(len(result.unchanged), 'tensor')} compared, and none differs.")
         return
-    modules = found.modules(depth)
+    modules = result.modules(depth)
     moved = [module for module in modules if module.changed]
     if moved:
         rows = (
@@ -76,25 +78,24 @@ def _print(found: "Diff", depth: int | None, most: int | None) -> None:
             line(Styled(f"and {counted(len(moved) - most, 'more module')}: see --all", "dim"))
         line()
     lists = {
-        "only in B": found.added,
-        "only in A": found.removed,
-        "reshaped": [f"{name} {list(a)} to {list(b)}" for name, (a, b) in found.reshaped.items()],
-        "other dtype": [f"{name} {a} to {b}" for name, (a, b) in found.retyped.items()],
-        "not compared": found.uncompared,
+        "only in B": result.added,
+        "only in A": result.removed,
+        "reshaped": [f"{name} {list(a)} to {list(b)}" for name, (a, b) in result.reshaped.items()],
+        "other dtype": [f"{name} {a} to {b}" for name, (a, b) in result.retyped.items()],
+        "not compared": result.uncompared,
         "unchanged": [module.name for module in modules if not module.changed],
     }
     named: Iterable[list[Cell]] = (
         [Styled(title, "bold"), listed(names, 6 if most else len(names))] for title, names in lists.items() if names
     )
     table(None, named)
-    counts: dict[str, Sized] = {
-        "changed": found.changed,
-        "unchanged": found.unchanged,
-        "added": found.added,
-        "removed": found.removed,
-        "reshaped": found.reshaped,
-        "with another dtype": found.retyped,
-        "not compared": found.uncompared,
+    always: dict[str, Sized] = {"changed": result.changed, "unchanged": result.unchanged}
+    if_any: dict[str, Sized] = {
+        "added": result.added,
+        "removed": result.removed,
+        "reshaped": result.reshaped,
+        "with another dtype": result.retyped,
+        "not compared": result.uncompared,
     }
-    shown = (f"{len(items):,} {word}" for word, items in counts.items() if items or word.endswith("changed"))
+    shown = (f"{len(items):,} {word}" for word, items in (always | if_any).items() if items or word in always)
     line(Styled("Tensors: ", "bold"), ", ".join(shown) + ".")

@@ -1,4 +1,4 @@
-"""Exit codes, and the one place where errors become messages."""
+"""Defines the exit codes, and turns a command's errors into a message and a code."""
 
 import functools
 import os
@@ -10,24 +10,27 @@ import typer
 from restpoint._errors import CheckpointError, NotFoundError
 from restpoint._log import options_as_flags, printable, say
 
-FINE = 0
+SUCCESS = 0
 FAILED = 1
-"""Damaged, different, refused, or a failed check."""
+"""A checkpoint is damaged, two differ, the operation was refused, or a check failed."""
 USAGE = 2
-"""Wrong usage, or nothing found."""
+"""The usage was wrong, or nothing was found."""
 NOT_CHECKED = 3
 """A check that was asked for could not be made."""
-BY_OUTCOME = {"passed": FINE, "failed": FAILED, "not checked": NOT_CHECKED}
+BY_OUTCOME = {"passed": SUCCESS, "failed": FAILED, "not checked": NOT_CHECKED}
 
 _P = ParamSpec("_P")
 
 
 def fail(message: str, code: int = FAILED) -> NoReturn:
+    """Print an error message to stderr, and exit."""
     say(f"restpoint: {printable(message, lines=True)}")
     raise typer.Exit(code)
 
 
 def reporting_errors(command: Callable[_P, None]) -> Callable[_P, None]:
+    """Wrap a command, so that its messages name flags and its errors end in a message instead of a traceback."""
+
     @functools.wraps(command)
     def reported(*args: _P.args, **kwargs: _P.kwargs) -> None:
         try:

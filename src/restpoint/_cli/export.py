@@ -1,14 +1,15 @@
-"""restpoint export"""
+"""Parses and prints `restpoint export`."""
 
 import json
 from collections.abc import Iterable
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from restpoint._cli import exits, output
 from restpoint._cli.options import Json, StepOption, chosen_step
+from restpoint._errors import UsageError
+from restpoint._progress import byte_bar
 
 if TYPE_CHECKING:
     from restpoint._export.smoke_test import SmokeTest
@@ -23,18 +24,23 @@ def export(
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The folder to make: a path or a URL.")],
     step: StepOption = None,
     base: Annotated[
-        str | None, _option("--base", "SOURCE", "What the checkpoint lacks. By default, the base that it recorded.")
+        str | None,
+        _option(
+            "--base", "SOURCE", "The model that supplies what the checkpoint lacks. By default, its recorded base."
+        ),
     ] = None,
     revision: Annotated[
         str | None, _option("--revision", "REV", "The base's branch, tag or commit on the Hub.")
     ] = None,
     weights: Annotated[
-        str | None, _option("--weights", "NAME", "Which set of weights. By default EMA, if there is one.")
+        str | None, _option("--weights", "NAME", "The weight set to export. By default the EMA, if there is one.")
     ] = None,
     component: Annotated[
         str | None, _option("--component", "NAME", "The part of a pipeline to replace. By default, found by its names.")
     ] = None,
-    rename: Annotated[list[str] | None, _option("--rename", "OLD=NEW", "Change a leading prefix of names.")] = None,
+    rename: Annotated[
+        list[str] | None, _option("--rename", "OLD=NEW", "Replace a prefix of the tensors' names.")
+    ] = None,
     dtype: Annotated[
         str | None, _option("--dtype", "TYPE", "Cast floats to bfloat16, float16, float32 or float64.")
     ] = None,
@@ -50,10 +56,12 @@ def export(
         list[str] | None, _option("--bundle", "NAME=SOURCE", "Copy a frozen part into the folder NAME.")
     ] = None,
     bundle_keys: Annotated[
-        list[str] | None, _option("--bundle-keys", "NAME=KEY,KEY", "Complete its config from its source's root config.")
+        list[str] | None,
+        _option("--bundle-keys", "NAME=KEY,KEY", "Add these keys of the source's config to a bundle's."),
     ] = None,
     bundle_into: Annotated[
-        list[str] | None, _option("--bundle-into", "NAME:OLD=NEW", "Put its tensors OLD* among the weights, as NEW*.")
+        list[str] | None,
+        _option("--bundle-into", "NAME:OLD=NEW", "Put a bundle's tensors OLD* among the weights, as NEW*."),
     ] = None,
     without: Annotated[
         list[str] | None, _option("--without", "NAME", "Leave out a component, bundle or module.")
@@ -66,8 +74,10 @@ def export(
     ] = None,
     config_only: Annotated[bool, _option("--config-only", None, "Write no weights.")] = False,
     overwrite: Annotated[bool, _option("--overwrite", None, "Replace an earlier export, and keep your files.")] = False,
-    verify: Annotated[bool, _option("--verify", None, "Load and run it offline before it is published.")] = False,
-    device: Annotated[str | None, _option("--device", "DEVICE", "For --verify. By default a GPU, if any.")] = None,
+    verify: Annotated[bool, _option("--verify", None, "Make a smoke test before publishing: load and run it.")] = False,
+    device: Annotated[
+        str | None, _option("--device", "DEVICE", "The device for --verify. By default a GPU, if any.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, _option("--trust-remote-code", None, "Let --verify run the model's own code.")
     ] = False,
@@ -78,20 +88,15 @@ def export(
     A SOURCE is a path, a URL, or a Hub id as org/name@revision:subfolder.
     """
     from restpoint._export import job
-    from restpoint._foreign.locate import open_reader
+    from restpoint._ops.export import export
 
-    grafts = {}
-    for text, new in _pairs("--bundle-into", "NAME:OLD=NEW", bundle_into).items():
-        name, colon, old = text.partition(":")
-        if not colon:
-            raise ValueError(f"--bundle-into takes NAME:OLD=NEW, not {text}={new}.")
-        grafts[name] = (old, new)
     keys = _pairs("--bundle-keys", "NAME=KEY,KEY", bundle_keys)
     try:
-        exported = job.export(
-            open_reader(source, step=chosen_step(step)),
+        exported = export(
+            source,
             destination,
-            watch=partial(output.progress, "Exporting"),
+            step=chosen_step(step),
+            progress=byte_bar,
             base=base,
             revision=revision,
             weights=weights,
@@ -104,7 +109,7 @@ def export(
             no_processor=no_processor,
             bundle=_pairs("--bundle", "NAME=SOURCE", bundle),
             bundle_keys={name: text.split(",") for name, text in keys.items()},
-            bundle_into=grafts,
+            bundle_into=_inlined_bundles(bundle_into),
             without=without or (),
             config=config,
             set={path: _value(text) for path, text in _pairs("--set", "KEY.PATH=VALUE", edits).items()},
@@ -116,45 +121,67 @@ def export(
         )
     except job.FailedSmokeTestError as error:
         if as_json:
-            output.print_json({"location": None, **vars(error.trial)})
+            output.print_json({"location": None, **_smoke_test_json(error.trial)})
         else:
-            _show(error.trial)
+            _print_smoke_test(error.trial)
         raise
-    trial = exported.trial
+    smoke_test = exported.trial
     if as_json:
         facts = {"tensors": exported.summary.tensors, "bytes": exported.summary.bytes, "files": exported.files}
         shown = {"location": exported.location, **facts, "provenance": exported.provenance}
-        output.print_json(shown | (vars(trial) if trial else {}))
+        output.print_json(shown | (_smoke_test_json(smoke_test) if smoke_test else {}))
     else:
         output.line(job.describe(exported))
-        if trial:
-            _show(trial)
-    if trial and any(check.outcome == "not checked" for check in trial.checks):
+        if smoke_test:
+            _print_smoke_test(smoke_test)
+    if smoke_test and any(check.outcome == "not checked" for check in smoke_test.checks):
         raise typer.Exit(exits.NOT_CHECKED)
 
 
 def _pairs(flag: str, form: str, texts: Iterable[str] | None) -> dict[str, str]:
+    """Parse the values of a repeated KEY=VALUE option. `form` is how the error spells them."""
     pairs = {}
     for text in texts or ():
         key, equals, value = text.partition("=")
         if not equals:
-            raise ValueError(f"{flag} takes {form}, not {text}.")
+            raise UsageError(f"{flag} takes {form}, not {text}.")
         if key in pairs:
-            raise ValueError(f"{flag} is given twice for {key}.")
+            raise UsageError(f"{flag} is given twice for {key}.")
         pairs[key] = value
     return pairs
 
 
+def _inlined_bundles(texts: Iterable[str] | None) -> dict[str, tuple[str, str]]:
+    """Parse --bundle-into: for each bundle, the prefix of its tensors and the prefix that replaces it."""
+    prefixes = {}
+    for text, new in _pairs("--bundle-into", "NAME:OLD=NEW", texts).items():
+        name, colon, old = text.partition(":")
+        if not colon:
+            raise UsageError(f"--bundle-into takes NAME:OLD=NEW, not {text}={new}.")
+        if name in prefixes:
+            raise UsageError(f"--bundle-into is given twice for {name}.")
+        prefixes[name] = (old, new)
+    return prefixes
+
+
 def _value(text: str) -> Any:
-    """Python's spellings count too: as the text "False", a setting would be true."""
+    """Parse a value of --set. Python's spellings count too, since the text "False" would be a true setting."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         return text
 
 
-def _show(trial: "SmokeTest") -> None:
-    output.print_checks(trial.checks)
-    if trial.sample is not None:
-        output.line(output.Styled(f"Sample, in {trial.sample_path}:", "bold"))
-        output.line(trial.sample)
+def _smoke_test_json(smoke_test: "SmokeTest") -> dict[str, Any]:
+    return {
+        "checks": output.checks_json(smoke_test.checks),
+        "sample": smoke_test.sample,
+        "sample_path": smoke_test.sample_path,
+    }
+
+
+def _print_smoke_test(smoke_test: "SmokeTest") -> None:
+    output.print_checks(smoke_test.checks)
+    if smoke_test.sample is not None:
+        output.line(output.Styled(f"Sample, in {smoke_test.sample_path}:", "bold"))
+        output.line(smoke_test.sample)

@@ -1,28 +1,41 @@
-"""What commands print. Every string passes through `printable` and is never read as markup."""
+"""Prints lines, columns and JSON. Every string passes through `printable`, and none is read as markup."""
 
+import dataclasses
 import json
 import math
 import os
 import sys
-import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from restpoint._log import ProgressCallback, no_progress, printable
+import typer
+
+from restpoint._log import printable
 
 if TYPE_CHECKING:
     from restpoint._format.reader import Check
 
+TextStyle = Literal["", "bold", "dim", "green", "yellow", "red", "bold red"]
+_STYLE_OPTIONS: dict[TextStyle, dict[str, Any]] = {
+    "bold": {"bold": True},
+    "dim": {"dim": True},
+    "green": {"fg": "green"},
+    "yellow": {"fg": "yellow"},
+    "red": {"fg": "red"},
+    "bold red": {"fg": "red", "bold": True},
+}
+OUTCOME_STYLES: dict[str, TextStyle] = {"passed": "green", "failed": "bold red", "not checked": "yellow"}
+
 
 class Styled(NamedTuple):
+    """A text, and how a terminal should show it."""
+
     text: str
-    style: str
-    """As rich spells it: "bold", "dim", "red"."""
+    style: TextStyle
 
 
 Cell = str | Styled
-OUTCOME_STYLES = {"passed": "green", "failed": "bold red", "not checked": "yellow"}
 
 
 def line(*parts: Cell) -> None:
@@ -33,7 +46,10 @@ def line(*parts: Cell) -> None:
 def table(
     header: Sequence[str] | None, rows: Iterable[Sequence[Cell]], *, right: Collection[int] = (), indent: int = 0
 ) -> None:
-    """Print aligned columns. `right` has the indices of those that hold numbers."""
+    """Print aligned columns. `right` has the indices of those that are aligned to the right.
+
+    rich's tables would add a tenth to the time of `ls`, and seconds to a list of every tensor.
+    """
     heading = [[Styled(title, "bold") for title in header]] if header else []
     cells = [[Styled(printable(text), style) for text, style in map(_styled, row)] for row in (*heading, *rows)]
     widths = [max(_width(cell.text) for cell in column) for column in zip(*cells, strict=True)]
@@ -51,6 +67,7 @@ def table(
 
 
 def print_checks(checks: "Iterable[Check]", *, indent: int = 0) -> None:
+    """Print each check's outcome, name and detail as a row."""
     rows: list[list[Cell]] = []
     for check in checks:
         first, *more = check.detail.split("\n")
@@ -59,27 +76,14 @@ def print_checks(checks: "Iterable[Check]", *, indent: int = 0) -> None:
     table(None, rows, indent=indent)
 
 
+def checks_json(checks: "Iterable[Check]") -> list[dict[str, str]]:
+    """Give checks the form that they have in every command's JSON."""
+    return [{"name": check.name, "outcome": check.outcome, "detail": check.detail} for check in checks]
+
+
 def print_json(value: object) -> None:
     """Print strict JSON: NaN and Inf become the strings "nan", "inf" and "-inf", and unknown objects their repr."""
     print(json.dumps(_plain(value), indent=2))
-
-
-@contextmanager
-def progress(label: str, total: int | None = None) -> Iterator[ProgressCallback]:
-    """A bar of bytes on stderr, if that is a terminal. It leaves no trace."""
-    if not sys.stderr.isatty():
-        yield no_progress
-        return
-    from tqdm import tqdm
-
-    lock = threading.Lock()
-    with tqdm(desc=printable(label), total=total, unit="B", unit_scale=True, leave=False, dynamic_ncols=True) as bar:
-
-        def on_progress(count: int) -> None:
-            with lock:
-                bar.update(count)
-
-        yield on_progress
 
 
 def _styled(cell: Cell) -> Styled:
@@ -87,22 +91,21 @@ def _styled(cell: Cell) -> Styled:
 
 
 def _width(text: str) -> int:
+    """Count the terminal columns that a text takes: none for a combining mark, and two for a wide character."""
     if text.isascii():
         return len(text)
-    from rich.cells import cell_len
-
-    return cell_len(text)
+    spacing = (character for character in text if unicodedata.category(character) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(character) in ("W", "F") else 1 for character in spacing)
 
 
 def _print(lines: Sequence[Sequence[Styled]]) -> None:
-    if sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
-        from rich.style import Style
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
-        rendered = [[Style.parse(style).render(text) if style else text for text, style in parts] for parts in lines]
-    else:
-        rendered = [[text for text, _ in parts] for parts in lines]
+    def rendered(part: Styled) -> str:
+        return typer.style(part.text, **_STYLE_OPTIONS[part.style]) if colour and part.style else part.text
+
     encoding = sys.stdout.encoding or "utf-8"
-    whole = "".join("".join(parts) + "\n" for parts in rendered)
+    whole = "".join("".join(map(rendered, parts)) + "\n" for parts in lines)
     print(whole.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
@@ -115,7 +118,7 @@ def _plain(value: object) -> object:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if hasattr(type(value), "__dataclass_fields__"):
+    if dataclasses.is_dataclass(type(value)):
         return _plain(vars(value))
     if fields := getattr(value, "__struct_fields__", None):
         return {field: _plain(getattr(value, field)) for field in fields}

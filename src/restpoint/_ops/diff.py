@@ -1,4 +1,4 @@
-"""How two checkpoints' weights differ, whatever their formats, in bounded memory."""
+"""Compares the weights of two checkpoints, in any two formats and in bounded memory."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from restpoint._foreign.locate import open_reader
 from restpoint._format.dtypes import COMPONENT, Array, DType
 from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.spans import load_spans
 from restpoint._format.tensors import Region, Shape, StoredTensor, tiles
-from restpoint._log import ProgressCallback, listed, no_progress
+from restpoint._log import listed
+from restpoint._progress import ProgressCallback, ProgressFactory, no_bar
+from restpoint._stores import Location
 from restpoint._threads import for_each
 
 _BATCH = 64 << 20
 """Bytes of both sides that are in memory at once."""
-_SLAB = 16 << 20
+_TILE = 16 << 20
 _BLOCK = 1 << 17
 """Values that are widened at once, so that they stay in the processor's cache."""
 
@@ -24,22 +27,25 @@ _Pair = tuple[StoredTensor, StoredTensor]
 
 @dataclass
 class TensorChange:
+    """How much one tensor's values differ between the two checkpoints."""
+
     name: str
     count: int = 0
     differing: int = 0
-    """Values whose bits differ; between two dtypes, whose values do."""
+    """How many elements differ: in their bits, or in their values if the two dtypes differ."""
     largest: float = 0.0
-    """Infinite where a value became NaN or Inf, or stopped being so."""
+    """The largest absolute change. It is infinite if a value became NaN or Inf, or stopped being so."""
     change_norm: float = 0.0
     old_norm: float = 0.0
-    """Of the finite values."""
+    """The norm of the old values that are finite."""
 
     @property
     def relative(self) -> float:
-        """The size of the change against that of the old values; infinite if those were all zero."""
+        """The norm of the change divided by that of the old values; infinite if those were all zero."""
         return self.change_norm / self.old_norm if self.old_norm else math.inf if self.change_norm else 0.0
 
     def add(self, other: "TensorChange") -> None:
+        """Add the figures of another part of this tensor or module."""
         self.count += other.count
         self.differing += other.differing
         self.largest = max(self.largest, other.largest)
@@ -49,31 +55,44 @@ class TensorChange:
 
 @dataclass
 class ModuleChange(TensorChange):
+    """The changes of a module's tensors, added up."""
+
     tensors: int = 0
     changed: int = 0
 
 
 @dataclass
 class Diff:
+    """How the weights of the checkpoint at `b` differ from those of the one at `a`."""
+
+    a: str
+    b: str
     sets: list[tuple[str, str]] = field(default_factory=list)
-    """The sets of weights that were compared. If there are several, each name below starts with its set's."""
+    """The weight sets that were compared. If there are several, each name below starts with that of its set."""
     added: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     reshaped: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     retyped: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Their values are compared too."""
+    """The tensors whose dtype changed, with both dtypes. Their values are compared too."""
     changed: list[TensorChange] = field(default_factory=list)
-    """The largest movers first."""
+    """The tensors whose values differ, with the largest relative change first."""
     unchanged: list[TensorChange] = field(default_factory=list)
     uncompared: list[str] = field(default_factory=list)
+    """The tensors of a kind that restpoint cannot read, such as sparse ones."""
     notes: list[str] = field(default_factory=list)
 
     @property
+    def different(self) -> bool:
+        """Whether a difference was found."""
+        return bool(self.added or self.removed or self.reshaped or self.retyped or self.changed)
+
+    @property
     def equal(self) -> bool:
-        return not (self.added or self.removed or self.reshaped or self.retyped or self.changed or self.uncompared)
+        """Whether every tensor was compared, and none differs."""
+        return not (self.different or self.uncompared)
 
     def modules(self, depth: int | None = None) -> list[ModuleChange]:
-        """Rolled up by the first `depth` parts of each name, or else by the module that owns each tensor."""
+        """Group the changes by the first `depth` parts of each name, or else by the module that owns the tensor."""
         modules: dict[str, ModuleChange] = {}
         for change in (*self.changed, *self.unchanged):
             name = ".".join(change.name.split(".")[:-1][:depth]) or change.name
@@ -89,15 +108,19 @@ def _movement(change: TensorChange) -> tuple[float, float, int]:
 
 
 def diff(
-    old: Reader,
-    new: Reader,
+    a: Reader | Location,
+    b: Reader | Location,
     *,
     weights: str | None = None,
     new_weights: str | None = None,
-    on_progress: ProgressCallback = no_progress,
+    progress: ProgressFactory = no_bar,
 ) -> Diff:
+    """Compare two checkpoints. `weights` names the weight set of both, unless `new_weights` names that of `b`."""
+    old, new = (side if isinstance(side, Reader) else open_reader(side) for side in (a, b))
     result, pairs = _match(old, new, weights, new_weights)
-    totals = _measure(dict.fromkeys(pairs.values()), on_progress)
+    distinct = dict.fromkeys(pairs.values())  # Tied names are read once.
+    with progress("compare", sum(tensor.nbytes for pair in distinct for tensor in pair)) as on_progress:
+        totals = _measure(distinct, on_progress)
     for name, pair in pairs.items():
         change = TensorChange(name)
         change.add(totals[pair])
@@ -106,12 +129,9 @@ def diff(
     return result
 
 
-def bytes_to_diff(old: Reader, new: Reader, *, weights: str | None = None, new_weights: str | None = None) -> int:
-    return sum(a.nbytes + b.nbytes for a, b in set(_match(old, new, weights, new_weights)[1].values()))
-
-
 def _match(old: Reader, new: Reader, weights: str | None, new_weights: str | None) -> tuple[Diff, dict[str, _Pair]]:
-    result = Diff()
+    """Pair the tensors that can be compared, and start a result with all that their headers show."""
+    result = Diff(old.location, new.location)
     old_sets, new_sets = old.weight_sets(), new.weight_sets()
     chosen = weights or new_weights or old.default_set or new.default_set
     if not chosen and min(len(old_sets), len(new_sets)) > 1 and old_sets.keys() & new_sets.keys():
@@ -185,7 +205,7 @@ def _batches(pairs: Iterable[_Pair]) -> Iterator[list[tuple[_Pair, Region]]]:
     filled = 0
     for a, b in pairs:
         width = a.dtype.size + b.dtype.size
-        for region in tiles(a.shape, width, _SLAB) if a.count else ():
+        for region in tiles(a.shape, width, _TILE) if a.count else ():
             if batch and filled + width * math.prod(region.shape) > _BATCH:
                 yield batch
                 batch, filled = [], 0

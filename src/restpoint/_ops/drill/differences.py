@@ -1,7 +1,7 @@
-"""Where two checkpoints differ, in any entry of any rank, bit for bit."""
+"""Finds where two checkpoints differ, bit for bit, in any entry of any rank."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._format.reader import Reader, StoredEntry
-from restpoint._format.tensors import StoredTensor, tiles
-from restpoint._native.reader import NativeReader
+from restpoint._format.tensors import StoredTensor, same_bits
 
 _ABSENT = object()
 
@@ -26,26 +25,24 @@ class ComparedItem(NamedTuple):
         return "/".join((self.entry, *self.path))
 
     def matches(self, pattern: str) -> bool:
-        """Whether the pattern names this item, or one that holds it."""
+        """Tell whether a pattern names this item, or something that contains it."""
         return fnmatchcase(str(self), pattern) or fnmatchcase(str(self), f"{pattern}/*")
 
 
 def differences(first: Reader, second: Reader) -> list[ComparedItem]:
-    known: dict[object, bool] = {}
+    """List the tensors and values that differ between two checkpoints, or that only one of them has."""
+    known: dict[Hashable, bool] = {}
 
     def same_tensors(a: StoredTensor, b: StoredTensor) -> bool:
-        """Ranks and tied names share most tensors, and each is read once."""
-        place = tuple(tuple((str(chunk.blob), *chunk[2:], chunk.region) for chunk in side.chunks) for side in (a, b))
-        if (a.dtype, a.shape) != (b.dtype, b.shape):
-            return False
-        if place not in known:
-            regions = tiles(a.shape, a.dtype.size)
-            known[place] = all(_same_bits(a.read_bits(region), b.read_bits(region)) for region in regions)
-        return known[place]
+        """Compare two tensors. Ranks and tied names share most of them, so each pair is read only once."""
+        key = _identity(a), _identity(b)
+        if key not in known:
+            known[key] = same_bits(a, b)
+        return known[key]
 
     items: dict[ComparedItem, None] = {}
-    for rank in range(max(_ranks(first), _ranks(second))):
-        ours, theirs = _entries(first, rank), _entries(second, rank)
+    for rank in range(max(first.ranks, second.ranks)):
+        ours, theirs = first.entries_of_rank(rank), second.entries_of_rank(rank)
         for name, entry in {**ours, **theirs}.items():
             sides = [_contents(side[name]) if name in side else _ABSENT for side in (ours, theirs)]
             items |= {
@@ -54,12 +51,9 @@ def differences(first: Reader, second: Reader) -> list[ComparedItem]:
     return list(items)
 
 
-def _ranks(reader: Reader) -> int:
-    return reader.summary.ranks if isinstance(reader, NativeReader) else 1
-
-
-def _entries(reader: Reader, rank: int) -> Mapping[str, StoredEntry]:
-    return reader.entries_of_rank(rank) if isinstance(reader, NativeReader) else reader.entries
+def _identity(tensor: StoredTensor) -> Hashable:
+    """Identify a tensor by its type and by where its bytes lie."""
+    return tensor.dtype, tensor.shape, tuple((str(chunk.blob), *chunk[2:], chunk.region) for chunk in tensor.chunks)
 
 
 def _contents(entry: StoredEntry) -> Any:
@@ -89,11 +83,8 @@ def _unequal(
 
 def _same_values(a: Any, b: Any) -> bool:
     if isinstance(a, float | complex | np.ndarray | np.generic):  # By bits, so that NaN equals NaN.
-        return _same_bits(np.asarray(a), np.asarray(b))
+        a, b = np.asarray(a), np.asarray(b)
+        return bool((a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes())
     if isinstance(a, list | tuple | deque):
         return False  # Their lengths differ.
     return bool(a == b)
-
-
-def _same_bits(a: Any, b: Any) -> bool:
-    return bool((a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes())

@@ -1,4 +1,4 @@
-"""One start of the user's command, and the killing of all that it started."""
+"""Starts the user's command, and kills it together with every process that it started."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ _POLL = 0.02
 def run_until(
     command: Sequence[str], environment: Mapping[str, str], output: int, due: Callable[[], bool]
 ) -> int | None:
-    """The command's exit status; or None if `due` came first, and it was killed with all that it started."""
+    """Run a command until it exits or `due()` is true. Returns its exit status, or None if it was killed."""
     process = subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
     )
@@ -32,9 +32,10 @@ def run_until(
 
 
 def _kill_tree(root: psutil.Process) -> None:
-    """torchrun gives each rank a session of its own, so a signal to the group is not enough.
+    """Kill a process and all of its descendants, and wait until they are gone.
 
-    All are stopped first: none may start another, or see one die and react.
+    torchrun gives each rank a session of its own, so a signal to the group is not enough. All are suspended first,
+    so that none can start another, or see one die and react.
     """
     tree: set[psutil.Process] = set()
     while found := _family(root) - tree:
@@ -59,7 +60,10 @@ def _family(root: psutil.Process) -> set[psutil.Process]:
 
 
 def _alive(process: psutil.Process) -> bool:
-    """A process counts as a zombie once its first thread is gone, though others may still be ending a write."""
+    """Tell whether any thread of a process still runs.
+
+    A process counts as a zombie once its first thread is gone, though others may still be ending a write.
+    """
     try:
         return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
     except psutil.NoSuchProcess:

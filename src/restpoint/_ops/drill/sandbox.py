@@ -1,4 +1,4 @@
-"""The scratch folder in which the user's command runs, and what the command leaves there."""
+"""Runs the user's command in a scratch folder, and finds the checkpoints that it leaves there."""
 
 import os
 import shlex
@@ -9,8 +9,9 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError
+from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError, UsageError
 from restpoint._foreign.locate import find
+from restpoint._format.integrity import Depth
 from restpoint._format.reader import Reader
 from restpoint._native.attempts import read_attempts
 from restpoint._ops.drill.processes import run_until
@@ -21,13 +22,18 @@ _DEPTH = 3
 
 
 class CheckpointKey(NamedTuple):
+    """Identifies the same checkpoint in two passes of the drill."""
+
     step: int
     run: str
-    """From the folder that the command was given; a script may keep its run further down."""
+    """The run's path from the folder that the command was given, since a script may keep it further down."""
 
 
 class Sandbox:
-    """Every pass runs at one path, and is then moved aside, so that a path in the state is no difference."""
+    """The scratch folder of a drill.
+
+    Every pass runs at the same path and is then moved aside, so that a path in the state makes no difference.
+    """
 
     def __init__(self, folder: Path, command: Sequence[str], *, verbose: bool) -> None:
         self.folder = folder
@@ -38,8 +44,8 @@ class Sandbox:
         self._log: Path | None = None
 
     def start(self, name: str, *, kill_at: int | None = None) -> int | None:
-        """The command's exit status, or None if it was killed, with a checkpoint at or past `kill_at`."""
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("RESTPOINT_DRILL_")}
+        """Run the command, and kill it once it has saved step `kill_at`. Returns its exit status, or None if killed."""
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("RESTPOINT_DRILL_")}
         environment |= {"RESTPOINT_DRILL_KEEP": "1", "PYTHONUNBUFFERED": "1"}
         if kill_at is not None:
             environment |= {"RESTPOINT_DRILL_PAUSE": str(kill_at), "RESTPOINT_DRILL_FLAG": str(self._flag)}
@@ -48,49 +54,53 @@ class Sandbox:
             try:
                 return run_until(self._command, environment, output.fileno(), self._reached(kill_at))
             except (FileNotFoundError, PermissionError) as error:
-                raise ValueError(f"Cannot start {shlex.quote(self._command[0])}: {error.strerror}.") from None
+                raise UsageError(f"Cannot start {shlex.quote(self._command[0])}: {error.strerror}.") from None
             finally:
                 self._flag.unlink(missing_ok=True)
                 if kill_at is not None and output.isatty():
                     print(file=sys.stderr)  # A killed progress bar does not end its line.
 
     def set_aside(self, name: str) -> dict[CheckpointKey, Reader]:
+        """Move what the command wrote to the folder `name`, and return the checkpoints in it."""
         with suppress(FileNotFoundError):  # It saved nothing, which the caller reports.
             self.live.rename(self.folder / name)
         return checkpoints_in(self.folder / name)
 
-    def last_words(self) -> str:
-        """The end of what the latest start printed."""
+    def output_tail(self) -> str:
+        """Return the last lines that the command printed."""
         if self._log is None:
             return ""
         with self._log.open("rb") as file:
             file.seek(max(0, self._log.stat().st_size - 3000))
             return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-12:])
 
-    def resumed_at(self, place: CheckpointKey) -> bool:
-        """Whether the run's own record says that its latest start went on from this step."""
-        starts = read_attempts(store_at(self.live / place.run))
-        return bool(starts) and starts[-1].step == place.step
+    def resumed_at(self, key: CheckpointKey) -> bool:
+        """Tell whether the run's own record says that its latest attempt resumed from this step."""
+        attempts = read_attempts(store_at(self.live / key.run))
+        return bool(attempts) and attempts[-1].step == key.step
 
     def _reached(self, step: int | None) -> Callable[[], bool]:
-        """A Run waits at the step, and raises a flag. For any other script, we watch the folder and race it."""
-        next_look = 0.0
+        """Make a test of whether the command has saved `step`.
+
+        A Run waits there and creates the flag file. For any other script, the folder is polled, which is a race.
+        """
+        next_poll = 0.0
 
         def reached() -> bool:
-            nonlocal next_look
+            nonlocal next_poll
             if step is None or self._flag.exists():
                 return step is not None
-            if (now := time.monotonic()) < next_look:
+            if (now := time.monotonic()) < next_poll:
                 return False
-            seen = any(place.step >= step for place in checkpoints_in(self.live))
-            next_look = now + 10 * (time.monotonic() - now)  # Watching takes a tenth of a core at the most.
+            seen = any(key.step >= step for key in checkpoints_in(self.live))
+            next_poll = now + 10 * (time.monotonic() - now)  # Watching takes a tenth of a core at the most.
             return seen
 
         return reached
 
 
 def checkpoints_in(folder: Path) -> dict[CheckpointKey, Reader]:
-    """The newest at each step, of those that record their step."""
+    """Find the newest complete checkpoint at each step, among those that record their step."""
     return {
         CheckpointKey(reader.step, os.path.relpath(run, folder)): reader
         for run, reader in _readers(folder, _DEPTH)
@@ -99,14 +109,14 @@ def checkpoints_in(folder: Path) -> dict[CheckpointKey, Reader]:
 
 
 def written_at(reader: Reader) -> tuple[str, int]:
-    """Changes if the checkpoint is saved again."""
+    """Return a stamp that changes if the checkpoint is saved again."""
     return reader.location, max(os.stat(str(blob)).st_mtime_ns for blob in reader.files.values())
 
 
 def _is_complete(reader: Reader) -> bool:
-    """Other tools' checkpoints can be seen while they are half written."""
+    """Tell whether all files are there, since other tools' checkpoints can be seen while half written."""
     try:
-        reader.check_files()
+        reader.integrity(Depth.FILES)
     except (DamagedError, NotFoundError):
         return False
     return True

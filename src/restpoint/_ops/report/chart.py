@@ -1,4 +1,4 @@
-"""One metric as an SVG chart. It is drawn here, so the page is whole without scripts."""
+"""Draws one metric as an SVG chart, so that the page is complete without scripts."""
 
 import json
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from restpoint._log import number_text
 from restpoint._ops.report.curves import Curve, Scale, reduce_curve, tick_labels
-from restpoint._ops.report.facts import Facts, Series
+from restpoint._ops.report.facts import RunFacts, Series
 from restpoint._ops.report.markup import Markup, tag
 
 DIAMOND = "m0,-7.5l7.5,7.5l-7.5,7.5l-7.5,-7.5z"
@@ -19,6 +19,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 522, 12, 194
 
 @dataclass(frozen=True)
 class _Frame:
+    """Maps steps and values to the chart's coordinates."""
+
     steps: Scale
     values: Scale
 
@@ -32,15 +34,19 @@ class _Frame:
         return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in zip(steps, values, strict=True))
 
 
-def chart(series: Series, span: Scale, facts: Facts) -> Markup:
+def chart(series: Series, span: Scale, facts: RunFacts) -> Markup:
+    """Draw a metric over the steps of `span`, with the run's checkpoints and resumes."""
     curve = reduce_curve(series.steps, series.values)
-    resumes = [start.step for start in facts.starts if start.resumed_from]
+    resumes = [attempt.step for attempt in facts.attempts if attempt.resumed_from]
     frame = _Frame(span, Scale.of_values(curve))
     drawing = tag(
         "svg",
         _axes(frame),
-        (_upright("resume", frame.x(step), f"Resumed from step {step:,}") for step in resumes),
-        (_upright("not-finite", frame.x(step), f"NaN or Inf at step {step:,}") for step in curve.not_finite.tolist()),
+        (_vertical_line("resume", frame.x(step), f"Resumed from step {step:,}") for step in resumes),
+        (
+            _vertical_line("not-finite", frame.x(step), f"NaN or Inf at step {step:,}")
+            for step in curve.not_finite.tolist()
+        ),
         _line(curve, frame),
         _checkpoint_marks(series.name, frame, facts),
         tag("line.cursor", y1=_TOP, y2=_BOTTOM),
@@ -71,7 +77,7 @@ def _axes(frame: _Frame) -> Iterator[Markup]:
         yield tag("text", label, x=frame.x(step), y=_BOTTOM + 19, text_anchor="middle")
 
 
-def _upright(kind: str, x: float, title: str) -> Markup:
+def _vertical_line(kind: str, x: float, title: str) -> Markup:
     return tag(f"line.{kind}", tag("title", title), x1=x, x2=x, y1=_TOP, y2=_BOTTOM)
 
 
@@ -88,10 +94,10 @@ def _line(curve: Curve, frame: _Frame) -> Iterator[Markup]:
     yield tag("polyline.mean", points=frame.points(steps, curve.means.tolist()))
 
 
-def _checkpoint_marks(metric: str, frame: _Frame, facts: Facts) -> Iterator[Markup]:
-    """At the checkpoint's own value where it has one; else on the axis."""
+def _checkpoint_marks(metric: str, frame: _Frame, facts: RunFacts) -> Iterator[Markup]:
+    """Mark each checkpoint at its value of the metric, or on the axis if it has none."""
     best = {row.location: best.direction for best in facts.best if best.metric == metric for row in best.checkpoints}
-    for row in sorted(facts.checkpoints, key=lambda row: row.location in best):  # The best are drawn on top.
+    for row in sorted(facts.listing.checkpoints, key=lambda row: row.location in best):  # The best are drawn on top.
         if row.step is None or row.damage:
             continue
         value = row.metrics.get(metric, math.nan)
@@ -104,7 +110,7 @@ def _checkpoint_marks(metric: str, frame: _Frame, facts: Facts) -> Iterator[Mark
 
 
 def _readouts(curve: Curve, frame: _Frame) -> list[tuple[float, str]]:
-    """What the caption says while the pointer is near each x."""
+    """List what the caption says while the pointer is near each x."""
     columns = (curve.firsts, curve.lasts, curve.means, curve.lows, curve.highs)
     readouts = []
     for first, last, mean, low, high in zip(*(column.tolist() for column in columns), strict=True):

@@ -1,4 +1,4 @@
-"""A metric's values, reduced to what a chart has room for, and the scales of its axes."""
+"""Reduces a metric's values to what a chart has room for, and chooses the scales of its axes."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _HUGE = 1e300  # Past this, sums and ranges overflow.
 
 @dataclass(frozen=True)
 class Curve:
-    """Runs of neighbouring steps, each as its mean and its extremes, so that a one-step spike still shows."""
+    """A metric in buckets of neighbouring steps. Each keeps its extremes, so that a one-step spike still shows."""
 
     firsts: Array
     lasts: Array
@@ -21,11 +21,11 @@ class Curve:
     lows: Array
     highs: Array
     not_finite: Array
-    """For each run that has a NaN or Inf, the first such step."""
+    """For each bucket that has a NaN or Inf, the first such step."""
 
 
 def reduce_curve(steps: Array, values: Array) -> Curve:
-    """`steps` ascend."""
+    """Reduce a metric to at most BUCKETS buckets. The steps must be in ascending order."""
     finite = np.isfinite(values)
     broken = steps[~finite]
     steps, values = steps[finite], values[finite].clip(-_HUGE, _HUGE)
@@ -51,13 +51,15 @@ def _bucket_starts(steps: Array) -> Array:
 
 @dataclass(frozen=True)
 class Scale:
+    """The range of an axis, which is linear or logarithmic."""
+
     low: float
     high: float
     log: bool = False
 
     @classmethod
     def of_values(cls, curve: Curve) -> "Scale":
-        """Logarithmic where a linear scale would press most of the curve against the floor."""
+        """Fit a scale to a curve: a logarithmic one if a linear one would press most of it against the floor."""
         if not len(curve.means):
             return cls(0, 1)
         low, high = float(curve.lows.min()), float(curve.highs.max())
@@ -70,14 +72,14 @@ class Scale:
         return cls(low - margin, high + margin)
 
     def share(self, value: float) -> float:
-        """How far along the axis a value lies, from 0 to 1."""
+        """Return how far along the axis a value lies, from 0 to 1."""
         value = min(max(value, self.low), self.high)
         if self.log:
             return (math.log(value) - math.log(self.low)) / (math.log(self.high) - math.log(self.low))
         return (value - self.low) / (self.high - self.low)
 
     def ticks(self, *, whole: bool = False) -> list[float]:
-        """A few round values within the range."""
+        """Choose a few round values within the range; only whole numbers if `whole`."""
         if self.log:
             first, last = math.ceil(math.log10(self.low)), math.floor(math.log10(self.high))
             if last - first >= 2:
@@ -91,7 +93,7 @@ class Scale:
 
 
 def tick_labels(ticks: list[float]) -> list[str]:
-    """The shortest labels that tell the ticks apart."""
+    """Find the shortest labels that tell the ticks apart."""
     for digits in range(3, 15):
         labels = [_short(tick, digits) for tick in ticks]
         if len(set(labels)) == len(labels):

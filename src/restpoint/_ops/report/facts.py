@@ -1,32 +1,29 @@
-"""All that the page shows, gathered from a run. Reads only."""
+"""Gathers from a run all that the page shows. It changes nothing."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 
 from restpoint._errors import DamagedError, NotFoundError
-from restpoint._foreign.locate import Found, name_of
+from restpoint._foreign.locate import Found
 from restpoint._format.dtypes import Array
 from restpoint._format.reader import Reader
-from restpoint._log import ProgressCallback, log
+from restpoint._log import log, option
 from restpoint._native.attempts import AttemptRecord, read_attempts
-from restpoint._native.directory import candidate
 from restpoint._native.metrics import read_metrics
-from restpoint._native.retention import Keep, RetentionDecision, judge
-from restpoint._native.scan import RunIndex
-from restpoint._ops.diff import Diff, bytes_to_diff, diff
-from restpoint._ops.overview import Overview, overviews
-
-ProgressFactory = Callable[[int], AbstractContextManager[ProgressCallback]]
-"""Given a number of bytes to be read, something that follows the reading."""
+from restpoint._native.retention import Keep, MetricDirection, RetentionDecision, judge, metric_rules
+from restpoint._native.scan import RunIndex, candidate, rank_checkpoints
+from restpoint._ops.diff import Diff, diff
+from restpoint._ops.ls import Overview, RunListing, listing_of
+from restpoint._progress import ProgressFactory
 
 
 @dataclass(frozen=True)
 class Series:
+    """The logged values of one metric."""
+
     name: str
     steps: Array
     values: Array
@@ -34,51 +31,55 @@ class Series:
 
 @dataclass(frozen=True)
 class Best:
+    """The checkpoints that score best by one metric."""
+
     metric: str
-    direction: str
-    """"lowest" or "highest"."""
+    direction: MetricDirection
     checkpoints: list[Overview]
-    """The very best first."""
+    """The best comes first."""
 
 
 @dataclass(frozen=True)
 class Movement:
+    """How the weights changed between the checkpoints named `old` and `new`."""
+
     old: str
     new: str
     diff: Diff
 
 
 @dataclass
-class Facts:
-    location: str
-    checkpoints: list[Overview]
-    unreadable: dict[str, str]
-    unfinished: list[str]
+class RunFacts:
+    """All that the page shows."""
+
+    listing: RunListing
     series: list[Series] = field(default_factory=list)
-    starts: list[AttemptRecord] = field(default_factory=list)
-    verdicts: dict[str, RetentionDecision] = field(default_factory=dict)
-    """By location, under the rules of the latest start."""
+    attempts: list[AttemptRecord] = field(default_factory=list)
+    decisions: dict[str, RetentionDecision] = field(default_factory=dict)
+    """What the retention rules of the latest attempt say of each checkpoint, by its location."""
     best: list[Best] = field(default_factory=list)
     movement: Movement | str = ""
-    """Or the reason that there is none."""
+    """How far the weights moved, or the reason why that was not measured."""
 
 
-def gather(found: Found, *, quick: bool, watch: ProgressFactory) -> Facts:
-    rows = overviews(found)
-    unreadable = {name: str(error) for name, error in sorted(found.unreadable.items())}
-    facts = Facts(found.location, rows, unreadable, sorted(found.unfinished))
-    good = [row for row in rows if row.counted and not row.damage]
+def gather(found: Found, *, quick: bool, progress: ProgressFactory) -> RunFacts:
+    """Read a run's listing, metrics and attempts and, unless `quick`, compare its oldest and newest weights."""
+    facts = RunFacts(listing_of(found))
+    good = [row for row in facts.listing.checkpoints if row.counted and not row.damage]
     keep = None
     if found.run_index:
-        facts.starts = read_attempts(found.run_index.store)
+        facts.attempts = read_attempts(found.run_index.store)
         facts.series = _series(read_metrics(found.run_index.store))
-        keep, facts.verdicts = _verdicts(found.run_index, facts.starts)
+        keep, facts.decisions = _decisions(found.run_index, facts.attempts)
     if not facts.series:  # Other tools keep no log that we read, but their checkpoints may have scores.
         facts.series = _series(dict(sorted({row.step: row.metrics for row in good if row.step is not None}.items())))
-    facts.best = _best(keep, good)
     usable = {row.location for row in good}
-    readers = [reader for reader in found.checkpoints if reader.location in usable and found.ordered]
-    facts.movement = "Not measured: --quick reads no weights." if quick else _movement(readers, watch)
+    readers = [reader for reader in found.checkpoints if reader.location in usable]
+    facts.best = _best(keep, readers, good)
+    if quick:
+        facts.movement = f"Not measured: {option('quick', True)} reads no weights."
+    else:
+        facts.movement = _movement(readers if found.ordered else [], progress)
     return facts
 
 
@@ -95,38 +96,38 @@ def _series(rows: Mapping[int, Mapping[str, float]]) -> list[Series]:
     ]
 
 
-def _verdicts(run_index: RunIndex, starts: list[AttemptRecord]) -> tuple[Keep | None, dict[str, RetentionDecision]]:
+def _decisions(run_index: RunIndex, attempts: list[AttemptRecord]) -> tuple[Keep | None, dict[str, RetentionDecision]]:
     try:
-        keep = msgspec.convert(starts[-1].keep if starts else None, Keep | None)
+        keep = msgspec.convert(attempts[-1].keep if attempts else None, Keep | None)
     except msgspec.ValidationError as error:
-        log.warning("The rules of %s cannot be read (%s), so no reasons are shown.", run_index.store.location, error)
+        log.warning(
+            "The retention rules of %s cannot be read (%s), so no reasons are shown.", run_index.store.location, error
+        )
         return None, {}
-    verdicts = judge(keep, [candidate(reader) for reader in run_index.own])
-    return keep, {reader.location: verdict for reader, verdict in zip(run_index.own, verdicts, strict=True)}
+    decisions = judge(keep, [candidate(reader) for reader in run_index.managed])
+    return keep, {reader.location: decision for reader, decision in zip(run_index.managed, decisions, strict=True)}
 
 
-def _best(keep: Keep | None, rows: list[Overview]) -> list[Best]:
-    """By the run's own rules. Where it has none, only a loss is known to be better when lower."""
-    rules = [("lowest", metric, count) for metric, count in ((keep and keep.lowest) or {}).items()]
-    rules += [("highest", metric, count) for metric, count in ((keep and keep.highest) or {}).items()]
-    losses = dict.fromkeys(name for row in rows for name in row.metrics if name.lower().endswith("loss"))
-    rules = rules or [("lowest", metric, 1) for metric in losses]
-    found = (Best(metric, way, _ranked(rows, metric, way)[:count]) for way, metric, count in rules)
-    return [best for best in found if best.checkpoints]
+def _best(keep: Keep | None, readers: list[Reader], rows: list[Overview]) -> list[Best]:
+    """Find the best checkpoints by the run's retention rules, or, if those rank by no metric, by each loss."""
+    rules = metric_rules(keep) if keep else []
+    if not rules:
+        losses = dict.fromkeys(name for row in rows for name in row.metrics if name.lower().endswith("loss"))
+        rules = [("lowest", metric, 1) for metric in losses]
+    row_at = {row.location: row for row in rows}
+    return [
+        Best(metric, direction, [row_at[reader.location] for reader in ranked[:count]])
+        for direction, metric, count in rules
+        if (ranked := rank_checkpoints(readers, metric, direction))
+    ]
 
 
-def _ranked(rows: Iterable[Overview], metric: str, direction: str) -> list[Overview]:
-    scored = [row for row in rows if not math.isnan(row.metrics.get(metric, math.nan))]
-    return sorted(scored, key=lambda row: row.metrics[metric], reverse=direction == "highest")
-
-
-def _movement(readers: list[Reader], watch: ProgressFactory) -> Movement | str:
+def _movement(readers: list[Reader], progress: ProgressFactory) -> Movement | str:
     if len(readers) < 2:
         return "Not measured: it takes two checkpoints."
     old, new = readers[0], readers[-1]
     try:
-        with watch(bytes_to_diff(old, new)) as on_progress:
-            return Movement(name_of(old), name_of(new), diff(old, new, on_progress=on_progress))
+        return Movement(old.name, new.name, diff(old, new, progress=progress))
     except (DamagedError, NotFoundError) as error:  # A live run may have pruned the older one meanwhile.
         log.warning("%s", error)
         return f"Not measured: {error}"

@@ -1,4 +1,4 @@
-"""HTML in which every string is text unless `tag` made it."""
+"""Builds HTML in which every string is escaped, unless `tag` made it."""
 
 from collections.abc import Iterable
 from html import escape
@@ -8,14 +8,14 @@ from restpoint._log import printable
 
 
 class Markup(str):
-    """Already HTML."""
+    """A string that is already HTML, and so is not escaped again."""
 
 
 Content: TypeAlias = "str | Iterable[Content] | None"
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
-    """`name` may end in classes, as in "td.number". In an attribute's name, "_" stands for "-"."""
+    """Make an element. `name` may end in classes, as in "td.number". In attribute names, "_" stands for "-"."""
     name, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(classes)

@@ -1,4 +1,4 @@
-"""The report: one HTML page that fetches nothing."""
+"""Renders the facts of a run as one HTML page that fetches nothing."""
 
 import base64
 import hashlib
@@ -9,25 +9,28 @@ from importlib import resources
 
 from restpoint._format.manifest import now
 from restpoint._log import listed, number_text, size_text
+from restpoint._native.retention import ReasonKind, RetentionAction
 from restpoint._ops.diff import ModuleChange
-from restpoint._ops.overview import Overview, metric_columns, remarks, time_text
+from restpoint._ops.ls import Overview, Remark, metric_columns
 from restpoint._ops.report.chart import DIAMOND, chart
 from restpoint._ops.report.curves import Scale
-from restpoint._ops.report.facts import Facts, Movement
+from restpoint._ops.report.facts import Movement, RunFacts
 from restpoint._ops.report.markup import Content, Markup, tag
-from restpoint._ops.wording import counted, share_text
+from restpoint._ops.wording import counted, share_text, time_text
 from restpoint._version import __version__
 
 _MODULES = 12
 _METRICS = 3
+_UNFINISHED = "unfinished: being written, or left by a crash"
 
 
-def render(facts: Facts) -> str:
+def render(facts: RunFacts) -> str:
+    """Render the whole page, with its style sheet and script inside."""
     style, script = (resources.files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # A second line of defence behind the escaping: only our own script runs, and nothing is fetched.
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    name = facts.location.rstrip("/").rpartition("/")[2]
+    name = facts.listing.location.rstrip("/").rpartition("/")[2]
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -38,11 +41,11 @@ def render(facts: Facts) -> str:
     )
     body = tag(
         "body",
-        tag("header", tag("h1", name), tag("p", facts.location), tag("dl.tiles", _tiles(facts))),
+        tag("header", tag("h1", name), tag("p", facts.listing.location), tag("dl.tiles", _tiles(facts))),
         _metrics(facts),
         _checkpoints(facts),
         _movement(facts.movement),
-        _starts(facts),
+        _attempts(facts),
         tag("footer", f"Written by restpoint {__version__} at {time_text(now())}."),
         tag("script", Markup(script)),
     )
@@ -54,7 +57,7 @@ def _section(title: str, aside: Content, *content: Content) -> Markup:
 
 
 def _table(texts: Sequence[str], numbers: Sequence[str], last: str, rows: Iterable[Iterable[Content]]) -> Markup:
-    """Columns of text, then of numbers, then one that takes the room left."""
+    """Make a table with columns of text, then columns of numbers, then one that takes the remaining width."""
     kinds = [""] * len(texts) + [".number"] * len(numbers) + [""]
 
     def row(cell: str, contents: Iterable[Content]) -> Markup:
@@ -63,27 +66,27 @@ def _table(texts: Sequence[str], numbers: Sequence[str], last: str, rows: Iterab
     return tag("table", tag("thead", row("th", [*texts, *numbers, last])), tag("tbody", (row("td", r) for r in rows)))
 
 
-def _tiles(facts: Facts) -> Iterator[Markup]:
-    rows = facts.checkpoints
+def _tiles(facts: RunFacts) -> Iterator[Markup]:
+    rows = facts.listing.checkpoints
     newest = next((row for row in reversed(rows) if row.counted and not row.damage), None)
     tiles = {}
     if newest and newest.step is not None:
         tiles["Finished at step" if newest.finished else "Saved up to step"] = f"{newest.step:,}"
     for best in facts.best[:2]:
         tiles[f"Kept with the {best.direction} {best.metric}"] = number_text(best.checkpoints[0].metrics[best.metric])
-    tiles[counted(len(rows), "checkpoint")] = size_text(sum(row.file_bytes or 0 for row in rows))
+    tiles[counted(len(rows), "checkpoint")] = size_text(facts.listing.file_bytes)
     if stalls := [row.seconds["stall"] for row in rows if "stall" in row.seconds]:
         tiles["Median stall of a save"] = _duration(statistics.median(stalls))
-    if facts.starts:
-        tiles["Resumes"] = f"{sum(bool(start.resumed_from) for start in facts.starts):,}"
+    if facts.attempts:
+        tiles["Resumes"] = f"{sum(bool(attempt.resumed_from) for attempt in facts.attempts):,}"
     return (tag("div.card", tag("dt", label), tag("dd", value)) for label, value in tiles.items())
 
 
-def _metrics(facts: Facts) -> Markup:
+def _metrics(facts: RunFacts) -> Markup:
     if not facts.series:
         return _section("Metrics", None, tag("p.card", "Nothing was logged."))
     steps = [int(step) for series in facts.series for step in series.steps[[0, -1]]]
-    steps += [row.step for row in facts.checkpoints if row.step is not None]
+    steps += [row.step for row in facts.listing.checkpoints if row.step is not None]
     span = Scale(min(0, *steps), max(1, *steps))
     keys = {
         "checkpoint": tag("circle.checkpoint", r=3.5),
@@ -98,9 +101,9 @@ def _metrics(facts: Facts) -> Markup:
     return _section("Metrics", legend, tag("div.charts", (chart(series, span, facts) for series in ordered)))
 
 
-def _checkpoints(facts: Facts) -> Markup:
+def _checkpoints(facts: RunFacts) -> Markup:
     ranked_by = [best.metric for best in facts.best]
-    metrics = list(dict.fromkeys([*ranked_by, *metric_columns(facts.checkpoints, _METRICS)]))[:_METRICS]
+    metrics = list(dict.fromkeys([*ranked_by, *metric_columns(facts.listing.checkpoints, _METRICS)]))[:_METRICS]
     numbers = ["Step", *metrics, "Size", "Stall", "Write"]
     rows: list[list[Content]] = [
         [
@@ -112,25 +115,25 @@ def _checkpoints(facts: Facts) -> Markup:
             *(_duration(row.seconds[name]) if name in row.seconds else "" for name in ("stall", "write")),
             tag("div.pills", _reasons(row, facts)),
         ]
-        for row in reversed(facts.checkpoints)
+        for row in reversed(facts.listing.checkpoints)
     ]
-    odd = facts.unreadable | dict.fromkeys(facts.unfinished, "unfinished: being written, or left by a crash")
+    odd = facts.listing.unreadable | dict.fromkeys(facts.listing.unfinished, _UNFINISHED)
     rows += [[name, *[""] * (1 + len(numbers)), tag("span.pill.bad", cause)] for name, cause in odd.items()]
     table = tag("div.card.scroll", _table(["Name", "Saved"], numbers, "Why it is kept", rows))
     aside = tag("p", "Training waits for the stall; the write goes on in the background.")
     return _section("Checkpoints", aside, table if rows else tag("p.card", "There is none yet."))
 
 
-def _reasons(row: Overview, facts: Facts) -> Iterator[Markup]:
+def _reasons(row: Overview, facts: RunFacts) -> Iterator[Markup]:
     if row.damage:
         yield tag("span.pill.bad", row.damage)
-    elif verdict := facts.verdicts.get(row.location):
-        for reason in verdict.reasons:
-            text = f"due to be deleted: {reason}" if verdict.action == "delete" else reason
-            yield tag("span.pill.prize" if reason.startswith(("lowest ", "highest ")) else "span.pill", text)
+    elif decision := facts.decisions.get(row.location):
+        for reason in decision.reasons:
+            text = f"due to be deleted: {reason}" if decision.action is RetentionAction.DELETE else reason
+            yield tag("span.pill.prize" if reason.kind is ReasonKind.BEST else "span.pill", text)
     else:
         yield tag("span.pill", "restpoint never deletes it")
-    yield from (tag("span.pill.bad" if "NaN" in remark else "span.note", remark) for remark in remarks(row))
+    yield from (tag("span.pill.bad" if note is Remark.NOT_FINITE else "span.note", note) for note in row.remarks)
 
 
 def _movement(movement: Movement | str) -> Markup:
@@ -161,10 +164,10 @@ def _movement(movement: Movement | str) -> Markup:
     return _section(title, tag("p", " ".join([text, *changes.notes])), tag("div.card.scroll", table(first), more))
 
 
-def _starts(facts: Facts) -> Markup | None:
+def _attempts(facts: RunFacts) -> Markup | None:
     rows = [
-        [time_text(start.time), f"{start.step:,}", f"{start.ranks:,}", start.resumed_from or "the beginning"]
-        for start in reversed(facts.starts)
+        [time_text(attempt.time), f"{attempt.step:,}", f"{attempt.ranks:,}", attempt.resumed_from or "the beginning"]
+        for attempt in reversed(facts.attempts)
     ]
     table = _table(["Time"], ["Step", "Ranks"], "From", rows)
     return _section("Starts", None, tag("div.card.scroll", table)) if rows else None

@@ -1,4 +1,4 @@
-"""Finds NaN and Inf by tensor name, from spans that share their read with the checksums."""
+"""Finds the tensors that hold NaN or Inf, in the same pass over the bytes that tests the checksums."""
 
 import math
 import re
@@ -8,7 +8,8 @@ import numpy as np
 
 from restpoint._format.blobs import Blob
 from restpoint._format.dtypes import COMPONENT, Array, DType, all_finite
-from restpoint._format.reader import Check, StoredEntry
+from restpoint._format.integrity import Check
+from restpoint._format.reader import StoredEntry
 from restpoint._format.spans import Span
 from restpoint._format.tensors import Region, Sink, StoredChunk, StoredTensor, chunk_spans
 from restpoint._log import listed
@@ -19,7 +20,9 @@ _MAY_BE_INFINITE = re.compile(
 )
 
 
-class _Scan(Sink):
+class _TensorScan(Sink):
+    """Looks at one tensor's values as they are read, and keeps none of them."""
+
     flat = True
 
     def __init__(self, dtype: DType) -> None:
@@ -42,11 +45,13 @@ class _Scan(Sink):
 
 
 class FiniteScan:
+    """The `Inspection` that searches a checkpoint's entries for NaN and Inf."""
+
     def __init__(self, entries: Iterable[StoredEntry], *, buffers_known: bool) -> None:
         self._entries = list(entries)
         self._buffers_known = buffers_known
         tensors = {tensor for entry in self._entries for tensor in entry.tensors.values()}
-        self._scans = {t: _Scan(t.dtype) for t in tensors if t.dtype.kind in ("float", "complex") and t.count}
+        self._scans = {t: _TensorScan(t.dtype) for t in tensors if t.dtype.kind in ("float", "complex") and t.count}
         self._chunks: dict[Blob, list[tuple[StoredChunk, StoredTensor]]] = {}
         for tensor in tensors:
             for chunk in tensor.chunks if tensor.count else ():
@@ -54,15 +59,18 @@ class FiniteScan:
 
     @property
     def blobs(self) -> list[Blob]:
+        """The files in which the tensors lie."""
         return list(self._chunks)
 
     def spans(self, blob: Blob) -> Iterator[Span]:
+        """Give the reads of one file that feed the search."""
         for chunk, tensor in self._chunks.get(blob, ()):
             if tensor in self._scans:
                 chunk = _in_file_order(chunk)
                 yield from chunk_spans(chunk, tensor.dtype, chunk.region, self._scans[tensor])
 
     def check(self) -> Check:
+        """Give the result, once every span has been read. Masks, counters and the like may be infinite."""
         faults: dict[str, list[str]] = {"NaN": [], "Inf": []}
         excused: list[str] = []
         several = sum(entry.role == "weights" for entry in self._entries) > 1
@@ -82,7 +90,7 @@ class FiniteScan:
         aside = f", but for masks, counters and the like: {listed(excused)}" if excused else ""
         return Check("finite values", "passed", f"no NaN or Inf in {len(self._scans):,} tensors of floats{aside}")
 
-    def _may_be_infinite(self, entry: StoredEntry, name: str, tensor: StoredTensor, scan: _Scan) -> bool:
+    def _may_be_infinite(self, entry: StoredEntry, name: str, tensor: StoredTensor, scan: _TensorScan) -> bool:
         if entry.role != "weights":
             return entry.role != "optimizer"
         if self._buffers_known or tensor.buffer:
@@ -92,7 +100,7 @@ class FiniteScan:
 
 
 def _in_file_order(chunk: StoredChunk) -> StoredChunk:
-    """The same values with the axes sorted by stride, and without repeats: their order does not matter here."""
+    """Sort a chunk's axes by stride and drop those that only repeat values, since order does not matter here."""
     if chunk.strides is None:
         return chunk
     axes = sorted(

@@ -1,0 +1,21 @@
+"""Exports the checkpoint at a location. The work is `restpoint._export`'s."""
+
+from typing import Unpack
+
+from restpoint import _export
+from restpoint._foreign.locate import Step, open_reader
+from restpoint._progress import ProgressFactory, no_bar
+from restpoint._stores import Location
+
+
+def export(
+    source: Location,
+    destination: Location,
+    *,
+    step: Step = None,
+    progress: ProgressFactory = no_bar,
+    **options: Unpack[_export.ExportOptions],
+) -> _export.Exported:
+    """Open a checkpoint, or the one of a run that `step` chooses, and write it as a folder that is ready to ship."""
+    reader = open_reader(source, step=step)
+    return _export.export(reader, destination, watch=lambda total: progress("Exporting", total), **options)

@@ -1,0 +1,110 @@
+"""Lists a run's checkpoints, whichever tool wrote them, without reading any tensor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from restpoint._errors import DamagedError
+from restpoint._foreign.locate import Found, find
+from restpoint._format.reader import Reader
+from restpoint._native.scan import RunIndex
+from restpoint._stores import Location
+
+
+class Remark(StrEnum):
+    """Something out of the ordinary about a checkpoint, other than damage. The value is what a listing prints."""
+
+    FINISHED = "finished"
+    WEIGHTS_ONLY = "weights only"
+    NOT_FINITE = "NaN or Inf in its weights"
+    NOT_COUNTED = "not in the run's sequence"
+
+
+@dataclass
+class Overview:
+    """One row of a listing: what is known of a checkpoint from its headers."""
+
+    name: str
+    location: str
+    kind: str
+    step: int | None
+    time: str | None = None
+    file_bytes: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """How long the save stalled training ("stall") and took to write ("write")."""
+    finished: bool = False
+    weights_only: bool = False
+    finite: bool | None = None
+    damage: str | None = None
+    counted: bool = True
+    """False for a checkpoint that lies in the run but outside its sequence, because it was renamed or copied in."""
+
+    @property
+    def remarks(self) -> list[Remark]:
+        applies = {
+            Remark.FINISHED: self.finished and self.kind == "checkpoint",
+            Remark.WEIGHTS_ONLY: self.weights_only,
+            Remark.NOT_FINITE: self.finite is False,
+            Remark.NOT_COUNTED: not self.counted,
+        }
+        return [remark for remark, holds in applies.items() if holds]
+
+
+@dataclass(frozen=True)
+class RunListing:
+    """The checkpoints at a location, and the folders there that are not usable checkpoints."""
+
+    location: str
+    checkpoints: list[Overview]
+    """Those outside the run's sequence come first, so that the last is the newest."""
+    unreadable: dict[str, str]
+    """The cause, by folder name."""
+    unfinished: list[str]
+    unrecognised: list[str]
+    """Folders that are named like checkpoints, but have no manifest."""
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(row.file_bytes or 0 for row in self.checkpoints)
+
+
+def ls(location: Location) -> RunListing:
+    """List the checkpoints of a run, or the one checkpoint at `location`."""
+    return listing_of(find(location))
+
+
+def listing_of(found: Found) -> RunListing:
+    """List what `find` found."""
+    rows = [_overview(reader, counted=False) for reader in found.others]
+    rows += [_overview(reader, counted=True) for reader in found.checkpoints]
+    unreadable = {name: str(error) for name, error in sorted(found.unreadable.items())}
+    unrecognised = unrecognised_folders(found.run_index) if found.run_index else []
+    return RunListing(found.location, rows, unreadable, sorted(found.unfinished), unrecognised)
+
+
+def unrecognised_folders(run_index: RunIndex) -> list[str]:
+    """Name the folders of a run that a user would take for checkpoints, though they have no manifest."""
+    return [name for name in run_index.unknown_dirs if name.startswith("checkpoint-")]
+
+
+def metric_columns(rows: list[Overview], most: int) -> list[str]:
+    """Choose the metrics that a table has room for, with losses and validation scores first."""
+    names = dict.fromkeys(name for row in reversed(rows) for name in row.metrics)
+    return sorted(names, key=lambda name: not any(word in name.lower() for word in ("loss", "val", "acc")))[:most]
+
+
+def _overview(reader: Reader, *, counted: bool) -> Overview:
+    row = Overview(reader.name, reader.location, reader.kind, reader.step, counted=counted)
+    row.weights_only, row.damage = reader.stripped, reader.damage
+    if summary := reader.summary:
+        row.time, row.finished, row.finite = summary.time, summary.finished, summary.finite
+        row.seconds = {name: float(text) for name, text in summary.seconds.items()}
+        row.file_bytes = None if reader.stripped else summary.bytes
+    try:
+        row.metrics = reader.metrics
+        if row.file_bytes is None:
+            row.file_bytes = sum(blob.size for blob in reader.files.values())
+    except DamagedError as error:
+        row.damage = str(error)
+    return row

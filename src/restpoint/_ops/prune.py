@@ -1,0 +1,15 @@
+"""Prunes the run at a location. The work is `restpoint._native.pruning`'s."""
+
+from restpoint._native import pruning
+from restpoint._native.pruning import PruneResult
+from restpoint._native.retention import Keep, RetentionAction
+from restpoint._progress import ProgressFactory, no_bar
+from restpoint._stores import Location, store_at
+
+__all__ = ["PruneResult", "RetentionAction", "prune"]
+
+
+def prune(location: Location, keep: Keep, *, dry_run: bool = False, progress: ProgressFactory = no_bar) -> PruneResult:
+    """Delete or strip the checkpoints that `keep` does not keep in full, and say what happened to each and why."""
+    with progress("check", None) as on_progress:
+        return pruning.prune(store_at(location), keep, dry_run=dry_run, on_progress=on_progress)
