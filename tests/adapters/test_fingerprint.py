@@ -13,7 +13,7 @@ from restpoint._format.reader import StoredEntry
 from restpoint._format.tensorfile import read_tensor_file
 from restpoint._stores import store_at
 from support import processes
-from support.scripts.adapters import sharded_prints
+from support.scripts.adapters import sharded_fingerprints
 
 F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 
@@ -95,16 +95,16 @@ def test_in_float32_a_change_below_bfloat16_rounding_is_refused(tmp_path, route)
 
 
 @pytest.mark.parametrize("dtype", [F64, F32, F16, BF16, torch.float8_e4m3fn, torch.int64, torch.uint8, torch.bool])
-def test_files_and_live_tensors_give_the_same_prints(tmp_path, dtype):
+def test_files_and_live_tensors_give_the_same_fingerprints(tmp_path, dtype):
     tensors = {name: (t * 9).abs().to(dtype) for name, t in weights().items()} | {"empty": torch.empty(0, 3)}
     live = take_fingerprints(tensors)
     for name, stored in on_disk(tmp_path, tensors).items():
-        assert stored_fingerprint(stored).to_json()[:4] == live[name].to_json()[:4]
+        assert stored_fingerprint(stored).to_row()[:4] == live[name].to_row()[:4]
 
 
-def test_prints_are_part_of_the_format():
+def test_fingerprints_are_part_of_the_format():
     tensor = torch.arange(6000, dtype=F32).reshape(30, 200) / 7
-    assert take_fingerprints({"w": tensor})["w"].to_json()[3] == "27b4a745 7a9767ce c1d56f55"
+    assert take_fingerprints({"w": tensor})["w"].to_row()[3] == "27b4a745 7a9767ce c1d56f55"
     assert take_fingerprints({"w": tensor.T.contiguous().T}) == take_fingerprints({"w": tensor})
 
 
@@ -145,6 +145,6 @@ def test_a_malformed_record_is_damage(row):
         recorded_base(StoredEntry("model", "weights", details={"base": {"tensors": {"w": row}}}))
 
 
-def test_prints_do_not_depend_on_sharding(tmp_path):
-    ranks = [processes.start(sharded_prints, rank, 3, tmp_path) for rank in range(3)]
+def test_fingerprints_do_not_depend_on_sharding(tmp_path):
+    ranks = [processes.start(sharded_fingerprints, rank, 3, tmp_path) for rank in range(3)]
     assert [processes.finish(rank) for rank in ranks] == [0, 0, 0]

@@ -8,7 +8,7 @@ from peft import PeftModel
 
 import restpoint
 from restpoint import DamagedError, Keep, MismatchError
-from restpoint._adapters.effect import check_effect
+from restpoint._adapters.effect import effects
 from restpoint._foreign.locate import open_reader
 from restpoint._restore import restore
 from support.adapters import (
@@ -109,6 +109,6 @@ def test_a_config_that_makes_no_sense_fails_with_a_message(tmp_path, edit):
     after_steps(lora()).save_pretrained(tmp_path)
     file = tmp_path / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | edit))
-    (check,) = check_effect(open_reader(tmp_path))
+    (check,) = (effect.check for effect in effects(open_reader(tmp_path)))
     assert check.outcome == "failed"
     assert "give no scale" in check.detail

@@ -5,7 +5,7 @@ from torch import nn
 
 import restpoint
 from restpoint import CheckpointError, MismatchError, trainable
-from restpoint._adapters.entries import changes as watch
+from restpoint._adapters.entries import changes
 from support import processes
 from support.adapters import (
     Classifier,
@@ -83,8 +83,10 @@ def test_a_frozen_tensor_that_changes_by_hand_is_saved(tmp_path, write, said):
 
 
 def test_the_base_is_read_once_a_run_and_a_rewrite_of_equal_values_saves_nothing(tmp_path, monkeypatch):
-    read, take_fingerprints = [], watch.take_fingerprints
-    monkeypatch.setattr(watch, "take_fingerprints", lambda tensors: read.extend(tensors) or take_fingerprints(tensors))
+    read, take_fingerprints = [], changes.take_fingerprints
+    monkeypatch.setattr(
+        changes, "take_fingerprints", lambda tensors: read.extend(tensors) or take_fingerprints(tensors)
+    )
     model = Classifier()
     finetune_trainable(tmp_path, model, 3, every=1)
     assert read.count("encoder.0.weight") == 1

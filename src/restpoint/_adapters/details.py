@@ -11,7 +11,7 @@ Settings = dict[str, Any]
 """An adapter's configuration, as its library writes it."""
 
 
-class AdapterDetails(msgspec.Struct, kw_only=True, omit_defaults=True):
+class AdapterDetails(msgspec.Struct, kw_only=True):
     """The typed form of `StoredEntry.details`. A field that is None is absent from the JSON."""
 
     model_class: str | None = msgspec.field(default=None, name="class")
@@ -37,8 +37,9 @@ class AdapterDetails(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     def to_json(self) -> dict[str, Any]:
         """Return the details as the manifest holds them."""
-        details: dict[str, Any] = msgspec.to_builtins(self)
-        return details
+        # msgspec.to_builtins would copy the whole record of the base, within the stall of each save.
+        fields = zip(self.__struct_encode_fields__, msgspec.structs.astuple(self), strict=True)
+        return {key: value for key, value in fields if value is not None}
 
 
 def details_of(entry: StoredEntry) -> AdapterDetails:

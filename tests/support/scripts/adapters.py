@@ -28,7 +28,7 @@ def _join(rank, ranks, folder):
     torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=ranks)
 
 
-def sharded_prints(rank, ranks, folder):
+def sharded_fingerprints(rank, ranks, folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 

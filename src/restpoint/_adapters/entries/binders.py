@@ -10,7 +10,7 @@ from restpoint._torch.wrappers import is_instance, unwrap
 
 
 def adapter_entry(name: str, value: object) -> Entry | None:
-    """None if the value is no PEFT model, model with injected adapters, LyCORIS network or `trainable(...)`."""
+    """Make the entry for a model with PEFT adapters, a LyCORIS network or `trainable(...)`. None for all else."""
     if isinstance(value, Trainable):
         return TrainableEntry(name, value)
     module = unwrap(value)

@@ -1,4 +1,4 @@
-"""A LyCORIS network. It stands beside its base, and patches the forward methods of the base's layers."""
+"""The entry for a LyCORIS network, which stands beside its base and patches the forward methods of its layers."""
 
 import gc
 import math
@@ -9,12 +9,14 @@ import torch
 from lycoris.functional import factorization
 from torch import nn
 
+from restpoint._adapters.details import AdapterDetails, Settings, details_of
 from restpoint._adapters.entries.partial import PartialEntry
 from restpoint._adapters.entries.split import Split, in_training, statistics
 from restpoint._adapters.names import LIVE, TRAINED
 from restpoint._adapters.settings import differing_settings
 from restpoint._adapters.updates import read_values
 from restpoint._errors import CheckpointError
+from restpoint._format.layouts import Layout
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed, log
@@ -39,7 +41,9 @@ _SHAPING = ("conv_dim", "conv_alpha", "factor", "decompose_both", "full_matrix",
 
 
 class LycorisEntry(PartialEntry):
-    layout = "lycoris"
+    """Saves a network in the file that LyCORIS loads, and its live tensors too where the file's are computed."""
+
+    layout = Layout.LYCORIS
 
     def __init__(self, name: str, network: Any) -> None:
         self._loras = {lora.lora_name: lora for lora in network.loras}
@@ -58,34 +62,36 @@ class LycorisEntry(PartialEntry):
         return base | {f"{stem}.{name}": t for stem, lora in self._loras.items() for name, t in _live(lora).items()}
 
     def split(self) -> Split:
-        own = {}
+        adapter_tensors = {}
         for stem, lora in self._loras.items():
             live, written = _live(lora), _written(lora)
             plain = _is_plain(lora, live, written)
             for name, tensor in live.items():
                 if (plain and name != "scalar") or written.get(name) is tensor:
-                    own[f"{stem}.{name}"] = tensor
+                    adapter_tensors[f"{stem}.{name}"] = tensor
                 elif not plain:
-                    own[f"{LIVE}{stem}.{name}"] = tensor
+                    adapter_tensors[f"{LIVE}{stem}.{name}"] = tensor
         tensors, extra = self.state_of(self.base)
         # Some trainers make the network a submodule of the base.
         inside = tuple(f"{bare_name(self.base, path)}." for path, m in self.base.named_modules() if m is self.module)
         base = {name: tensor for name, tensor in tensors.items() if not name.startswith(inside)}
         wanted = statistics(base) | (in_training(base) if self._frozen else set())
-        return Split(base, wanted, {name: TRAINED + name for name in base}, own, extra=extra)
+        return Split(base, wanted, {name: TRAINED + name for name in base}, adapter_tensors, extra=extra)
 
     def computed(self, split: Split) -> dict[str, torch.Tensor]:
-        indirect = {name.removeprefix(LIVE).partition(".")[0] for name in split.own if name.startswith(LIVE)}
+        indirect = {
+            name.removeprefix(LIVE).partition(".")[0] for name in split.adapter_tensors if name.startswith(LIVE)
+        }
         return {
             key: tensor.detach()
             for stem, lora in self._loras.items()
             if stem in indirect
             for name, tensor in _written(lora).items()
-            if (key := f"{stem}.{name}") not in split.own
+            if (key := f"{stem}.{name}") not in split.adapter_tensors
         }
 
-    def describe(self) -> dict[str, Any]:
-        return {"config": self._settings()}
+    def describe(self) -> AdapterDetails:
+        return AdapterDetails(config=self._settings())
 
     def label(self, name: str) -> str:
         return name.removeprefix(TRAINED)
@@ -94,11 +100,13 @@ class LycorisEntry(PartialEntry):
         tensors = dict(saved.tensors)
         for stem, lora in self._loras.items():
             self._pair_module(stem, lora, tensors, split, plan)
-        config, settings = dict(saved.details.get("config") or {}), self._settings()
+        config, settings = dict(details_of(saved).config or {}), self._settings()
         if config.get("algo") == "lora":
             config["algo"] = "locon"
-        fits = all(name in tensors and tensors[name].shape == tensor.shape for name, tensor in split.own.items())
-        fits = fits and all(name in split.own or name.startswith(TRAINED) for name in tensors)
+        fits = all(
+            name in tensors and tensors[name].shape == tensor.shape for name, tensor in split.adapter_tensors.items()
+        )
+        fits = fits and all(name in split.adapter_tensors or name.startswith(TRAINED) for name in tensors)
         compared = {name: settings[name] for name in _COMPARED + (() if fits else _SHAPING) if name in settings}
         for problem in differing_settings(config, compared, fits):
             plan.mismatch(f"{self.name}: {problem}")
@@ -109,7 +117,7 @@ class LycorisEntry(PartialEntry):
     def _pair_module(
         self, stem: str, lora: Any, tensors: dict[str, StoredTensor], split: Split, plan: RestorePlan
     ) -> None:
-        """Read the live tensors if they were saved. Else the file's have the scalar in them, which then is 1."""
+        """Pair the live tensors if they were saved, and else the file's. Those include the scalar, so it becomes 1."""
         live, written = _live(lora), _written(lora)
         exact = any(f"{LIVE}{stem}.{name}" in tensors for name in live)
         if not exact and not live.keys() - {"scalar"} <= written.keys():
@@ -117,19 +125,19 @@ class LycorisEntry(PartialEntry):
         for name, tensor in live.items():
             key = f"{stem}.{name}"
             for old in (key, LIVE + key):
-                split.own.pop(old, None)
+                split.adapter_tensors.pop(old, None)
             if exact and LIVE + key in tensors:
-                split.own[LIVE + key] = tensor
+                split.adapter_tensors[LIVE + key] = tensor
             elif name != "scalar":
-                split.own[key] = tensor
+                split.adapter_tensors[key] = tensor
             else:
                 plan.then(self.name, lambda scalar=tensor: scalar.detach().fill_(1))  # type: ignore[misc]
         for name in written:
-            if exact and f"{stem}.{name}" not in split.own:
+            if exact and f"{stem}.{name}" not in split.adapter_tensors:
                 tensors.pop(f"{stem}.{name}", None)
 
     def _other_alphas(self, tensors: dict[str, StoredTensor]) -> list[str]:
-        """A module works out its scale when it is built, so that loading another alpha would change nothing."""
+        """Name the modules whose alpha differs. Each fixes its scale when it is built, so loading would not help."""
         stems = [
             stem
             for stem, lora in self._loras.items()
@@ -145,8 +153,8 @@ class LycorisEntry(PartialEntry):
             if not math.isclose(alpha.item(), float(self._loras[stem].alpha), rel_tol=2**-7)
         ]
 
-    def _settings(self) -> dict[str, Any]:
-        """What `create_lycoris` was given, as far as the network shows it."""
+    def _settings(self) -> Settings:
+        """Work out what `create_lycoris` was given, as far as the network shows it."""
         network, loras = self.module, list(self._loras.values())
 
         def anywhere(name: str) -> bool:
@@ -180,20 +188,20 @@ def _live(lora: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _written(lora: nn.Module) -> dict[str, torch.Tensor]:
-    """What LyCORIS saves: some factors times the module's scalar, joined blocks, or a difference from the base."""
+    """Return what LyCORIS saves: factors times the module's scalar, joined blocks, or a difference from the base."""
     with torch.no_grad():
         return lora.state_dict(keep_vars=True)
 
 
 def _is_plain(lora: nn.Module, live: dict[str, torch.Tensor], written: dict[str, torch.Tensor]) -> bool:
-    """Whether the file's tensors are the live ones, bit for bit."""
+    """Tell whether the file's tensors are the live ones, bit for bit."""
     if "scalar" in lora._parameters or live.keys() - {"scalar"} != written.keys():
         return False
     return "scalar" not in live or float(live["scalar"]) == 1
 
 
 def _factor_of(loras: list[Any]) -> int:
-    """LoKr does not keep its `factor`. This is one that gives the same shapes."""
+    """Find a `factor` that gives the same shapes, since LoKr does not keep the one that it was given."""
     firsts = [tuple(m.lokr_w1.shape) if m.use_w1 else (m.lokr_w1_a.shape[0], m.lokr_w1_b.shape[1]) for m in loras]
     largest = int(max(map(max, firsts)))
     for factor in (-1, *sorted({int(size) for shape in firsts for size in shape}, reverse=True)):
@@ -205,7 +213,7 @@ def _factor_of(loras: list[Any]) -> int:
 
 
 def _find_base(loras: dict[str, Any]) -> tuple[nn.Module, dict[str, str]]:
-    """The model that the network was made for, and the path in it of each adapted layer.
+    """Find the model that the network was made for, and the path in it of each adapted layer.
 
     The network keeps no reference to that model, and no module knows its parent. So this looks once through
     the process's modules, for the one in which the adapted layers have the paths that their adapters are named after.

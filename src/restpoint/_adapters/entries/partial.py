@@ -1,284 +1,225 @@
-"""An entry that saves only what training changes, and binds it to the rest: the base."""
+"""The entry that saves only what training changes, and binds it to the frozen rest of the model: the base."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from restpoint._adapters.entries.changes import ChangeTracker
+from restpoint._adapters.details import AdapterDetails, details_of
+from restpoint._adapters.entries.base_check import filled_by, live_base, plan_base_check
+from restpoint._adapters.entries.history import History
 from restpoint._adapters.entries.origins import find_origin
 from restpoint._adapters.entries.split import Split
-from restpoint._adapters.files import place
-from restpoint._adapters.fingerprints.base import Base, check_base, recorded_base
-from restpoint._adapters.fingerprints.live import is_packed
-from restpoint._adapters.fingerprints.match import is_quantised
-from restpoint._adapters.parts import LAYOUTS
+from restpoint._adapters.files import adapter_files
+from restpoint._adapters.fingerprints.base import Base, recorded_base
 from restpoint._errors import CheckpointError
+from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed, log
 from restpoint._state.entry import Entry, EntryState, WeightFile
 from restpoint._state.modules import ModuleEntry
 from restpoint._state.plan import RestorePlan
-from restpoint._stores import join
-from restpoint._torch.tensors import identity, local, unsavable
-from restpoint._torch.trees import encode_tree
-from restpoint._torch.wrappers import bare_name, refuse_other_engines, unwrap
-
-WAIVER = "restpoint.base"
-"""The name in `skip` that lets a restore go on with another base."""
-
-_KINDS = {"peft": "a PEFT adapter", "diffusers-lora": "a PEFT adapter", "lycoris": "a LyCORIS network"}
-
-
-@dataclass
-class History:
-    """What a run has to remember of a model."""
-
-    watch: ChangeTracker = field(default_factory=ChangeTracker)
-    trained: set[str] = field(default_factory=set)
-    """The base's tensors that were ever wanted, or came from a checkpoint. They may have been frozen since."""
-    first: set[str] | None = None
-    """Those of `trained` that every checkpoint of the run holds."""
+from restpoint._state.weights import BareNames, find_aliases, weights_state
+from restpoint._torch.tensors import local, unsavable
+from restpoint._torch.wrappers import refuse_other_engines, unwrap
 
 
 class PartialEntry(Entry):
-    role = "weights"
-    layout: str
-    waiver_hint = f"To use this base all the same, pass skip=[{WAIVER!r}]"
+    """What PEFT, LyCORIS and `trainable` share. A subclass says how its model splits into adapter and base."""
 
-    def __init__(self, name: str, module: nn.Module, base: nn.Module, history: History | None = None) -> None:
+    role = "weights"
+    layout: Layout
+
+    def __init__(
+        self, name: str, module: nn.Module, base: nn.Module, history: History | None = None, subject: str | None = None
+    ) -> None:
+        """Without a `history`, the entry has its own. `subject` is how the errors of a save call the entry."""
         super().__init__(name)
         refuse_other_engines(name, module)
-        self.subject = f"state[{name!r}]"
         self.module: Any = module
         self.base = base
+        self._subject = subject or f"state[{name!r}]"
         self._owns_history = history is None
         self._history = history or History()
-        self._prints_may_be_stale = bool(self._history.watch.fingerprints)
-        self._steps_before: int | None = None
+        self._tracker = self._history.tracker
+        self._fingerprints_may_be_stale = bool(self._tracker.fingerprints)
+        self._steps_at_start: int | None = None
         self._displaced: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._origin: tuple[str | None, str | None] | None = None
-        self._record: tuple[Base, dict[str, Any]] | None = None
-        self._bare: dict[tuple[int, str], str] = {}
+        self._rendered_base: tuple[Base, dict[str, Any]] | None = None
+        self._bare_names = {id(part): BareNames(part) for part in (module, base)}
 
     @abstractmethod
-    def split(self) -> Split: ...
+    def split(self) -> Split:
+        """Sort the live tensors by what a save does with them."""
 
     def computed(self, split: Split) -> dict[str, torch.Tensor]:
-        """What the adapter's file holds that no live tensor does. It is written, and never read back."""
+        """Return what the adapter's file holds that no live tensor does. It is written, and never read back."""
         return {}
 
-    def describe(self) -> dict[str, Any]:
-        """The entry's details, as `_adapters.parts` lists them."""
-        return {}
+    def describe(self) -> AdapterDetails:
+        """Return the details that are particular to the adapter's library."""
+        return AdapterDetails()
 
     def pair(self, saved: StoredEntry, split: Split, plan: RestorePlan) -> dict[str, StoredTensor]:
-        """The saved tensors under the names that a save would give them now. Reports settings that differ."""
+        """Return the saved tensors under the names that a save would give them, and report settings that differ."""
         return dict(saved.tensors)
 
     def label(self, name: str) -> str:
-        """A tensor's name in the checkpoint, as messages and `skip` spell it."""
+        """Spell a tensor's name in the checkpoint as messages and `skip` do."""
         return name
 
+    def origin(self) -> tuple[str | None, str | None]:
+        """Return the base's name and revision."""
+        self._origin = self._origin or find_origin(self.base)
+        return self._origin
+
+    def name_base(self, name: str) -> None:
+        """Give the base a name in place of the one that it was loaded by."""
+        self._origin = name, None
+
+    def state_of(self, module: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        """Return the tensors and the extra state of the entry's module or its base, by bare name."""
+        return self._bare_names[id(module)].split(module.state_dict(keep_vars=True))
+
+    def preview(self) -> EntryState:
+        """Describe what a save would hold, without counting it as a checkpoint of the run."""
+        split = self._observe()
+        return self._state(split, self._history.to_save(split))
+
     def capture(self) -> EntryState:
-        split = self.split()
-        self._history.watch.start()
-        if self._steps_before is None:
-            self._steps_before = self._history.watch.steps
-        names = self._to_save(split)
-        tensors = split.own | {split.stored[name]: split.base[name] for name in names}
-        buffers = {name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)}
-        self._refuse_unfit(tensors, buffers)
-        firsts: dict[Hashable, str] = {}
-        sources = {name: firsts.setdefault(identity(split.base[name]), name) for name in names}
-        ties = {split.stored[name]: split.stored[first] for name, first in sources.items() if name != first}
-        details = self.describe() | {"base": self._base_json(split, set(names))}
-        if self._history.first is None:
-            self._history.first = set(names)
-        if joined := [name for name in names if name not in self._history.first]:
-            details["joined"] = joined
-        if self._history.watch.steps > self._steps_before:
-            details["unchanged"] = sorted(tensors.keys() - buffers - self._history.watch.moved)
-        tensors |= self.computed(split)
-        capture = EntryState(self.name, self.role, tensors, ties=ties, buffers=buffers, details=details)
-        capture.layout, capture.folder = self.layout, self.folder
-        placement = place(self.layout, (name for name in tensors if name not in ties), details)
-        for key, (contents, metadata) in placement.weights.items():
-            capture.weight_files.append(WeightFile(join(self.folder, key), contents, metadata, whole=True))
-        capture.files = {join(self.folder, key): data for key, data in placement.configs.items()}
-        if extra := {name: value for name, value in split.extra.items() if name.endswith("_extra_state")}:
-            capture.tree, inner = encode_tree(extra, self.name, prefix="/")
-            capture.tensors = tensors | inner
-            capture.buffers |= set(inner)
-        return capture
+        """Describe what this save holds, and record that every later one must hold it too."""
+        split = self._observe()
+        names = self._history.to_save(split)
+        state = self._state(split, names)
+        if late := self._history.newly_changed(split):
+            log.info(f"{self.name}: {listed(late, 3)} changed in this run, and will be saved from now on.")
+        self._history.record_save(split, names)
+        return state
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
+        """Plan to fill what was saved, and to check the rest of the model against the recorded base."""
         self._undo_failed_restore()
-        if saved.layout not in LAYOUTS:
+        if not traits_of(saved.layout).needs_base:
             return self._plan_whole(saved, plan)
-        there, here = (_KINDS.get(layout, "trainable(...)") for layout in (saved.layout, self.layout))
+        there, here = (traits_of(layout).description for layout in (saved.layout, self.layout))
         if there != here:
             return plan.mismatch(f"{self.name} is {here} here, but {there} in the checkpoint")
-        split = self.split()
-        watch = self._history.watch
-        watch.moved.clear()
-        if self._prints_may_be_stale:
-            watch.forget(list(watch.fingerprints))
-        self._prints_may_be_stale = True  # A restore that fails midway writes without a sign.
-        self._look(split)
+        split, tracker, details = self.split(), self._tracker, details_of(saved)
+        tracker.changed.clear()
+        if self._fingerprints_may_be_stale:
+            tracker.forget(tracker.fingerprints)
+        self._fingerprints_may_be_stale = True  # A restore that fails midway writes without a sign.
+        self._refresh(split)
         tensors = self.pair(saved, split, plan)
         filled = {name for name in split.base if split.stored[name] in tensors}
-        live = split.own | {split.stored[name]: split.base[name] for name in split.base if name in filled}
+        live = split.adapter_tensors | {split.stored[name]: split.base[name] for name in split.base if name in filled}
         expected = recorded_base(saved) or Base()
         # Saved weights follow a base that is loaded in another precision.
         recast = any(
-            name in split.base and watch.fingerprints[split.stored[name]].dtype != known.dtype
-            for name, known in expected.fingerprints.items()
+            name in split.base and tracker.fingerprints[split.stored[name]].dtype != recorded.dtype
+            for name, recorded in expected.fingerprints.items()
         )
         cast, plan.cast = plan.cast, plan.cast or recast
         labelled = {self.label(name): tensor for name, tensor in tensors.items()}
         plan.match(self.name, labelled, {self.label(name): tensor for name, tensor in live.items()})
         plan.cast = cast
         self._plan_extra(saved, split, plan)
-        plan.lastly(lambda: self._check_base(expected, split, plan))
+        found = live_base(self.origin(), split, tracker.fingerprints)
+        plan.lastly(lambda: plan_base_check(self.name, expected, found, split, plan))
         # To an older checkpoint these are a part of the base, which a fallback must find as it was.
-        joined = filled.intersection(saved.details.get("joined") or ())
+        joined = filled.intersection(details.joined or ())
         parts = [local(split.base[name]).detach() for name in joined if not unsavable(split.base[name])]
         self._displaced = [(part, part.to("cpu", copy=True)) for part in parts]
-        still = set(saved.details.get("unchanged") or ())
 
         def remember() -> None:
             self._displaced = []
-            self._history.trained |= filled
-            self._history.first = filled - joined
-            watch.forget(live)
-            watch.moved |= {name for name in live if name not in still}
+            self._history.record_restore(filled, joined)
+            tracker.forget(live)
+            tracker.changed |= live.keys() - set(details.unchanged or ())
             # Another entry may have filled more of the base, and will do so again at the next resume.
-            theirs = {identity(target) for _, target in plan.fills}
-            watch.forget(split.stored[name] for name, t in split.base.items() if _is_among(t, theirs))
-            self._look(split)
+            tracker.forget(split.stored[name] for name in filled_by(plan, split))
+            self._refresh(split)
 
         return plan.then(self.name, remember)
 
     def close(self) -> None:
+        """Stop tracking changes, unless the history outlives the entry."""
         if self._owns_history:
-            self._history.watch.stop()
+            self._tracker.stop()
 
-    def state_of(self, module: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        """By bare name: a module's tensors, and what else its state dict has."""
-        tensors, extra = {}, {}
-        for key, value in module.state_dict(keep_vars=True).items():
-            name = self._bare.get((id(module), key)) or self._bare.setdefault((id(module), key), bare_name(module, key))
-            if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
-                tensors[name] = value
-            else:
-                extra[name] = value
-        return tensors, extra
+    def _observe(self) -> Split:
+        """Split the model, and find what has changed. The first call fixes the state that changes are measured from."""
+        split = self.split()
+        if self._steps_at_start is None:
+            self._steps_at_start = self._tracker.steps
+            self._history.record_start(split)
+        self._refresh(split)
+        return split
+
+    def _refresh(self, split: Split) -> None:
+        tensors = split.adapter_tensors | {split.stored[name]: tensor for name, tensor in split.base.items()}
+        for name, tensor in tensors.items():
+            if nn.parameter.is_lazy(tensor):
+                raise TypeError(f"{self._subject} cannot be saved at {self.label(name)}: {unsavable(tensor)}.")
+        self._tracker.refresh(tensors)
+
+    def _state(self, split: Split, names: list[str]) -> EntryState:
+        """Describe a save of the adapter and of these tensors of the base."""
+        trained = {split.stored[name]: split.base[name] for name in names}
+        tensors = split.adapter_tensors | trained
+        buffers = {name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)}
+        self._refuse_unfit(tensors, buffers)
+        details = self.describe()
+        details.base = self._base_json(split, set(names))
+        details.joined = self._history.joined(names) or None
+        if self._tracker.steps != self._steps_at_start:
+            details.unchanged = sorted(tensors.keys() - buffers - self._tracker.changed)
+        tensors |= self.computed(split)
+        aliases = find_aliases(trained)
+        files = adapter_files(self.layout, (name for name in tensors if name not in aliases), details)
+        return weights_state(
+            self,
+            tensors,
+            {name: value for name, value in split.extra.items() if name.endswith("_extra_state")},
+            layout=self.layout,
+            weight_files=[WeightFile(key, *file, whole=True) for key, file in files.weights.items()],
+            aliases=aliases,
+            buffers=buffers,
+            details=details.to_json(),
+            files=files.configs,
+        )
+
+    def _refuse_unfit(self, tensors: Mapping[str, torch.Tensor], buffers: set[str]) -> None:
+        if tensors.keys() <= buffers:
+            raise CheckpointError(
+                f"{self._subject} has no tensors to save: none of its parameters needs gradients. Nothing was "
+                "written. Unfreeze the part that should train, or name it with modules=[...]."
+            )
+        for name, tensor in tensors.items():
+            if cause := unsavable(tensor):
+                raise TypeError(f"{self._subject} cannot be saved at {self.label(name)}: {cause}.")
+            if not tensor.numel() and name not in buffers:
+                raise CheckpointError(
+                    f"{self._subject} cannot be saved: {self.label(name)} is empty, with shape "
+                    f"{list(tensor.shape)}, as a sharding engine leaves a parameter. Nothing was written. "
+                    "Gather the parameters first, or use FSDP2 (fully_shard)."
+                )
+
+    def _base_json(self, split: Split, saved: set[str]) -> dict[str, Any]:
+        """Render the record of the base, or reuse the last one, since it seldom changes between saves."""
+        base = live_base(self.origin(), split, self._tracker.fingerprints, without=saved)
+        if self._rendered_base is None or self._rendered_base[0] != base:
+            self._rendered_base = base, base.to_json()
+        return self._rendered_base[1]
 
     def _undo_failed_restore(self) -> None:
         for part, values in self._displaced:
             part.copy_(values)
         self._displaced = []
-
-    def _look(self, split: Split) -> None:
-        tensors = split.own | {split.stored[name]: tensor for name, tensor in split.base.items()}
-        for name, tensor in tensors.items():
-            if nn.parameter.is_lazy(tensor):
-                raise TypeError(f"{self.subject} cannot be saved at {self.label(name)}: {unsavable(tensor)}.")
-        self._history.watch.look(tensors)
-
-    def _to_save(self, split: Split) -> list[str]:
-        history, watch = self._history, self._history.watch
-        self._look(split)
-        history.trained |= split.wanted
-        late = [
-            name
-            for name, tensor in split.base.items()
-            if name not in history.trained and (split.stored[name] in watch.moved or watch.was_stepped(tensor))
-        ]
-        if late:
-            log.info(f"{self.name}: {listed(late, 3)} changed in this run, and will be saved from now on.")
-        history.trained.update(late)
-        chosen = {id(split.base[name]) for name in history.trained if name in split.base}
-        return [name for name, tensor in split.base.items() if id(tensor) in chosen]
-
-    def _refuse_unfit(self, tensors: Mapping[str, torch.Tensor], buffers: set[str]) -> None:
-        if tensors.keys() <= buffers:
-            raise CheckpointError(
-                f"{self.subject} has no tensors to save: none of its parameters needs gradients. Nothing was "
-                "written. Unfreeze the part that should train, or name it with modules=[...]."
-            )
-        for name, tensor in tensors.items():
-            if cause := unsavable(tensor):
-                raise TypeError(f"{self.subject} cannot be saved at {self.label(name)}: {cause}.")
-            if not tensor.numel() and name not in buffers:
-                raise CheckpointError(
-                    f"{self.subject} cannot be saved: {self.label(name)} is empty, with shape "
-                    f"{list(tensor.shape)}, as a sharding engine leaves a parameter. Nothing was written. "
-                    "Gather the parameters first, or use FSDP2 (fully_shard)."
-                )
-
-    def origin(self) -> tuple[str | None, str | None]:
-        """The base's name and revision."""
-        self._origin = self._origin or find_origin(self.base)
-        return self._origin
-
-    def name_base(self, name: str) -> None:
-        self._origin = name, None
-
-    def _live_base(self, split: Split, without: set[str]) -> Base:
-        base, fingerprints = Base(*self.origin()), self._history.watch.fingerprints
-        firsts: dict[int, str] = {}
-        for name, tensor in split.base.items():
-            if name in without or name in split.bypassed:
-                continue
-            if (first := firsts.setdefault(id(tensor), name)) != name:
-                base.ties[name] = first
-            else:
-                base.fingerprints[name] = known = fingerprints[split.stored[name]]
-                base.quantised |= is_quantised(name, known.dtype) or is_packed(local(tensor))
-        base.quantised |= any("_packed_params" in name for name in split.extra)
-        return base
-
-    def _base_json(self, split: Split, saved: set[str]) -> dict[str, Any]:
-        base = self._live_base(split, saved)
-        if self._record is None or self._record[0] != base:
-            self._record = base, base.to_json()
-        return self._record[1]
-
-    def _check_base(self, expected: Base, split: Split, plan: RestorePlan) -> None:
-        filled = {identity(target) for _, target in plan.fills}
-        free = {name for name, t in split.base.items() if _is_among(t, filled) or name in split.bypassed}
-        if plan.skip:
-            free |= {name for name in (*split.base, *expected.fingerprints) if plan.skips(self.name, name)}
-        found = self._live_base(split, set())
-        known = {
-            *expected.fingerprints,
-            *expected.ties,
-            *free,
-            *(found.ties.get(name) for name in expected.fingerprints),
-        }
-        unknown = [name for name, mine in found.fingerprints.items() if name not in known and not mine.buffer]
-        if WAIVER in plan.skip and plan.skips(WAIVER):
-            plan.note(f"{self.name}: its base, {expected}, was not checked, as you asked.")
-            # Another base may have other layers, but a saved module must still be whole.
-            saved = {name.partition(".")[0] for name in free} - {
-                name.partition(".")[0] for name in expected.fingerprints
-            }
-            unknown = [name for name in unknown if name.partition(".")[0] in saved]
-        else:
-            fingerprints = {name: theirs for name, theirs in expected.fingerprints.items() if name not in free}
-            check = check_base(replace(expected, fingerprints=fingerprints), found)
-            if check.outcome == "failed":
-                plan.mismatch(f"{self.name}: {check.detail}. {self.waiver_hint}")
-            elif check.outcome == "not checked":
-                plan.note(f"{self.name}: its base was not checked: {check.detail}.")
-        if unknown and expected.fingerprinted and not (expected.quantised or found.quantised):
-            plan.mismatch(f"{self.name}: neither saved nor a part of its base, {expected}: {listed(unknown)}")
 
     def _plan_extra(self, saved: StoredEntry, split: Split, plan: RestorePlan) -> None:
         for name, value in (saved.value() or {}).items():
@@ -294,15 +235,12 @@ class PartialEntry(Entry):
             plan.then(self.name, lambda owner=owner, built=built: owner.set_extra_state(built))  # type: ignore[misc]
 
     def _plan_whole(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        """From a checkpoint of the whole model, such as Accelerate writes. What it changes is saved from then on."""
-        split = self.split()
-        self._look(split)
+        """Plan a restore from a whole model, such as Accelerate saves. What it changes is saved from then on."""
+        split, traits = self.split(), traits_of(self.layout)
+        self._refresh(split)
         problems = len(plan.problems)
         ModuleEntry(self.name, self.module).plan_restore(saved, plan)
-        if len(plan.problems) > problems and self.layout in _KINDS:
-            plan.mismatch(f"{self.name} is {_KINDS[self.layout]} here, but the checkpoint holds a whole model")
-        plan.then(self.name, lambda: self._history.watch.doubt([*split.base.values(), *split.own.values()]))
-
-
-def _is_among(tensor: torch.Tensor, identities: set[Hashable]) -> bool:
-    return not unsavable(tensor) and identity(tensor) in identities
+        if len(plan.problems) > problems and traits.adapter:
+            there = traits_of(saved.layout).description
+            plan.mismatch(f"{self.name} is {traits.description} here, but the checkpoint holds {there}")
+        plan.then(self.name, lambda: self._tracker.mark_dirty([*split.base.values(), *split.adapter_tensors.values()]))

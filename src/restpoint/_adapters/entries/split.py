@@ -1,4 +1,4 @@
-"""Which of a model's tensors are its adapter's, which are in training, and which are its frozen base."""
+"""Sorts a model's tensors into its adapter's, those in training, and its frozen base."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,10 +17,10 @@ class Split:
     base: dict[str, torch.Tensor]
     """By the names that the base has without an adapter. Each is either saved or fingerprinted."""
     wanted: set[str]
-    """Those of `base` that are saved whether or not they have moved."""
+    """Those of `base` that are saved whether or not they have changed."""
     stored: Mapping[str, str]
     """For each of `base`, its name in the checkpoint if it is saved."""
-    own: dict[str, torch.Tensor] = field(default_factory=dict)
+    adapter_tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     """The adapter's tensors, by their names in the checkpoint."""
     bypassed: set[str] = field(default_factory=set)
     """Those of `base` that the adapter has replaced, so that their values do not matter."""
@@ -29,7 +29,7 @@ class Split:
 
 
 def in_training(tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """The parameters that need gradients, and the buffers of modules in which all parameters do."""
+    """Name the parameters that need gradients, and the buffers of modules in which all parameters do."""
     parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
     wanted = {name for name, tensor in parameters.items() if tensor.requires_grad}
     if buffers := tensors.keys() - parameters.keys():
@@ -39,10 +39,10 @@ def in_training(tensors: Mapping[str, torch.Tensor]) -> set[str]:
 
 
 def statistics(tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """The buffers that a forward pass moves even in a frozen module: those of batch and spectral norms."""
+    """Name the buffers that a forward pass changes even in a frozen module: those of batch and spectral norms."""
     return {name for name in tensors if name.rpartition(".")[2] in _STATISTICS}
 
 
 def _ancestors(names: Iterable[str]) -> set[str]:
-    """The paths of the modules above these tensors; the root's is empty."""
+    """Return the paths of the modules above these tensors. The root's is empty."""
     return {f".{name}".rsplit(".", cut)[0] for name in names for cut in range(1, name.count(".") + 2)}

@@ -1,24 +1,26 @@
-"""`trainable`: save only the part of a model that training changes."""
+"""Defines `trainable`, which saves only the part of a model that training changes."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import nn
 
-from restpoint._adapters.entries.partial import History, PartialEntry
+from restpoint._adapters.entries.history import History
+from restpoint._adapters.entries.partial import PartialEntry
 from restpoint._adapters.entries.split import Split, in_training, statistics
+from restpoint._format.layouts import Layout
 from restpoint._log import listed
 from restpoint._torch.wrappers import bare_name, unwrap
 
 
 class Trainable:
-    """What `trainable` returns. It remembers what was trained, so it can serve many saves."""
+    """A model wrapped by `trainable`. It remembers what was trained, so it can serve many saves."""
 
     def __init__(self, model: nn.Module, modules: tuple[str, ...] | None) -> None:
         self.model = model
         self.modules = modules
         self._history = History()
-        self._history.watch.start()
+        self._history.tracker.start()
 
     def __repr__(self) -> str:
         named = "" if self.modules is None else f", modules={list(self.modules)}"
@@ -26,10 +28,10 @@ class Trainable:
 
 
 def trainable(model: nn.Module, modules: Iterable[str] | None = None) -> Trainable:
-    """A value for `state` that saves only what training changes, bound to the frozen rest of the model.
+    """Wrap a model so that a checkpoint holds only what training changes, bound to the frozen rest.
 
-    That is the parameters that need gradients, or else the named submodules; with either, the buffers that
-    training can move, and any other tensor that changes during the run.
+    Put the result in `state`. It saves the parameters that need gradients, or else the named submodules. With
+    either, it saves the buffers that training can change, and any other tensor that changes during the run.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"trainable takes a torch.nn.Module, not {type(model).__name__}.")
@@ -41,6 +43,7 @@ def trainable(model: nn.Module, modules: Iterable[str] | None = None) -> Trainab
 
 
 def module_names(modules: Iterable[str] | None) -> tuple[str, ...] | None:
+    """Check the `modules` argument, and return it as a tuple."""
     names = None if modules is None else (modules,) if isinstance(modules, str) else tuple(modules)
     if any(not isinstance(name, str) for name in names or ()):
         raise TypeError("modules takes the names of submodules, such as ['head'].")
@@ -48,18 +51,20 @@ def module_names(modules: Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def present(model: nn.Module, names: Iterable[str]) -> list[str]:
-    """Those of the names that are submodules or parameters of the model."""
+    """Return those of the names that are submodules or parameters of the model."""
     paths = (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
     known = {bare_name(model, path) for path, _ in paths}
     return [name for name in names if name and name in known]
 
 
 class TrainableEntry(PartialEntry):
-    layout = "trainable"
+    """Saves and restores a `Trainable`."""
 
-    def __init__(self, name: str, value: Trainable) -> None:
+    layout = Layout.TRAINABLE
+
+    def __init__(self, name: str, value: Trainable, subject: str | None = None) -> None:
         model = unwrap(value.model)
-        super().__init__(name, model, model, value._history)
+        super().__init__(name, model, model, value._history, subject)
         self._modules = value.modules
 
     def parameters(self) -> dict[str, torch.Tensor]:

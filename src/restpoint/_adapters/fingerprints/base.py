@@ -1,6 +1,6 @@
-"""The record of a base: its name, its revision, and a fingerprint of each tensor that training left alone.
+"""Records and checks a base: its name, its revision, and a fingerprint of each tensor that training left alone.
 
-It lies in `StoredEntry.details["base"]`. Content decides whether a base is the right one: the same
+The record lies in `AdapterDetails.base`. Content decides whether a base is the right one: the same
 weights under another name or path are accepted. The name decides only where no content can be compared.
 """
 
@@ -10,72 +10,80 @@ from typing import Any
 
 import msgspec
 
+from restpoint._adapters.details import details_of
 from restpoint._adapters.fingerprints.match import Comparison, compare_fingerprints, is_quantised
-from restpoint._adapters.fingerprints.record import Fingerprint, stored_fingerprint
+from restpoint._adapters.fingerprints.record import Fingerprint, FingerprintRow, stored_fingerprint
+from restpoint._adapters.names import names_in_files
 from restpoint._errors import DamagedError
-from restpoint._format.reader import Check, StoredEntry
+from restpoint._format.integrity import Check
+from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import Shape, StoredTensor
-from restpoint._log import ProgressCallback, listed, no_progress
+from restpoint._log import listed
+from restpoint._progress import ProgressCallback, no_progress
 
 
-class _BaseRecord(msgspec.Struct):
+class BaseRecord(msgspec.Struct):
+    """A base as the manifest and a head file hold it. Another tool's head gives only a name."""
+
     name: str | None = None
     revision: str | None = None
     quantised: bool = False
-    tensors: dict[str, tuple[str, Shape, str, str, int]] | None = None
+    tensors: dict[str, FingerprintRow] | None = None
     ties: dict[str, str] = {}
 
 
 @dataclass
 class Base:
+    """The frozen model that an adapter or a head was trained on."""
+
     name: str | None = None
     """A Hub id or a path, as the model gave it. Nothing needs it in order to load."""
     revision: str | None = None
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
     """By the names that the base has without any adapter."""
     ties: dict[str, str] = field(default_factory=dict)
-    """Further names of tensors in `prints`."""
+    """Further names of tensors in `fingerprints`."""
     quantised: bool = False
     fingerprinted: bool = False
-    """Whether `prints` came from a record that lists every frozen tensor, even if there were none."""
+    """Whether `fingerprints` came from a record that lists every frozen tensor, even if there were none."""
 
     def __str__(self) -> str:
         return f"{self.name or 'an unnamed base'}{f'@{self.revision[:12]}' if self.revision else ''}"
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "revision": self.revision,
-            "quantised": self.quantised,
-            "tensors": {name: self.fingerprints[name].to_json() for name in sorted(self.fingerprints)},
-            "ties": dict(sorted(self.ties.items())),
-        }
+        """Return the record for the manifest."""
+        rows = {name: self.fingerprints[name].to_row() for name in sorted(self.fingerprints)}
+        record = BaseRecord(self.name, self.revision, self.quantised, rows, dict(sorted(self.ties.items())))
+        return msgspec.structs.asdict(record)
 
 
 def recorded_base(entry: StoredEntry) -> Base | None:
-    """The base that an entry names. One that another tool wrote has a name at the most, and no prints."""
-    if "base" in entry.details:
+    """Return the base that an entry names. Another tool's entry gives a name at the most, and no fingerprints."""
+    details = details_of(entry)
+    if details.base is not None:
         try:
-            record = msgspec.convert(entry.details["base"], _BaseRecord)
-            fingerprints = {name: Fingerprint.from_json(row) for name, row in (record.tensors or {}).items()}
+            record = msgspec.convert(details.base, BaseRecord)
+            fingerprints = {name: Fingerprint.from_row(row) for name, row in (record.tensors or {}).items()}
         except (msgspec.ValidationError, ValueError) as error:
             raise DamagedError(f"The record of the base of {entry.name} is not valid ({error}).") from None
         return Base(
             record.name, record.revision, fingerprints, record.ties, record.quantised, record.tensors is not None
         )
-    config = entry.details.get("config")
-    if isinstance(config, dict) and isinstance(name := config.get("base_model_name_or_path"), str) and name:
+    config = details.config or {}
+    if isinstance(name := config.get("base_model_name_or_path"), str) and name:
         revision = config.get("revision")
         return Base(name, revision if isinstance(revision, str) else None)
     return None
 
 
 def check_base(expected: Base, found: Base) -> Check:
-    """Whether a live base is the recorded one. Tensors go by name."""
+    """Check that a live base is the recorded one. Tensors are paired by name."""
     fingerprints = found.fingerprints | {
         alias: found.fingerprints[name] for alias, name in found.ties.items() if name in found.fingerprints
     }
-    pairs = {name: (mine, fingerprints[name]) for name, mine in expected.fingerprints.items() if name in fingerprints}
+    pairs = {
+        name: (recorded, fingerprints[name]) for name, recorded in expected.fingerprints.items() if name in fingerprints
+    }
     return _verdict(expected, found, pairs, absent_is_wrong=True)
 
 
@@ -87,28 +95,28 @@ def check_stored_base(
     revision: str | None = None,
     on_progress: ProgressCallback = no_progress,
 ) -> Check:
-    """Whether the weights in a base's files are the recorded ones. It reads each of them, in bounded memory.
+    """Check that the weights in a base's files are the recorded ones. It reads each of them, in bounded memory.
 
     Files may name a tensor otherwise than the live model did. Such a tensor is compared with the one whose
     name differs by a prefix, or else with those left over that have its shape. Surplus tensors are ignored.
     """
     taken: dict[str, Fingerprint] = {}
 
-    def print_of(key: str) -> Fingerprint:
+    def fingerprint_of(key: str) -> Fingerprint:
         if key not in taken:
             taken[key] = stored_fingerprint(tensors[key])
             on_progress(tensors[key].nbytes)
         return taken[key]
 
-    homes = _homes(expected, tensors)
-    pairs = {mine: (expected.fingerprints[mine], print_of(key)) for mine, key in homes.items()}
+    in_files = names_in_files(expected.fingerprints, expected.ties, tensors)
+    pairs = {recorded: (expected.fingerprints[recorded], fingerprint_of(key)) for recorded, key in in_files.items()}
     spare: dict[Shape, list[str]] = {}
-    for key in sorted(tensors.keys() - homes.values()):
+    for key in sorted(tensors.keys() - in_files.values()):
         spare.setdefault(tensors[key].shape, []).append(key)
-    for mine, wanted in expected.fingerprints.items():
-        if mine not in homes and not wanted.buffer and (keys := spare.get(wanted.shape)):
-            nearest = min(keys, key=lambda key: _distance(wanted, print_of(key)))
-            pairs[mine] = (wanted, print_of(nearest))
+    for recorded, wanted in expected.fingerprints.items():
+        if recorded not in in_files and not wanted.buffer and (keys := spare.get(wanted.shape)):
+            nearest = min(keys, key=lambda key: _distance(wanted, fingerprint_of(key)))
+            pairs[recorded] = (wanted, fingerprint_of(nearest))
     quantised = any(is_quantised(key, tensor.dtype.code) for key, tensor in tensors.items())
     return _verdict(expected, Base(name, revision, quantised=quantised), pairs, absent_is_wrong=False)
 
@@ -117,17 +125,6 @@ def _distance(a: Fingerprint, b: Fingerprint) -> float:
     if len(a.samples) != len(b.samples):
         return float("inf")
     return sum(abs(x - y) for x, y in zip(a.values.tolist(), b.values.tolist(), strict=True) if x != y)
-
-
-def _homes(expected: Base, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
-    """For each recorded tensor that the files have under a like name, that name."""
-    shortened = {key.partition(".")[2]: key for key in tensors}
-    homes: dict[str, str] = {}
-    for alias, name in [*((name, name) for name in expected.fingerprints), *expected.ties.items()]:
-        for key in (alias, alias.partition(".")[2], shortened.get(alias, "")):
-            if name in expected.fingerprints and key in tensors and (key == alias or key not in expected.fingerprints):
-                homes.setdefault(name, key)
-    return homes
 
 
 def _verdict(

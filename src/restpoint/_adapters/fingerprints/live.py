@@ -1,4 +1,4 @@
-"""Takes the prints of live tensors, where they lie: on any device, and under any sharding."""
+"""Takes the fingerprints of live tensors, where they lie: on any device, and under any sharding."""
 
 import math
 from collections.abc import Mapping
@@ -21,13 +21,13 @@ from restpoint._format.tensors import Region, Shape, tiles
 from restpoint._torch.tensors import FORMAT_DTYPES, is_sharded, local, local_region
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-_CPU_SLAB = (1 << 15) - 1
+_CPU_TILE = (1 << 15) - 1
 """Values at a time. Up to here torch uses one thread; on a busy machine, waking more made this 60 times slower."""
-_DEVICE_SLAB = 1 << 24
+_DEVICE_TILE = 1 << 24
 
 
 def readable_code(tensor: torch.Tensor) -> str:
-    """The tensor's dtype, or OPAQUE if its elements are not simply its values."""
+    """Return the tensor's dtype code, or OPAQUE if its elements are not simply its values."""
     part = local(tensor)
     dtype = FORMAT_DTYPES.get(tensor.dtype)
     if dtype is None or not precisions(dtype.code) or part.is_meta or part.layout != torch.strided:
@@ -36,7 +36,7 @@ def readable_code(tensor: torch.Tensor) -> str:
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
-    """Whether it is quantised by torch, by a subclass with its own dispatch (torchao), or by bitsandbytes or GGUF."""
+    """Tell whether torch, a subclass with its own dispatch (torchao), bitsandbytes or GGUF has quantised it."""
     if type(tensor) is torch.nn.Parameter and not tensor.is_quantized:
         return False
     dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -45,12 +45,12 @@ def is_packed(tensor: torch.Tensor) -> bool:
 
 @torch.no_grad()
 def take_samples(tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
-    """The samples of whole, readable tensors, with one wait for each device."""
+    """Read the samples of whole, readable tensors, with one wait for each device."""
     by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
     for name, tensor in tensors.items():
         device = tensor.device
         flat = tensor.reshape(-1) if tensor.is_contiguous() else tensor
-        places = _places(tuple(flat.shape), device)
+        places = _sample_indices(tuple(flat.shape), device)
         by_device.setdefault(device, {})[name] = _picked(flat, places)
     samples = {}
     for picked in by_device.values():
@@ -62,7 +62,7 @@ def take_samples(tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
 
 @torch.no_grad()
 def take_fingerprints(tensors: Mapping[str, torch.Tensor]) -> dict[str, Fingerprint]:
-    """Reads every value. With DTensors, all ranks must call it alike; they exchange only the sums."""
+    """Fingerprint tensors from all their values. With DTensors all ranks must call it alike; they exchange sums."""
     codes = {name: readable_code(tensor) for name, tensor in tensors.items()}
     sums = {name: _sums(tensors[name], code) for name, code in codes.items() if code != OPAQUE}
     _add_over_ranks(sums, tensors)
@@ -82,7 +82,7 @@ def take_fingerprints(tensors: Mapping[str, torch.Tensor]) -> dict[str, Fingerpr
 
 
 @lru_cache(maxsize=1024)
-def _places(shape: Shape, device: torch.device) -> tuple[torch.Tensor, ...]:
+def _sample_indices(shape: Shape, device: torch.device) -> tuple[torch.Tensor, ...]:
     with torch.inference_mode(False):
         return tuple(torch.from_numpy(axis).to(device) for axis in samples_in(Region.whole(shape), shape)[1])
 
@@ -92,7 +92,7 @@ def _picked(tensor: torch.Tensor, places: tuple[torch.Tensor, ...]) -> torch.Ten
 
 
 def _sums(tensor: Any, code: str) -> torch.Tensor:
-    """This rank's share of the digests, and then of the samples' bits: int32s that add up over the ranks."""
+    """Return this rank's share of the digests, then of the samples' bits, as int32s that add up over the ranks."""
     shape, names = tuple(tensor.shape), precisions(code)
     part = torch.atleast_1d(local(tensor).detach().as_subclass(torch.Tensor))
     corner, device = local_region(tensor).offsets or (0,), part.device
@@ -110,7 +110,7 @@ def _sums(tensor: Any, code: str) -> torch.Tensor:
         region = Region((0, *map(sum, zip(corner[1:], offsets, strict=True))), (1, *sizes))
         return torch.from_numpy(position_weights(region)[1]).to(device)
 
-    for region in tiles(part.shape, 1, _CPU_SLAB if device.type == "cpu" else _DEVICE_SLAB):
+    for region in tiles(part.shape, 1, _CPU_TILE if device.type == "cpu" else _DEVICE_TILE):
         values = part[region.slices].reshape(region.shape[0], -1)
         columns = columns_of(region.offsets[1:], region.shape[1:])
         totals = [(_pattern(values, precision) * columns).sum(1, dtype=torch.int32) for precision in names]

@@ -1,4 +1,4 @@
-"""One tensor's fingerprint: a few of its values, and digests of all of them.
+"""Defines a tensor's fingerprint: a few of its values, and digests of all of them.
 
 A float32 tensor has a digest for each precision that it may later be loaded in, taken after rounding
 to that precision. So a copy in bfloat16 is held to every value, with no tolerance for a change to hide in.
@@ -25,9 +25,14 @@ OPAQUE = "opaque"
 
 WIDE, HALVES = "F32", ("BF16", "F16")
 
+FingerprintRow = tuple[str, Shape, str, str, int]
+"""A fingerprint in JSON: the dtype, the shape, the samples in base64, the digests in hex, and 1 for a buffer."""
+
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """What is kept of a frozen tensor in order to recognise it, in any precision."""
+
     dtype: str
     """A safetensors code, or OPAQUE."""
     shape: Shape
@@ -39,15 +44,17 @@ class Fingerprint:
 
     @property
     def values(self) -> Array:
+        """Return the samples as an array."""
         return np.frombuffer(self.samples, "<f4")
 
-    def to_json(self) -> list[object]:
+    def to_row(self) -> FingerprintRow:
+        """Encode the fingerprint for JSON."""
         digests = " ".join(f"{self.digests[precision]:x}" for precision in precisions(self.dtype))
-        return [self.dtype, list(self.shape), base64.b64encode(self.samples).decode(), digests, int(self.buffer)]
+        return self.dtype, self.shape, base64.b64encode(self.samples).decode(), digests, int(self.buffer)
 
     @classmethod
-    def from_json(cls, row: tuple[str, Shape, str, str, int]) -> "Fingerprint":
-        """Raises ValueError if the row is not one that `to_json` gave."""
+    def from_row(cls, row: FingerprintRow) -> "Fingerprint":
+        """Decode a row. Raises ValueError if it is not one that `to_row` gave."""
         dtype, shape, samples, digests, buffer = row
         if dtype != OPAQUE and dtype not in DTYPES:
             raise ValueError(f"unknown dtype {dtype[:40]!r}")
@@ -59,7 +66,7 @@ class Fingerprint:
 
 
 def precisions(code: str) -> tuple[str, ...]:
-    """The digests of a tensor of this type; its own comes first. float64 counts as float32."""
+    """List the precisions in which a tensor of this dtype has digests, its own first. float64 counts as float32."""
     dtype = DTYPES.get(code)
     if dtype is None or dtype.kind in ("complex", "packed"):
         return ()
@@ -70,7 +77,7 @@ def precisions(code: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1024)
 def sample_positions(count: int) -> Array:
-    """Places in the flattened tensor, one in each of equal stretches of it."""
+    """Choose the samples' positions in a flattened tensor, one in each of its equal stretches."""
     if count <= SAMPLES:
         return np.arange(count, dtype=np.int64)
     stretch = count // SAMPLES
@@ -79,7 +86,7 @@ def sample_positions(count: int) -> Array:
 
 
 def samples_in(region: Region, shape: Shape) -> tuple[Array, tuple[Array, ...]]:
-    """Which of a tensor's samples lie in a box of it, and their indices from the box's corner."""
+    """Find which of a tensor's samples lie in a region of it, and their indices from the region's corner."""
     shape = shape or (1,)
     corner, sizes = region.offsets or (0,), region.shape or (1,)
     places = [
@@ -91,7 +98,7 @@ def samples_in(region: Region, shape: Shape) -> tuple[Array, tuple[Array, ...]]:
 
 
 def position_weights(region: Region) -> tuple[Array, Array]:
-    """The int32 weights of a box's rows and columns, with the box seen as a matrix of its first axis by the rest."""
+    """Return the int32 weights of a region's rows and columns, seen as a matrix of its first axis by the rest."""
     rows, *others = (
         _mixed(np.arange(first, first + size), axis + 1) | 1
         for axis, (first, size) in enumerate(zip(region.offsets or (0,), region.shape or (1,), strict=True))
@@ -103,7 +110,7 @@ def position_weights(region: Region) -> tuple[Array, Array]:
 
 
 def _mixed(indices: Array, salt: int) -> Array:
-    """A 32-bit integer mixer. It is part of the format, so it does not depend on NumPy's generators."""
+    """Scramble 32-bit integers. This is part of the format, so it does not depend on NumPy's generators."""
     state: Array = indices.astype(np.uint32) + np.uint32((0x9E3779B9 * (salt + 1)) & 0xFFFFFFFF)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         state = (state ^ (state >> shift)) * np.uint32(factor)
@@ -112,7 +119,7 @@ def _mixed(indices: Array, salt: int) -> Array:
 
 
 class _LazyDigests(Mapping[str, int]):
-    """A comparison asks for one precision, and rounding to the others is slow in NumPy."""
+    """Digests that are taken on demand: a comparison needs one precision, and rounding is slow in NumPy."""
 
     def __init__(self, names: tuple[str, ...], take: Callable[[str], int]) -> None:
         self._names = names
@@ -131,7 +138,7 @@ class _LazyDigests(Mapping[str, int]):
 
 
 def stored_fingerprint(tensor: StoredTensor) -> Fingerprint:
-    """Reads the tensor once, in bounded memory, and again for each other precision that is asked for."""
+    """Fingerprint a stored tensor in bounded memory. It is read again for each further precision that is used."""
     names = precisions(tensor.dtype.code)
     if not names:
         return Fingerprint(OPAQUE, tensor.shape, b"", {}, tensor.buffer)
@@ -154,7 +161,7 @@ def stored_fingerprint(tensor: StoredTensor) -> Fingerprint:
 
 
 def as_float32(bits: Array, dtype: DType) -> Array:
-    """The values of an array of `dtype.bits`."""
+    """Convert an array of `dtype.bits` to float32 values."""
     if dtype.code == "BF16":  # Spares the import of ml_dtypes.
         return (bits.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(over="ignore"):
@@ -162,12 +169,12 @@ def as_float32(bits: Array, dtype: DType) -> Array:
 
 
 def rounded(values: Array, precision: str) -> Array:
-    """float32 values after a round trip through a 16-bit type."""
+    """Round float32 values to a 16-bit type and back."""
     return as_float32(_pattern(values.view(np.uint32), DTYPES[WIDE], precision).view(np.uint16), DTYPES[precision])
 
 
 def _pattern(bits: Array, dtype: DType, precision: str) -> Array:
-    """The signed integers that a digest adds up."""
+    """Return the signed integers that a digest adds up."""
     if precision == "I32":
         return bits.view(dtype.numpy).astype(np.int32)
     if precision == dtype.code:

@@ -1,4 +1,4 @@
-"""Head files: what `trainable` saves, as one safetensors file."""
+"""The public functions of head files, which hold what `trainable` saves as one safetensors file."""
 
 import json
 import os
@@ -16,23 +16,23 @@ from restpoint._stores import Location, Store, WriterLock, store_at
 if TYPE_CHECKING:
     from torch import nn
 
-_claims: dict[tuple[int, str], WriterLock] = {}
-"""By process as well as by file: a forked child does not hold its parent's claim."""
+_locks: dict[tuple[int, str], WriterLock] = {}
+"""The locks that `claim` holds, by process as well as by file: a forked child does not hold its parent's."""
 _writing = threading.Lock()
 
 
 @contextmanager
 def claim(path: Location) -> Iterator[None]:
-    """Be the one writer of a head file. Another process that claims or saves it gets a BusyError at once."""
-    store, name = _place(path)
-    held = store.acquire_lock(f".{name}.lock", store.locate(name))
-    key = _claim_key(store, name)
-    _claims[key] = held
+    """Lock a head file for this process. Another process that claims or saves it gets a BusyError at once."""
+    store, name = _store_and_name(path)
+    lock = store.acquire_lock(f".{name}.lock", store.locate(name))
+    key = _lock_key(store, name)
+    _locks[key] = lock
     try:
         yield
     finally:
-        _claims.pop(key, None)
-        held.release()
+        _locks.pop(key, None)
+        lock.release()
 
 
 def save_head(
@@ -50,7 +50,7 @@ def save_head(
     """
     from restpoint._adapters.heads.live import capture_head
 
-    store, name = _place(path)
+    store, name = _store_and_name(path)
     texts = _as_text(metadata or {}, label=label, backbone=backbone)
     head = capture_head(model, modules, texts.get("backbone"))
     if head is None:
@@ -58,9 +58,9 @@ def save_head(
     if head.base.name:
         texts.setdefault("backbone", head.base.name)
     data = encode_head(head.tensors, head.buffers, head.base.to_json(), texts)
-    with _writing, _claimed(store, name) as held:
+    with _writing, _locked(store, name) as lock:
         _refuse_other_weights(store, name)
-        held.check()
+        lock.check()
         store.publish(name, data, replace=True)
 
 
@@ -74,31 +74,32 @@ def load_head(
     """
     from restpoint._adapters.heads.live import restore_head
 
-    reader = HeadReader(*_place(path))
-    restore_head(model, reader.weight_set(), reader.location, reader.metadata.get("backbone"), backbone, check_base)
+    reader = HeadReader(*_store_and_name(path))
+    restore_head(model, reader, backbone=backbone, check_base=check_base)
     return dict(reader.details["metadata"])
 
 
-def _place(path: Location) -> tuple[Store, str]:
+def _store_and_name(path: Location) -> tuple[Store, str]:
     store, name = store_at(path).split()
     if not name:
         raise ValueError(f"{store.location} names no file. Give the head's own path, such as heads/spam.safetensors.")
     return store, name
 
 
-def _claim_key(store: Store, name: str) -> tuple[int, str]:
+def _lock_key(store: Store, name: str) -> tuple[int, str]:
     folder = store.location if "://" in store.location else os.path.realpath(store.location)
     return os.getpid(), f"{folder}/{name}"
 
 
 @contextmanager
-def _claimed(store: Store, name: str) -> Iterator[WriterLock]:
-    key = _claim_key(store, name)
-    if key in _claims:
-        yield _claims[key]
+def _locked(store: Store, name: str) -> Iterator[WriterLock]:
+    """Hold the file's lock, unless a `claim` of this process already does."""
+    key = _lock_key(store, name)
+    if key in _locks:
+        yield _locks[key]
     else:
         with claim(store.child(name)):
-            yield _claims[key]
+            yield _locks[key]
 
 
 def _as_text(metadata: Mapping[str, Any], **named: str | None) -> dict[str, str]:

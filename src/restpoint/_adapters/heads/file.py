@@ -1,4 +1,4 @@
-"""Head files: one safetensors file under the full model's own names, written by `save_head` or by another tool.
+"""Encodes and reads head files: one safetensors file under the full model's own names, ours or another tool's.
 
 `save_head` adds metadata of its own:
 
@@ -15,14 +15,16 @@ from typing import Any
 
 import msgspec
 
+from restpoint._adapters.details import AdapterDetails
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import BLOCK, Blob, ByteSource, blob_at, checksum, checksums_of
 from restpoint._format.dtypes import Array, DType
-from restpoint._format.reader import Check, Reader, StoredEntry
-from restpoint._format.spans import load_spans, whole_file
+from restpoint._format.integrity import Check, ChecksumPass
+from restpoint._format.layouts import Layout
+from restpoint._format.reader import Reader, StoredEntry
+from restpoint._format.spans import whole_file
 from restpoint._format.tensorfile import lay_out, read_tensor_file
 from restpoint._format.tensors import Shape, StoredTensor
-from restpoint._log import ProgressCallback
 from restpoint._stores import Store
 
 OURS = "restpoint."
@@ -31,6 +33,7 @@ HEAD, BASE, BUFFERS, CHECKSUMS, SEAL = (OURS + key for key in ("head", "base", "
 
 
 def is_head(metadata: Mapping[str, str]) -> bool:
+    """Tell from a safetensors file's metadata whether it is a head, ours or another tool's."""
     ours = any(key in metadata for key in (HEAD, SEAL, CHECKSUMS))
     return ours or "backbone" in metadata or "head/" in metadata.get("format", "")
 
@@ -41,7 +44,7 @@ def encode_head(
     base: Mapping[str, Any],
     metadata: Mapping[str, str],
 ) -> bytes:
-    """The whole file. It depends on nothing but its content: not on the time, nor on any order."""
+    """Encode a whole head file. The bytes depend only on the content: not on the time, nor on any order."""
     specs = {name: (tensors[name][0], tensors[name][1].shape) for name in sorted(tensors)}
     if odd := [name for name, (dtype, _) in specs.items() if dtype.code in ("C32", "C128")]:
         raise TypeError(f"A head file cannot hold {odd[0]}: safetensors has no {specs[odd[0]][0].name}.")
@@ -60,7 +63,7 @@ def encode_head(
 
 
 def _seal(metadata: Mapping[str, str], places: Mapping[str, tuple[str, Shape, int]]) -> str:
-    """`places` has each tensor's type, shape and first byte in the data."""
+    """Checksum the header. `places` has each tensor's type, shape and first byte in the data."""
     sealed = {key: value for key, value in metadata.items() if key != SEAL}
     return checksum(msgspec.json.encode([sealed, places], order="sorted"))
 
@@ -69,8 +72,8 @@ def _places(tensors: Mapping[str, StoredTensor], data_start: int) -> dict[str, t
     return {name: (t.dtype.code, t.shape, t.chunks[0].start - data_start) for name, t in tensors.items()}
 
 
-class _Data:
-    """A file from the end of its header. The header holds the checksums, so they cannot cover it."""
+class _DataSection:
+    """A view of a file from the end of its header. The header holds the checksums, so they cannot cover it."""
 
     def __init__(self, source: ByteSource, start: int) -> None:
         self._source = source
@@ -92,7 +95,10 @@ class _Data:
 
 
 class HeadReader(Reader):
+    """Reads a head file. One that `save_head` wrote is read through its checksums."""
+
     kind = "head"
+    whole_folder = False
 
     def __init__(self, store: Store, key: str) -> None:
         self.store = store
@@ -100,18 +106,13 @@ class HeadReader(Reader):
         self._blob = blob_at(store, key)
         tensors, self.metadata = read_tensor_file(self._blob)
         self._data: Blob | None = None
-        details: dict[str, Any] = {}
+        details = AdapterDetails()
         if any(name in self.metadata for name in (HEAD, SEAL, CHECKSUMS)):
             tensors = self._checked(tensors)
-            details["base"] = self._json(BASE, dict[str, Any])
+            details.base = self._json(BASE, dict[str, Any])
         elif "backbone" in self.metadata:
-            details["base"] = {"name": self.metadata["backbone"]}
-        self._entry = StoredEntry("model", "weights", tensors, layout="head", details=details)
-
-    @property
-    def sealed(self) -> bool:
-        """Whether `save_head` wrote it, so that it has checksums and a fingerprint of its base."""
-        return self._data is not None
+            details.base = {"name": self.metadata["backbone"]}
+        self._entry = StoredEntry("model", "weights", tensors, layout=Layout.HEAD, details=details.to_json())
 
     @property
     def entries(self) -> Mapping[str, StoredEntry]:
@@ -125,14 +126,15 @@ class HeadReader(Reader):
     def details(self) -> Mapping[str, Any]:
         return {"metadata": {key: value for key, value in self.metadata.items() if not key.startswith(OURS)}}
 
-    def check_contents(self, on_progress: ProgressCallback) -> Iterable[Check]:
+    def _checksums(self, tensors: Iterable[StoredTensor] | None) -> ChecksumPass:
         if self._data is None:
-            return [Check("checksums", "not checked", "another tool wrote this head, without checksums")]
-        load_spans(whole_file(self._data), on_progress=on_progress)
-        return [Check("checksums", "passed", f"the header and {self._data.size:,} bytes of tensors")]
+            unchecked = Check("checksums", "not checked", "another tool wrote this head, without checksums")
+            return ChecksumPass((), lambda: [unchecked])
+        passed = Check("checksums", "passed", f"the header and {self._data.size:,} bytes of tensors")
+        return ChecksumPass(whole_file(self._data), lambda: [passed])
 
     def _checked(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """The same tensors, read through their checksums."""
+        """Check the header, and return the same tensors so that they are read through their checksums."""
         start = self._blob.size - sum(tensor.nbytes for tensor in tensors.values())
         if _seal(self.metadata, _places(tensors, start)) != self.metadata.get(SEAL):
             raise self._blob.damaged("has a header that fails its checksum")
@@ -141,7 +143,7 @@ class HeadReader(Reader):
         size, checksums = self._blob.size - start, self.metadata.get(CHECKSUMS, "").split()
         if len(checksums) != -(-size // BLOCK):
             raise self._blob.damaged("has checksums that do not cover it")
-        data = self._data = Blob(_Data(self.store, start), self._blob.key, size, checksums)
+        data = self._data = Blob(_DataSection(self.store, start), self._blob.key, size, checksums)
         buffers = self._json(BUFFERS, set[str])
         return {
             name: dataclasses.replace(

@@ -1,0 +1,77 @@
+"""Describes a live model's frozen base, and checks during a restore that it is the recorded one."""
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+
+import torch
+
+from restpoint._adapters.entries.split import Split
+from restpoint._adapters.fingerprints.base import Base, check_base
+from restpoint._adapters.fingerprints.live import is_packed
+from restpoint._adapters.fingerprints.match import is_quantised
+from restpoint._adapters.fingerprints.record import Fingerprint
+from restpoint._log import listed
+from restpoint._state.plan import RestorePlan
+from restpoint._state.terms import BASE_CHECK
+from restpoint._torch.tensors import identity, local, unsavable
+
+
+def live_base(
+    origin: tuple[str | None, str | None],
+    split: Split,
+    fingerprints: Mapping[str, Fingerprint],
+    without: Collection[str] = (),
+) -> Base:
+    """Describe a live base, `without` the tensors that are saved. `fingerprints` go by the names in a checkpoint."""
+    base = Base(*origin)
+    first_names: dict[int, str] = {}
+    for name, tensor in split.base.items():
+        if name in without or name in split.bypassed:
+            continue
+        if (first := first_names.setdefault(id(tensor), name)) != name:
+            base.ties[name] = first
+        else:
+            base.fingerprints[name] = fingerprint = fingerprints[split.stored[name]]
+            base.quantised |= is_quantised(name, fingerprint.dtype) or is_packed(local(tensor))
+    base.quantised |= any("_packed_params" in name for name in split.extra)
+    return base
+
+
+def filled_by(plan: RestorePlan, split: Split) -> set[str]:
+    """Name the base's tensors that a restore fills, through any entry."""
+    targets: set[Hashable] = {identity(target) for _, target in plan.fills}
+
+    def is_filled(tensor: torch.Tensor) -> bool:
+        return not unsavable(tensor) and identity(tensor) in targets
+
+    return {name for name, tensor in split.base.items() if is_filled(tensor)}
+
+
+def plan_base_check(entry: str, expected: Base, found: Base, split: Split, plan: RestorePlan) -> None:
+    """Tell the plan if the live base is another one, or has tensors that are neither saved nor fingerprinted.
+
+    Call it once every entry has been planned, since another entry may fill a part of this base.
+    """
+    exempt = filled_by(plan, split) | split.bypassed
+    if plan.skip:
+        exempt |= {name for name in (*split.base, *expected.fingerprints) if plan.skips(entry, name)}
+    known = {*expected.fingerprints, *expected.ties, *exempt, *map(found.ties.get, expected.fingerprints)}
+    unknown = [name for name, live in found.fingerprints.items() if name not in known and not live.buffer]
+    if BASE_CHECK in plan.skip and plan.skips(BASE_CHECK):
+        plan.note(f"{entry}: its base, {expected}, was not checked, as you asked.")
+        # Another base may have other layers, but a saved module must still be whole.
+        saved = set(map(_top_module, exempt)) - set(map(_top_module, expected.fingerprints))
+        unknown = [name for name in unknown if _top_module(name) in saved]
+    else:
+        fingerprints = {name: recorded for name, recorded in expected.fingerprints.items() if name not in exempt}
+        check = check_base(replace(expected, fingerprints=fingerprints), found)
+        if check.outcome == "failed":
+            plan.mismatch(f"{entry}: {check.detail}. {plan.terms.on_other_base}".rstrip())
+        elif check.outcome == "not checked":
+            plan.note(f"{entry}: its base was not checked: {check.detail}.")
+    if unknown and expected.fingerprinted and not (expected.quantised or found.quantised):
+        plan.mismatch(f"{entry}: neither saved nor a part of its base, {expected}: {listed(unknown)}")
+
+
+def _top_module(name: str) -> str:
+    return name.partition(".")[0]
