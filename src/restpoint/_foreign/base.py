@@ -1,248 +1,143 @@
-"""What the readers of other tools' formats share: files that are opened once, lazy entries, and zip CRCs."""
+"""The base class of every other tool's format. `formats/__init__.py` says how to add one."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import ClassVar, NamedTuple
 
-from restpoint._errors import DamagedError
-from restpoint._foreign.pickle.archive import Archive, Crcs
+from restpoint._foreign.containers import Container, crc_pass
+from restpoint._foreign.folder import TENSOR_FILE, Folder
 from restpoint._foreign.pickle.rebuild import Placeholder
-from restpoint._foreign.pickle.torchfile import TorchFile, read_torch_file
 from restpoint._format.blobs import Blob
-from restpoint._format.integrity import ChecksumPass
-from restpoint._format.reader import Check, Reader, StoredEntry
-from restpoint._format.spans import Span, load_spans
+from restpoint._format.integrity import Check, ChecksumPass
+from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor
-from restpoint._log import ProgressCallback, listed
-from restpoint._stores import Listing, Store, join
+from restpoint._log import listed
+from restpoint._stores import join
 
-TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|pkl|tar)", re.DOTALL)
 _OTHER_FRAMEWORK = re.compile(r".*\.(h5|msgpack|ot|onnx|onnx_data|tflite|gguf|mlmodel)", re.DOTALL)
 
 
-class Folder:
-    """The files under a store. It remembers which were asked for: those are the checkpoint."""
+@dataclass
+class ForeignEntry(StoredEntry):
+    """An entry of another tool's checkpoint, which knows the files that it is read from."""
 
-    def __init__(self, store: Store, listing: Listing | None = None) -> None:
-        self.store = store
-        self.blobs: dict[str, Blob] = {}
-        self.archives: list[Archive] = []
-        self.unsummed: dict[str, str] = {}
-        """The files of tensors that have no checksums, each with its format."""
-        self.deferred: list[Callable[[], None]] = []
-        """Each opens archives that only a full check has to know of."""
-        self._listings = {} if listing is None else {"": listing}
-        self._torch_files: dict[str, TorchFile] = {}
+    containers: list[Container] = field(default_factory=list)
 
-    def list(self, folder: str = "") -> Listing:
-        if folder not in self._listings:
-            self._listings[folder] = self.store.list(folder)
-        return self._listings[folder]
-
-    def has(self, key: str) -> bool:
-        folder, _, name = key.rpartition("/")
-        return name in self.list(folder).files
-
-    def matching(self, pattern: str, folder: str = "") -> "Keys":
-        return sorted(
-            (join(folder, name) for name in self.list(folder).files if re.fullmatch(pattern, name)), key=natural
-        )
-
-    def damaged(self, key: str, cause: str) -> DamagedError:
-        return Blob(self.store, key, 0).damaged(cause)
-
-    def blob(self, key: str) -> Blob:
-        if key not in self.blobs:
-            if not self.has(key):
-                raise self.damaged(key, "is missing")
-            folder, _, name = key.rpartition("/")
-            self.blobs[key] = Blob(self.store, key, self.list(folder).files[name])
-        return self.blobs[key]
-
-    def json(self, key: str) -> dict[str, Any]:
-        content = self.blob(key).json()
-        if not isinstance(content, dict):
-            raise self.damaged(key, "is not a JSON object")
-        return content
-
-    def torch_file(self, key: str) -> TorchFile:
-        if key not in self._torch_files:
-            file = self._torch_files[key] = read_torch_file(self.blob(key))
-            if file.archive:
-                self.archives.append(file.archive)
-            else:
-                self.unsummed[key] = "torch.save's legacy stream"
-        return self._torch_files[key]
+    @property
+    def file_keys(self) -> list[str]:
+        """The keys of those files: for weights, any index, the shards and the config."""
+        return [key for container in self.containers for key in container.file_keys]
 
 
-Keys = list[str]
+class LatestFile(NamedTuple):
+    """A file in a run's folder in which the tool writes the name of each checkpoint once it is finished."""
 
-
-def natural(name: str) -> list[Any]:
-    """A sort key that puts 9 before 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]
-
-
-class LazyTensors(Mapping[str, StoredTensor]):
-    """So that the weights of a checkpoint can be read without its optimizer's file, which may be broken or far away."""
-
-    def __init__(self, find: Callable[[], Mapping[str, StoredTensor]]) -> None:
-        self._find = find
-
-    @cached_property
-    def _tensors(self) -> Mapping[str, StoredTensor]:
-        return self._find()
-
-    def __getitem__(self, name: str) -> StoredTensor:
-        return self._tensors[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
-
-
-class CrcCheck:
-    """What a foreign checkpoint's own checksums show. Load its spans, with any others, and then ask for its checks."""
-
-    def __init__(self, folder: Folder, only: Collection[Blob] | None = None) -> None:
-        archives = [archive for archive in folder.archives if only is None or archive.blob in only]
-        self._sums = [(archive, Crcs(archive)) for archive in archives if archive.has_crcs]
-        self._unsummed = folder.unsummed | {
-            archive.blob.key: "a zip saved with CRCs turned off" for archive in archives if not archive.has_crcs
-        }
-
-    def spans(self) -> Iterator[Span]:
-        for _, sums in self._sums:
-            yield from sums.spans()
-
-    def failures(self) -> list[DamagedError]:
-        members: dict[Blob, list[str]] = {}
-        for archive, sums in self._sums:
-            for name in sums.failures():
-                members.setdefault(archive.blob, []).append(name)
-        return [blob.damaged(f"fails the zip CRC of {listed(names)}") for blob, names in members.items()]
-
-    def checks(self) -> Iterator[Check]:
-        if failures := self.failures():
-            yield from (Check("zip CRCs", "failed", str(failure)) for failure in failures)
-        elif self._sums:
-            yield Check("zip CRCs", "passed", listed(dict.fromkeys(archive.blob.key for archive, _ in self._sums)))
-        for kind in dict.fromkeys(self._unsummed.values()):
-            keys = listed(key for key, its_kind in self._unsummed.items() if its_kind == kind)
-            yield Check("checksums", "not checked", f"{kind} has none, so a changed value in {keys} would not show")
+    key: str
+    prefix: str
+    """How the names of those checkpoints begin."""
 
 
 class ForeignReader(Reader):
-    """Making one reads nothing; `entries` reads the weights' headers, and `check_files` all the others."""
+    """Reads another tool's checkpoint: a folder, or with `key`, one file in it.
 
-    whole_folder = True
-    """Whether the configs and tokenizer files around the tensors are part of it."""
-    may_head_a_run = False
-    """Whether numbered checkpoints in its folder make that folder a run."""
+    A subclass gives `kind`, `traits`, `read_entries`, and `recognises_folder` or `recognises_file`. Making one should
+    read little, since a listing makes many.
+    """
 
-    def __init__(self, folder: Folder) -> None:
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """For a file format, the endings of its files' names, by which the scan of a run finds them."""
+    latest_file: ClassVar[LatestFile | None] = None
+
+    def __init__(self, folder: Folder, key: str | None = None) -> None:
         self.folder = folder
         self.store = folder.store
-        self.location = folder.store.location
+        self.whole_folder = key is None
+        self.location = folder.store.location if key is None else folder.store.locate(key)
 
-    @property
-    def epoch(self) -> float | None:
-        """Epochs done, where the checkpoint says so."""
-        return None
+    @classmethod
+    def recognises_folder(cls, folder: Folder) -> bool:
+        """Tell whether a folder is in this format from its file names, without reading them."""
+        return False
 
-    def read_entries(self) -> Iterable[StoredEntry]:
+    @classmethod
+    def recognises_file(cls, folder: Folder, key: str) -> bool:
+        """Tell whether one file is a checkpoint in this format."""
+        return False
+
+    @classmethod
+    def open_file(cls, folder: Folder, key: str) -> Reader:
+        """Open a file that `recognises_file` accepted."""
+        return cls(folder, key)
+
+    def read_entries(self) -> Iterable[ForeignEntry]:
+        """Yield the entries, reading only the weights' headers, so that a broken optimizer does not hide them."""
         raise NotImplementedError
 
-    def check_finished(self) -> None:
-        self._check_finished()
+    def other_containers(self) -> Iterable[Container]:
+        """Give the checkpoint's files that no entry names. Configs and tokenizer files are found without this."""
+        return ()
+
+    def other_folders(self) -> Iterable[str]:
+        """Give the checkpoint's sub-folders in which no set of weights lies."""
+        return ()
 
     @cached_property
-    def entries(self) -> Mapping[str, StoredEntry]:
-        entries: dict[str, StoredEntry] = {}
+    def entries(self) -> Mapping[str, ForeignEntry]:
+        entries: dict[str, ForeignEntry] = {}
         for entry in self.read_entries():
-            entry.name = unused(entry.name, entries)
+            entry.name = _unused(entry.name, entries)
             entries[entry.name] = entry
         return entries
 
-    @property
+    @cached_property
+    def containers(self) -> list[Container]:
+        """The files that the format reads, each once."""
+        named = (container for entry in self.entries.values() for container in entry.containers)
+        return list(dict.fromkeys([*named, *self.other_containers()]))
+
+    @cached_property
     def files(self) -> Mapping[str, Blob]:
-        for key in self._neighbours():
-            if not TENSOR_FILE.fullmatch(key) and not _OTHER_FRAMEWORK.fullmatch(key):
-                self.folder.blob(key)
-        return dict(sorted(self.folder.blobs.items()))
+        keys = {key for container in self.containers for key in container.file_keys}
+        keys |= {
+            key for key in self._neighbours() if not (TENSOR_FILE.fullmatch(key) or _OTHER_FRAMEWORK.fullmatch(key))
+        }
+        return {key: self.folder.blob(key) for key in sorted(keys)}
 
-    def unread_files(self) -> list[str]:
-        """Files of tensors in the folder that are no part of the checkpoint, such as a copy in another format."""
-        return [key for key in self._neighbours() if TENSOR_FILE.fullmatch(key) and key not in self.folder.blobs]
+    def _neighbours(self) -> list[str]:
+        """List the files in the checkpoint's folders, whether or not the format reads them."""
+        if not self.whole_folder:
+            return []
+        folders = dict.fromkeys(["", *(entry.folder for entry in self.entries.values()), *self.other_folders()])
+        return [join(at, name) for at in folders for name in self.folder.list(at).files if not name.startswith(".")]
 
-    def unread_tensors(self) -> list[str]:
-        """Weights of a kind that stays a Placeholder."""
-        return [
-            name
-            for entry in self.weight_sets().values()
-            for name, value in (entry.value() or {}).items()
-            if isinstance(value, Placeholder) and value.is_tensor
-        ]
+    def _check_headers(self) -> None:
+        for entry in self.entries.values():
+            for container in entry.containers if entry.role == "weights" else ():
+                container.check_structure()
+
+    def _check_files(self) -> None:
+        for container in self.containers:
+            container.check_structure()
 
     def _checksums(self, tensors: Iterable[StoredTensor] | None) -> ChecksumPass:
-        only = None if tensors is None else {chunk.blob for tensor in tensors for chunk in tensor.chunks}
-        crcs = self.proof() if only is None else CrcCheck(self.folder, only)
-        return ChecksumPass(crcs.spans(), crcs.checks)
+        return crc_pass(self.containers, tensors)
 
-    def _check_rest(self) -> Iterable[Check]:
+    def _check_rest(self) -> Iterator[Check]:
         for key, blob in self.files.items():
             if key.endswith(".json"):
                 blob.json()
-        if names := self.unread_tensors():
+        values = [item for entry in self.weight_sets().values() for item in (entry.value() or {}).items()]
+        if names := [name for name, value in values if isinstance(value, Placeholder) and value.is_tensor]:
             yield Check("other tensors", "not checked", f"sparse, quantised or wrapped, so not read: {listed(names)}")
-        if names := self.unread_files():
-            yield Check(
-                "other files", "not checked", f"no part of this checkpoint; verify each by its path: {listed(names)}"
-            )
-
-    def _check_files(self) -> None:
-        for entry in self.entries.values():
-            len(entry.tensors)
-        for key in list(self.folder.blobs):
-            if key.endswith((".bin", ".pt", ".pth", ".pkl")) and key not in self.folder.unsummed:
-                self.folder.torch_file(key)
-
-    def proof(self) -> CrcCheck:
-        self.check_files()
-        for open_archives in self.folder.deferred:
-            open_archives()
-        return CrcCheck(self.folder)
-
-    def check_contents(self, on_progress: ProgressCallback) -> Iterable[Check]:
-        proof = self.proof()
-        load_spans(proof.spans(), on_progress=on_progress)
-        return list(proof.checks())
-
-    def check_weights(self) -> None:
-        """Raise DamagedError if the weights fail a CRC. They may be taken from a checkpoint whose rest is broken."""
-        tensors = [tensor for entry in self.weight_sets().values() for tensor in entry.tensors.values()]
-        proof = CrcCheck(self.folder, {chunk.blob for tensor in tensors for chunk in tensor.chunks})
-        load_spans(proof.spans())
-        if failures := proof.failures():
-            raise failures[0]
-
-    def folders(self) -> list[str]:
-        """Where its files lie."""
-        return list(dict.fromkeys(["", *(entry.folder for entry in self.entries.values())]))
-
-    def _neighbours(self) -> list[str]:
-        folders = self.folders()
-        if not self.whole_folder:
-            return []
-        names = ((at, name) for at in folders for name in self.folder.list(at).files)
-        return [join(at, name) for at, name in names if name == ".metadata" or not name.startswith(".")]
+        if keys := [key for key in self._neighbours() if TENSOR_FILE.fullmatch(key) and key not in self.files]:
+            advice = f"no part of this checkpoint; verify each by its path: {listed(keys)}"
+            yield Check("other files", "not checked", advice)
 
 
-def unused(name: str, taken: Mapping[str, object]) -> str:
-    """The name, numbered as Accelerate does if it is taken: optimizer, optimizer_1."""
+def _unused(name: str, taken: Collection[str]) -> str:
+    """Number a name that is taken, as Accelerate does: optimizer, optimizer_1."""
     candidate, number = name, 0
     while candidate in taken:
         number += 1

@@ -1,34 +1,58 @@
 """Sorts what someone saved into entries: which dicts are weights, and which an optimizer, a scheduler or a scaler."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from restpoint._adapters.detect import adapter_layout
-from restpoint._foreign.base import LazyTensors
+from restpoint._foreign.base import ForeignEntry
+from restpoint._foreign.containers import Container
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._foreign.values import count_in, resolved, tensors_in
+from restpoint._format.layouts import Layout, traits_of
+from restpoint._format.names import WRAPPER_ATTRIBUTES
 from restpoint._format.reader import Role, StoredEntry
 from restpoint._format.tensors import StoredTensor
 
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
-_CONTAINERS = ("state_dict", "model", "module", "model_state_dict", "model_state")
+_MODEL_KEYS = ("state_dict", "model", "module", "model_state_dict", "model_state")
 _PREFIXED_SETS = ("net", "net_ema")
 _MODULE_LIMIT = 100_000
 _OBJECT_LIMIT = 16
 _ENTRY_LIMIT = 1000
 
 
-def state_entry(name: str, role: Role, read: Callable[[], Any]) -> StoredEntry:
-    return StoredEntry(name, role, LazyTensors(lambda: tensors_in(read(), name)), lambda: resolved(read()))
+class LazyTensors(Mapping[str, StoredTensor]):
+    """Tensors that are found on first use, so that weights can be read without opening the optimizer's file."""
+
+    def __init__(self, find: Callable[[], Mapping[str, StoredTensor]]) -> None:
+        self._find = find
+
+    @cached_property
+    def _tensors(self) -> Mapping[str, StoredTensor]:
+        return self._find()
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
-def weights_entry(name: str, state: Mapping[str, Any], *, layout: str = "", folder: str = "") -> StoredEntry:
-    """A state dict under the bare model's names. An adapter keeps the names that it has on disk."""
-    adapter = adapter_layout(state) if layout in ("", "module") else None
-    entry = StoredEntry(name, "weights", layout=adapter or layout or "module", folder=folder)
-    if entry.layout in ("module", "transformers", "diffusers"):
+def state_entry(name: str, role: Role, read: Callable[[], Any], containers: Iterable[Container] = ()) -> ForeignEntry:
+    """Make an entry that is not weights. `read` gives its value, and is not called until that is needed."""
+    tensors = LazyTensors(lambda: tensors_in(read(), name))
+    return ForeignEntry(name, role, tensors, lambda: resolved(read()), containers=list(containers))
+
+
+def weights_entry(name: str, state: Mapping[str, Any], *, layout: str = "", folder: str = "") -> ForeignEntry:
+    """Make a set of weights from a state dict, under the bare model's names. An adapter keeps its names on disk."""
+    adapter = adapter_layout(state) if layout in ("", Layout.MODULE) else None
+    entry = ForeignEntry(name, "weights", layout=adapter or layout or Layout.MODULE, folder=folder)
+    if traits_of(entry.layout).whole_model:
         state, prefix = _unwrapped(state)
         if prefix:
             entry.details["prefix"] = prefix
@@ -39,8 +63,11 @@ def weights_entry(name: str, state: Mapping[str, Any], *, layout: str = "", fold
 
 
 def _unwrapped(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
-    """DDP's `module.` goes only if every name has it: in any other place, it is a real child."""
-    names = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in state]
+    """Take the wrappers out of the names, and give the prefix that all of them lost.
+
+    DDP's `module.` goes only if every name has it: in any other place, it is a real child.
+    """
+    names = [".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES) for name in state]
     prefix = ""
     while names and len(prefix) < 50 and all(name.startswith("module.") for name in names):
         names, prefix = [name.removeprefix("module.") for name in names], prefix + "module."
@@ -49,8 +76,8 @@ def _unwrapped(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
     return dict(zip(names, state.values(), strict=True)), prefix
 
 
-def weight_sets(name: str, state: Mapping[str, Any], *, split: bool = False) -> Iterator[StoredEntry]:
-    """One set, or two where a network lies beside its average. `split` takes out a lone `net.` too."""
+def weight_sets(name: str, state: Mapping[str, Any], *, split: bool = False) -> Iterator[ForeignEntry]:
+    """Yield one set of weights, or two where `net.` lies beside `net_ema.`. `split` takes out a lone `net.` too."""
     entry = weights_entry(name, state)
     tops = {key.partition(".")[0] for key in entry.tensors}
     if not (split or tops == set(_PREFIXED_SETS)):
@@ -66,8 +93,11 @@ def weight_sets(name: str, state: Mapping[str, Any], *, split: bool = False) -> 
         yield weights_entry(name, rest)
 
 
-def entries_of(tree: Any) -> list[StoredEntry]:
-    """The only set of weights is called "model"; so is the one under a usual key, where there are several."""
+def entries_of(tree: Any) -> list[ForeignEntry]:
+    """Sort a saved tree into entries, weights first.
+
+    The only set of weights is called "model". Among several, so is the one under a usual key, such as "state_dict".
+    """
     tree = as_state(tree)
     if not isinstance(tree, dict):
         tree = dict(enumerate(tree)) if isinstance(tree, list | tuple) else {"value": tree}
@@ -77,8 +107,8 @@ def entries_of(tree: Any) -> list[StoredEntry]:
         found.append((("value",), "value", tree))
     last_keys = Counter(path[-1] for path, _, _ in found)
     sets = [path for path, role, _ in found if role == "weights"]
-    main = sets[0] if len(sets) == 1 else next((path for key in _CONTAINERS for path in sets if path[-1] == key), None)
-    entries: list[StoredEntry] = []
+    main = sets[0] if len(sets) == 1 else next((path for key in _MODEL_KEYS for path in sets if path[-1] == key), None)
+    entries: list[ForeignEntry] = []
     for path, role, value in found:
         name = path[-1] if last_keys[path[-1]] == 1 and not path[-1].isdigit() else ".".join(path)
         name = name.removesuffix("_state_dict") or name
@@ -90,11 +120,13 @@ def entries_of(tree: Any) -> list[StoredEntry]:
 
 
 def step_of(tree: Any) -> int | None:
+    """Find the step at the top of a saved tree."""
     counts = (count_in(tree.get(key)) for key in ("global_step", "step")) if isinstance(tree, dict) else ()
     return next((count for count in counts if count is not None), None)
 
 
 def values_of(entries: Mapping[str, StoredEntry]) -> dict[str, Any]:
+    """Read the entries that are plain values, by name."""
     return {name: entry.value() for name, entry in entries.items() if entry.role == "value"}
 
 
@@ -103,6 +135,7 @@ def _same(value: Any) -> Any:
 
 
 def _sorted_out(tree: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Role, Any]]:
+    """Yield the path, role and value of each entry in a dict, down to three levels."""
     if role := role_of(tree, path[-1] if path else "model"):
         yield path or ("model" if role == "weights" else role,), role, tree
         return
@@ -127,6 +160,7 @@ def _sorted_out(tree: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[t
 
 
 def role_of(state: dict[Any, Any], name: str) -> Role | None:
+    """Guess what kind of object a dict is the state of, from its keys."""
     if isinstance(state.get("param_groups"), list) or any(str(key).startswith("param_groups.") for key in state):
         return "optimizer"
     if "last_epoch" in state and ("_last_lr" in state or "base_lrs" in state or "patience" in state):
@@ -136,7 +170,7 @@ def role_of(state: dict[Any, Any], name: str) -> Role | None:
     if "scale" in state and "_growth_tracker" in state:
         return "scaler"
     if state and all(isinstance(key, str) and _is_state_item(key, value) for key, value in state.items()):
-        return "weights" if name in _CONTAINERS or _has_matrix(state) else None
+        return "weights" if name in _MODEL_KEYS or _has_matrix(state) else None
     return None
 
 
@@ -147,7 +181,7 @@ def _is_state_item(key: str, value: Any) -> bool:
 
 
 def _has_matrix(state: dict[str, Any]) -> bool:
-    """Tells a model from a dict of losses, or of RNG states."""
+    """Tell a model from a dict of losses or of RNG states."""
     return any(
         isinstance(value, Placeholder)
         or (isinstance(value, StoredTensor) and (len(value.shape) > 1 or (value.shape and value.dtype.kind == "float")))
@@ -156,7 +190,7 @@ def _has_matrix(state: dict[str, Any]) -> bool:
 
 
 def as_state(value: Any) -> Any:
-    """The state dict of a module that was pickled whole, and the items of a dict's subclass. Else the value itself."""
+    """Give the state dict of a module that was pickled whole, the items of a dict's subclass, or else the value."""
     if not isinstance(value, Placeholder):
         return value
     if "_parameters" not in value.fields:

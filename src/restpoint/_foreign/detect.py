@@ -1,71 +1,72 @@
-"""Which format a folder or a file is in."""
+"""Tells which format a folder or a file is in, by asking each of FORMATS in turn."""
 
-import re
-
-from restpoint._adapters.heads.file import HeadReader, is_head
 from restpoint._errors import NotFoundError
-from restpoint._foreign.base import TENSOR_FILE, Folder, ForeignReader
-from restpoint._foreign.contents import as_state
-from restpoint._foreign.formats.accelerate import AccelerateReader
-from restpoint._foreign.formats.acestep import AceStepReader
-from restpoint._foreign.formats.cosmos import CosmosReader
-from restpoint._foreign.formats.dcp import DcpReader
-from restpoint._foreign.formats.lightning import LightningReader, is_lightning
-from restpoint._foreign.formats.models import ModelReader
-from restpoint._foreign.formats.pipeline import PipelineReader
-from restpoint._foreign.formats.saved import SavedReader
-from restpoint._foreign.formats.trainer import TrainerReader
+from restpoint._foreign.base import ForeignReader, LatestFile
+from restpoint._foreign.folder import TENSOR_FILE, Folder
+from restpoint._foreign.formats import FORMATS
 from restpoint._foreign.pickle.torchfile import is_torch_file
-from restpoint._foreign.weights import INDEX, is_safetensors, is_shard
-from restpoint._format.blobs import Blob, sniff_failed_download
+from restpoint._foreign.weights import INDEX, is_safetensors
+from restpoint._format.blobs import sniff_failed_download
+from restpoint._format.manifest import MANIFEST
 from restpoint._format.reader import Reader
-from restpoint._stores import Store
+from restpoint._native.folders import MARKER
+from restpoint._native.pointer import read_pointer
 
-_POINTER = re.compile(rb'\{"restpoint": ?"(\w[\w.-]*)"')
-# The more particular first: each of the others holds a model folder, or is one.
-_FOLDER_FORMATS = (PipelineReader, CosmosReader, TrainerReader, AceStepReader, AccelerateReader, DcpReader, ModelReader)
+_SURELY_TENSORS = (".safetensors", ".ckpt", ".pt", ".pth")
+
+
+def is_ours(folder: Folder) -> bool:
+    """Tell whether restpoint wrote a folder, or is writing it."""
+    return folder.has(MANIFEST) or folder.has(MARKER)
 
 
 def folder_format(folder: Folder) -> type[ForeignReader] | None:
-    """From names alone."""
-    return next((kind for kind in _FOLDER_FORMATS if kind.recognises(folder)), None)
+    """Tell a folder's format from its file names, without reading them."""
+    return next((kind for kind in FORMATS if kind.recognises_folder(folder)), None)
 
 
-def head_of(folder: Folder, key: str) -> bytes:
-    return folder.store.read(key, 0, 256)
+def file_reader(folder: Folder, key: str) -> Reader:
+    """Open one file by its content, whatever it is called. A shard stands for all that its index lists."""
+    for kind in FORMATS:
+        if kind.recognises_file(folder, key):
+            return kind.open_file(folder, key)
+    if cause := sniff_failed_download(folder.head(key)):
+        raise folder.damaged(key, cause)
+    raise NotFoundError(f"{folder.store.locate(key)} is not a checkpoint in any format that restpoint reads.")
+
+
+def latest_files() -> list[LatestFile]:
+    """List the files by which formats name the newest checkpoint of a run."""
+    return [kind.latest_file for kind in FORMATS if kind.latest_file]
 
 
 def pointed_at(folder: Folder, key: str) -> str | None:
-    """The folder beside it that a .ckpt file of our Lightning plugin stands for."""
-    match = _POINTER.match(head_of(folder, key)) if key.endswith(".ckpt") else None
-    return match[1].decode() if match else None
+    """Give the name of the folder that a `.ckpt` pointer file stands for, or None for any other file."""
+    pointer = read_pointer(folder.store, key) if key.endswith(".ckpt") else None
+    return pointer.folder if pointer else None
 
 
-def holds_tensors(head: bytes) -> bool:
-    return is_safetensors(head) or is_torch_file(head)
+def has_tensor_suffix(key: str) -> bool:
+    """Tell whether a file's name ends as those of tensor files do, in any format."""
+    return bool(TENSOR_FILE.fullmatch(key)) or key.endswith(_format_suffixes())
 
 
-def names_weights(folder: Folder, key: str) -> bool:
-    """Whether a file could be a checkpoint of its own, rather than a config or the like."""
+def could_be_checkpoint(folder: Folder, key: str) -> bool:
+    """Tell whether a file that the user named could be a checkpoint by itself, and is not a config or the like."""
     if key.endswith(".distcp"):
         return False
-    return bool(TENSOR_FILE.fullmatch(key) or INDEX.fullmatch(key)) or holds_tensors(head_of(folder, key))
+    head = folder.head
+    return has_tensor_suffix(key) or bool(INDEX.fullmatch(key)) or is_safetensors(head(key)) or is_torch_file(head(key))
 
 
-def file_reader(store: Store, key: str) -> Reader:
-    """One file by its content, whatever it is called. A shard stands for all that its index lists."""
-    folder = Folder(store)
-    head = head_of(folder, key)
-    if INDEX.fullmatch(key) or is_shard(key) or key.startswith(("adapter_model.", "pytorch_lora_weights.")):
-        return ModelReader(folder, key)
-    if is_safetensors(head) or (key.endswith(".safetensors") and not is_torch_file(head)):
-        reader = ModelReader(folder, key)
-        entry = next(iter(reader.entries.values()))
-        is_bare = entry.layout in ("module", "transformers", "diffusers")
-        return HeadReader(store, key) if is_bare and is_head(entry.details.get("metadata", {})) else reader
-    if is_torch_file(head) or TENSOR_FILE.fullmatch(key):
-        lightning = is_lightning(as_state(folder.torch_file(key).value))
-        return LightningReader(folder, key) if lightning else SavedReader(folder, key)
-    if cause := sniff_failed_download(head):
-        raise Blob(store, key, 0).damaged(cause)
-    raise NotFoundError(f"{store.locate(key)} is not a checkpoint in any format that restpoint reads.")
+def is_worth_opening(folder: Folder, key: str) -> bool:
+    """Tell whether a file that a scan came across is meant to hold tensors. A .bin, .pkl or .tar may be anything."""
+    if key.endswith((*_SURELY_TENSORS, *_format_suffixes())):
+        return True
+    head = folder.head(key)
+    is_other_zip = head.startswith(b"PK") and b"data.pkl" not in head
+    return (is_safetensors(head) or is_torch_file(head)) and not is_other_zip
+
+
+def _format_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for kind in FORMATS for suffix in kind.suffixes)

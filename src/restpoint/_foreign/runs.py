@@ -1,46 +1,55 @@
-"""A folder of other tools' checkpoints, and their order."""
+"""Scans a folder for other tools' checkpoints, and puts them in order."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from restpoint._errors import CheckpointError, DamagedError, StorageError
-from restpoint._foreign.base import TENSOR_FILE, Folder, ForeignReader, natural
-from restpoint._foreign.detect import file_reader, folder_format, head_of, holds_tensors, pointed_at
-from restpoint._foreign.formats.cosmos import LATEST, announced
-from restpoint._foreign.formats.models import ModelReader
+from restpoint._foreign.base import LatestFile
+from restpoint._foreign.detect import (
+    file_reader,
+    folder_format,
+    has_tensor_suffix,
+    is_ours,
+    is_worth_opening,
+    latest_files,
+    pointed_at,
+)
+from restpoint._foreign.folder import Folder, natural
 from restpoint._foreign.weights import is_shard, main_files
-from restpoint._format.reader import Reader
-from restpoint._stores import Listing, Store, join
+from restpoint._format.reader import Depth, Reader
+from restpoint._stores import join
 
-NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|iter|iteration|step|global_step|model|snapshot)[-_=]?[0-9]+")
+_NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|iter|iteration|step|global_step|model|snapshot)[-_=]?[0-9]+")
 _HOLDERS = re.compile(r"checkpoints|lightning_logs|version_\d+")
-_SURELY_TENSORS = (".safetensors", ".ckpt", ".pt", ".pth")
-_WITH_STATE = ("trainer", "accelerate", "ace-step", "cosmos")
+"""The folders in which tools put a run's checkpoints, one to three levels down."""
 
 
 @dataclass
 class ForeignRun:
-    """Everything goes by its path from the run."""
+    """The other tools' checkpoints in a folder, each under its path from that folder."""
 
     checkpoints: dict[str, Reader] = field(default_factory=dict)
-    """Oldest first, if `ordered`."""
+    """The run's sequence. It is oldest first if `ordered`."""
     others: dict[str, Reader] = field(default_factory=dict)
-    """Outside the sequence: a final model, a copy of the best checkpoint."""
+    """Those outside the sequence, such as a final model or a copy of the best checkpoint."""
     unreadable: dict[str, CheckpointError] = field(default_factory=dict)
     ordered: bool = True
+    """Whether steps or numbered names say which checkpoint is the newest."""
 
 
-def scan_foreign(store: Store, *, ours: tuple[str, ...], listing: Listing, numbered_only: bool = False) -> ForeignRun:
-    """A folder that holds a file named in `ours` is passed over."""
+def scan_foreign(folder: Folder, *, numbered_only: bool = False) -> ForeignRun:
+    """Find the checkpoints of other tools in a folder. With `numbered_only`, open only what is named like one."""
     run = ForeignRun()
     found: dict[str, Reader] = {}
-    for name, result in _members(Folder(store, listing), "", ours, numbered_only):
+    for name, result in _members(folder, "", numbered_only):
         if isinstance(result, CheckpointError):
             run.unreadable[name] = result
         else:
             found[name] = result
-    _set_aside_unfinished(found, run.unreadable)
+    for name, error in _killed_early(found).items():
+        del found[name]
+        run.unreadable[name] = error
     sequence = {name: reader for name, reader in found.items() if _in_sequence(name, reader)}
     if not (sequence or numbered_only or any(map(is_numbered, run.unreadable))):
         sequence = found
@@ -49,48 +58,42 @@ def scan_foreign(store: Store, *, ours: tuple[str, ...], listing: Listing, numbe
     series = {re.split(r"[0-9]", name, maxsplit=1)[0] for name in sequence}
     run.ordered = by_step or len(sequence) == 1 or (len(series) == 1 and all(map(is_numbered, sequence)))
 
-    def place(name: str) -> tuple[object, ...]:
+    def order_key(name: str) -> tuple[object, ...]:
         version = re.search(r"version_([0-9]{1,9})/", name)  # Lightning starts each version anew.
         step = sequence[name].step if by_step else 0
         return int(version[1]) if version else -1, step, not is_numbered(name), natural(name)
 
-    run.checkpoints = {name: sequence[name] for name in sorted(sequence, key=place)}
+    run.checkpoints = {name: sequence[name] for name in sorted(sequence, key=order_key)}
     return run
 
 
 def is_numbered(name: str) -> bool:
-    return bool(NUMBERED.match(name.rpartition("/")[2]))
+    """Tell whether the last part of a path is named like one of a series, as checkpoint-500 and epoch_3.pt are."""
+    return bool(_NUMBERED.match(name.rpartition("/")[2]))
 
 
 def _in_sequence(name: str, reader: Reader) -> bool:
     return is_numbered(name) or (reader.step is not None and bool(re.search(r"(^|/)(last|latest|final)\b[^/]*$", name)))
 
 
-def _members(
-    folder: Folder, at: str, ours: tuple[str, ...], numbered_only: bool
-) -> Iterator[tuple[str, Reader | CheckpointError]]:
+def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str, Reader | CheckpointError]]:
+    """Yield each checkpoint in a folder, or the error that opening it gave, under its path from the run."""
     listing = folder.list()
-    latest = announced(folder)
-    if latest is not None and latest not in (*listing.folders, *listing.files):
-        yield join(at, latest[:200] or LATEST), folder.damaged(LATEST, f"names {latest[:200]!r}, which is missing")
-    names = [*listing.folders, *(name for name in listing.files if TENSOR_FILE.fullmatch(name))]
-    if main_files(folder):  # They are one model, which the caller opens as a folder.
-        names = [name for name in names if name in listing.folders or (is_numbered(name) and not is_shard(name))]
-    if numbered_only:
-        names = [name for name in names if is_numbered(name) or _HOLDERS.fullmatch(name) or name == "final"]
-    for name in sorted((name for name in names if not name.startswith(".")), key=natural):
+    newest = {file: name for file in latest_files() if (name := _named_in(folder, file)) is not None}
+    for file, name in newest.items():
+        if name not in (*listing.folders, *listing.files):
+            yield join(at, name[:200] or file.key), folder.damaged(file.key, f"names {name[:200]!r}, which is missing")
+    for name in _candidates(folder, numbered_only):
         try:
             if name in listing.files:
                 reader = _file_member(folder, name)
-            else:
-                child = Folder(folder.store.child(name))
-                if any(map(child.has, ours)):
-                    continue
-                reader = _folder_member(child)
-                if reader is None and _HOLDERS.fullmatch(name) and at.count("/") < 2:
-                    yield from _members(child, join(at, name), ours, numbered_only)
-            if reader and latest and name.startswith("iter_") and natural(name) > natural(latest):
-                raise folder.damaged(name, f"is newer than what {LATEST} names, so its save did not finish")
+            elif is_ours(child := folder.child(name)):
+                continue
+            elif (reader := _folder_member(child)) is None and _HOLDERS.fullmatch(name) and at.count("/") < 2:
+                yield from _members(child, join(at, name), numbered_only)
+            for file, latest in newest.items():
+                if reader and latest and name.startswith(file.prefix) and natural(name) > natural(latest):
+                    raise folder.damaged(name, f"is newer than what {file.key} names, so its save did not finish")
         except StorageError:
             if is_numbered(name) or _HOLDERS.fullmatch(name):
                 raise
@@ -102,38 +105,51 @@ def _members(
                 yield join(at, name), reader
 
 
+def _named_in(folder: Folder, file: LatestFile) -> str | None:
+    return folder.head(file.key).decode("utf-8-sig", "replace").strip() if folder.has(file.key) else None
+
+
+def _candidates(folder: Folder, numbered_only: bool) -> list[str]:
+    """List the names in a folder that may be checkpoints, in natural order."""
+    files = [name for name in folder.list().files if has_tensor_suffix(name) and not name.startswith(".")]
+    if main_files(folder):  # They are one model, which the caller opens as a folder.
+        files = [name for name in files if is_numbered(name) and not is_shard(name)]
+    names = [*folder.folders, *files]
+    if numbered_only:
+        names = [name for name in names if is_numbered(name) or _HOLDERS.fullmatch(name) or name == "final"]
+    return sorted(names, key=natural)
+
+
 def _file_member(folder: Folder, name: str) -> Reader | None:
-    """A .bin or .pkl may be anything, and a .pt may hold a data set."""
-    if pointed_at(folder, name):
+    """Open a file if it holds weights. A .pt may hold a data set instead."""
+    if pointed_at(folder, name) or not is_worth_opening(folder, name):
         return None
-    if not name.endswith(_SURELY_TENSORS) and not holds_tensors(head := head_of(folder, name)):
-        return None
-    if not name.endswith(_SURELY_TENSORS) and head.startswith(b"PK") and b"data.pkl" not in head:
-        return None
-    reader = file_reader(folder.store, name)
+    # In a Folder of its own, so that the pickle of a data set is freed.
+    reader = file_reader(Folder(folder.store, folder.list()), name)
     return reader if reader.weight_sets() else None
 
 
 def _folder_member(folder: Folder) -> Reader | None:
+    """Open a folder if it is a checkpoint, and raise DamagedError if its save did not finish."""
     kind = folder_format(folder)
     if kind is None:
-        # A numbered folder around a single file, as many scripts write.
-        names = folder.matching(r"[^.].*\.(safetensors|ckpt|pt|pth)") if is_numbered(folder.store.split()[1]) else []
+        # Many scripts write a numbered folder around a single file.
+        names = folder.matching(r"[^.].*\.(safetensors|ckpt|pt|pth)") if is_numbered(folder.name) else []
         return _file_member(folder, names[0]) if len(names) == 1 else None
-    reader: ForeignReader = kind(folder)
-    reader.check_finished()
+    reader = kind(folder)
+    reader.integrity(Depth.FINISHED)
     return reader
 
 
-def _set_aside_unfinished(found: dict[str, Reader], unreadable: dict[str, CheckpointError]) -> None:
-    """These tools write the weights first, so a save that was killed early looks like a plain model folder."""
-    kind = next(
-        (reader.kind for name, reader in found.items() if reader.kind in _WITH_STATE and is_numbered(name)), None
-    )
-    for name, reader in list(found.items()):
-        if kind and is_numbered(name) and isinstance(reader, ModelReader) and reader.whole_folder:
-            del found[name]
-            unreadable[name] = DamagedError(
-                f"{reader.location} is damaged: it has weights but none of the training state that the {kind} "
-                "checkpoints beside it have, so its save did not finish."
-            )
+def _killed_early(found: dict[str, Reader]) -> dict[str, CheckpointError]:
+    """Find the plain model folders in a series whose tool writes the weights first and the training state after."""
+    series = {name: reader for name, reader in found.items() if is_numbered(name)}
+    kind = next((reader.kind for reader in series.values() if reader.traits.writes_weights_first), None)
+    return {
+        name: DamagedError(
+            f"{reader.location} is damaged: it has weights but none of the training state that the {kind} "
+            "checkpoints beside it have, so its save did not finish."
+        )
+        for name, reader in series.items()
+        if kind and reader.traits.bare_weights and reader.whole_folder
+    }

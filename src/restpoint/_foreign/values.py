@@ -1,7 +1,7 @@
 """Trees as a foreign file holds them: their tensors, their numbers, and a bounded form for `show`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._format.tensors import StoredTensor
+from restpoint._trees import leaves, tree_map
 
 _SHOWN_VALUES = 2000
 _SHOWN_ITEMS = 200
@@ -24,30 +25,20 @@ class Deferred:
 
 
 def resolved(tree: Any) -> Any:
-    if isinstance(tree, Deferred):
-        return tree.read()
-    if type(tree) is dict:
-        return {key: resolved(value) for key, value in tree.items()}
-    return [resolved(item) for item in tree] if type(tree) is list else tree
-
-
-def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is no container, under its path."""
-    if not isinstance(tree, dict | list | tuple):
-        yield path, tree
-        return
-    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        if not isinstance(value, int | float | str):
-            yield from leaves(value, f"{path}.{key}"[-_SHOWN_TEXT:] if path else str(key))
+    """Copy a tree, reading each Deferred value in it."""
+    return tree_map(lambda value, _: value.read() if isinstance(value, Deferred) else value, tree)
 
 
 def tensors_in(tree: Any, name: str) -> dict[str, StoredTensor]:
-    """`name` is for a tree that is itself a tensor."""
-    return {path or name: value for path, value in leaves(tree) if isinstance(value, StoredTensor)}
+    """Find the tensors in a tree, under their dotted paths. A tree that is itself a tensor gets `name`."""
+    return {
+        ".".join(str(key)[-_SHOWN_TEXT:] for key in path)[-_SHOWN_TEXT:] or name: tensor
+        for path, tensor in leaves(tree, StoredTensor)
+    }
 
 
 def number_in(value: Any) -> float | None:
-    """A number, however it was saved. An int stays one."""
+    """Give the number in a value, however it was saved, or None. An int stays an int."""
     if isinstance(value, Deferred):
         value = value.read()
     if isinstance(value, StoredTensor) and value.count == 1 and value.dtype.kind in ("int", "float"):
@@ -58,12 +49,13 @@ def number_in(value: Any) -> float | None:
 
 
 def count_in(value: Any) -> int | None:
+    """Give the whole, non-negative number in a value, or None."""
     number = number_in(value)
     return int(number) if number is not None and 0 <= number < 1 << 63 and number == int(number) else None
 
 
 def plain(tree: Any) -> Any:
-    """JSON-ready, and cut short where it is large. A Placeholder becomes its name, with what it holds."""
+    """Make a tree fit for JSON, cut short where it is large. A Placeholder becomes its name, with what it holds."""
     left = _SHOWN_VALUES
 
     def show(value: Any, depth: int) -> Any:

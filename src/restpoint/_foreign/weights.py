@@ -1,15 +1,17 @@
 """Files of weights: safetensors or torch.save, one file or shards under an index, and the names that libraries use."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from restpoint._adapters.detect import PEFT_CONFIG, add_settings, declared_layout
-from restpoint._foreign.base import Folder
+from restpoint._adapters.detect import PEFT_CONFIG, declared_layout, settings_in_metadata
+from restpoint._foreign.base import ForeignEntry
+from restpoint._foreign.containers import Container, PlainFile, TorchSaveFile, UnguardedFile
 from restpoint._foreign.contents import as_state, entries_of, weights_entry
+from restpoint._foreign.folder import Folder
 from restpoint._foreign.pickle.torchfile import is_torch_file
 from restpoint._format.blobs import is_safe_key
-from restpoint._format.reader import StoredEntry
+from restpoint._format.layouts import Layout
 from restpoint._format.tensorfile import read_tensor_file
 from restpoint._log import listed
 from restpoint._stores import join
@@ -35,16 +37,31 @@ _ADAPTER_NAMES = (
 )
 
 
+class _Stored(NamedTuple):
+    """What a file of weights holds, or all the shards of an index."""
+
+    state: dict[str, Any]
+    metadata: dict[str, str]
+    containers: list[Container]
+
+
 def is_safetensors(head: bytes) -> bool:
+    """Tell whether a file's first bytes are those of safetensors."""
     return head[8:9] == b"{" and head[5:8] == b"\0\0\0"
 
 
+def reads_as_safetensors(key: str, head: bytes) -> bool:
+    """Tell whether a file is safetensors, or is named so and is nothing else, so that the error says what is wrong."""
+    return is_safetensors(head) or (key.endswith(".safetensors") and not is_torch_file(head))
+
+
 def is_shard(key: str) -> bool:
+    """Tell whether a file is named like a shard, as model-00001-of-00002.safetensors is."""
     return bool(_SHARD.fullmatch(key))
 
 
 def main_files(folder: Folder, at: str = "") -> list[str]:
-    """The files that a library would load from this folder: a model's, an adapter's, or both. Reads nothing."""
+    """List the files that a library would load from a folder: a model's, an adapter's, or both. None is read."""
     model, adapter = (
         next((key for pattern in patterns for key in folder.matching(pattern, at)), None)
         for patterns in (_MODEL_NAMES, _ADAPTER_NAMES)
@@ -54,16 +71,17 @@ def main_files(folder: Folder, at: str = "") -> list[str]:
     return [key for key in (model, adapter) if key]
 
 
-def sets_in(folder: Folder, at: str = "", name: str = "model") -> Iterator[StoredEntry]:
+def sets_in(folder: Folder, at: str = "", name: str = "model") -> Iterator[ForeignEntry]:
+    """Yield the model in a folder, the adapter in it, or both."""
     for number, key in enumerate(main_files(folder, at)):
         entry = read_weights(folder, key, "adapter" if number else name)
-        if entry.layout == "peft":
+        if entry.layout == Layout.PEFT:
             _add_further_adapters(entry, folder)
         yield entry
 
 
-def _add_further_adapters(entry: StoredEntry, folder: Folder) -> None:
-    """PEFT puts each adapter but the default one in a folder of its name."""
+def _add_further_adapters(entry: ForeignEntry, folder: Folder) -> None:
+    """Add PEFT's other adapters to the default one's entry. Each lies in a folder of its name."""
     for name in folder.list(entry.folder).folders:
         at = join(entry.folder, name)
         is_checkpoint = re.search(r"^\.|checkpoint|^epoch_|^final$", name)
@@ -71,29 +89,45 @@ def _add_further_adapters(entry: StoredEntry, folder: Folder) -> None:
             other = read_weights(folder, main_files(folder, at)[-1], name)
             entry.tensors = {**entry.tensors, **{f"{name}/{key}": tensor for key, tensor in other.tensors.items()}}
             entry.details.setdefault("adapters", {})[name] = other.details.get("config")
+            entry.containers += other.containers
 
 
-def sets_below(folder: Folder) -> Iterator[StoredEntry]:
-    """A set for each sub-folder that has one, as pipelines and save hooks lay them out."""
-    for name in folder.list().folders:
-        if not name.startswith(".") and not any(key.startswith(f"{name}/") for key in folder.blobs):
+def sets_below(folder: Folder, *, besides: Iterable[ForeignEntry] = ()) -> Iterator[ForeignEntry]:
+    """Yield the weights in each sub-folder, as save hooks lay them out, unless one of `besides` is read from it."""
+    taken = {key.partition("/")[0] for entry in besides for key in entry.file_keys}
+    for name in folder.folders:
+        if name not in taken:
             yield from sets_in(folder, name, name)
 
 
-def read_weights(folder: Folder, key: str, name: str) -> StoredEntry:
+def read_weights(folder: Folder, key: str, name: str) -> ForeignEntry:
+    """Read the headers of a file of weights, or of all the shards of an index, with the config beside them."""
     at = key.rpartition("/")[0]
     if is_shard(key):
         key = _index_of(folder, key)
-    state, metadata = _read_shards(folder, key) if INDEX.fullmatch(key) else _read_file(folder, key)
+    state, metadata, containers = _read_shards(folder, key) if INDEX.fullmatch(key) else _read_file(folder, key)
+
+    def config_in(file: str) -> dict[str, Any] | None:
+        if not folder.has(join(at, file)):
+            return None
+        containers.append(PlainFile(join(at, file)))
+        return folder.json(join(at, file))
+
     layout = declared_layout(key, metadata)
-    config = {} if layout or not folder.has(join(at, "config.json")) else folder.json(join(at, "config.json"))
+    config = {} if layout else config_in("config.json") or {}
     entry = weights_entry(name, state, layout=layout or _library_of(config), folder=at)
     if metadata.keys() - {"format"} or metadata.get("format", "pt") != "pt":
         entry.details["metadata"] = metadata
     classes = config.get("architectures") or [config.get("_class_name")]
     if isinstance(classes, list) and isinstance(classes[0], str):
         entry.details["class"] = classes[0]
-    add_settings(entry, folder, key, metadata)
+    if entry.layout == Layout.PEFT:
+        settings = config_in(PEFT_CONFIG)
+    else:
+        settings = settings_in_metadata(entry.layout, metadata, folder.blob(key))
+    if settings is not None:
+        entry.details["config"] = settings
+    entry.containers = containers
     return entry
 
 
@@ -104,6 +138,7 @@ def _library_of(config: dict[str, Any]) -> str:
 
 
 def _index_of(folder: Folder, key: str) -> str:
+    """Give the key of the index that lists a shard."""
     parts = _SHARD.fullmatch(key)
     assert parts is not None
     stem, variant = parts["stem"], parts["variant"] or ""
@@ -112,23 +147,22 @@ def _index_of(folder: Folder, key: str) -> str:
     return next((name for name in names if folder.has(name)), names[0])
 
 
-def _read_file(folder: Folder, key: str) -> tuple[dict[str, Any], dict[str, str]]:
+def _read_file(folder: Folder, key: str) -> _Stored:
     blob = folder.blob(key)
     head = blob.read(0, min(blob.size, 64))
-    if is_safetensors(head) or (key.endswith(".safetensors") and not is_torch_file(head)):
+    if reads_as_safetensors(key, head):
         tensors, metadata = read_tensor_file(blob)
-        folder.unsummed[key] = "safetensors"
-        return dict(tensors), metadata
+        return _Stored(dict(tensors), metadata, [UnguardedFile(key, "safetensors")])
     state = as_state(folder.torch_file(key).value)
     if not isinstance(state, dict) or not all(isinstance(name, str) for name in state):
         raise blob.damaged("holds no state dict")
     wrapped = [entry for entry in entries_of(state) if entry.role == "weights"]
     if len(wrapped) == 1 and any(isinstance(state.get(name), dict) for name in ("state_dict", "model", "module")):
-        return {**wrapped[0].tensors, **(wrapped[0].value() or {})}, {}
-    return state, {}
+        state = {**wrapped[0].tensors, **(wrapped[0].value() or {})}
+    return _Stored(state, {}, [TorchSaveFile(key, folder)])
 
 
-def _read_shards(folder: Folder, key: str) -> tuple[dict[str, Any], dict[str, str]]:
+def _read_shards(folder: Folder, key: str) -> _Stored:
     homes = folder.json(key).get("weight_map")
     if not isinstance(homes, dict) or not homes or not all(isinstance(file, str) for file in homes.values()):
         raise folder.damaged(key, "has no weight_map of tensor names to file names")
@@ -145,17 +179,17 @@ def _read_shards(folder: Folder, key: str) -> tuple[dict[str, Any], dict[str, st
         siblings = {name for name in folder.list(at).files if _unnumbered(name) == _unnumbered(first)}
         if unlisted := sorted(siblings - promised.keys()):
             raise folder.damaged(key, f"does not list {listed(unlisted)}, which is one of its shards")
-    state: dict[str, Any] = {}
-    metadata: dict[str, str] = {}
+    whole = _Stored({}, {}, [PlainFile(key)])
     for file, names in sorted(promised.items()):
-        part, own = _read_file(folder, join(at, file))
+        part, metadata, containers = _read_file(folder, join(at, file))
         if absent := sorted(names - part.keys()):
             raise folder.damaged(join(at, file), f"lacks {listed(absent)}, which {key} puts there")
         if surplus := sorted(part.keys() - names):
             raise folder.damaged(join(at, file), f"holds {listed(surplus)}, which {key} does not put there")
-        state |= part
-        metadata |= own
-    return state, metadata
+        whole.state.update(part)
+        whole.metadata.update(metadata)
+        whole.containers.extend(containers)
+    return whole
 
 
 def _unnumbered(shard: str) -> str:

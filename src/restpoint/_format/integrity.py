@@ -21,8 +21,10 @@ class Check:
 
 
 class Depth(IntEnum):
-    """How far `Reader.integrity` looks. Each depth includes those before it."""
+    """How far `Reader.integrity` looks. From FILES on, each depth includes all those before it."""
 
+    HEADERS = 0
+    """The headers that name the weights can be read. This is what opening needs, and an unfinished save may pass."""
     FINISHED = 1
     """The file that the save writes last is there. This is cheap enough for a listing."""
     FILES = 2

@@ -152,6 +152,10 @@ class Reader:
         """Give rank 0's entries, and then those in which another rank differs."""
         return list(self.entries.values())
 
+    def rank_local_entries(self) -> dict[str, Role]:
+        """Give the name and role of each entry in which the ranks differ."""
+        return {}
+
     def manifest_bytes(self) -> bytes | None:
         """Read the manifest as it lies, for a copy to commit with. Give None for a format that has none."""
         return None
@@ -208,7 +212,9 @@ class Reader:
         """
         if tensors is not None and depth != Depth.CHECKSUMS:
             raise ValueError(f"A selection of tensors is checked at Depth.CHECKSUMS, not at Depth.{depth.name}.")
-        if tensors is None:
+        if depth == Depth.HEADERS:
+            self._check_headers()
+        elif tensors is None:
             self._check_finished()
             if depth >= Depth.FILES:
                 self._check_files()
@@ -237,7 +243,10 @@ class Reader:
             checks.append(Check("contents", "failed", str(error)))
         return raise_failures(checks)
 
-    # A format overrides the four methods below, and only `integrity` calls them.
+    # A format overrides the five methods below, and only `integrity` calls them.
+
+    def _check_headers(self) -> None:
+        """Raise DamagedError if a header of the weights is broken, where making the reader has not read them."""
 
     def _check_finished(self) -> None:
         """Raise DamagedError if the file that the save writes last is not there."""

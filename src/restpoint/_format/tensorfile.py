@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from restpoint._errors import UsageError
 from restpoint._format.blobs import JSON_LIMIT, Blob, sniff_failed_download
 from restpoint._format.dtypes import COMPONENT, DTYPES, DType
 from restpoint._format.tensors import Region, Shape, StoredChunk, StoredTensor
@@ -46,7 +47,7 @@ def nbytes(spec: TensorSpec) -> int:
 def lay_out(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None = None) -> FileLayout:
     """Place tensors in a file: the widest types first, which aligns every one, and otherwise in the given order."""
     if "__metadata__" in specs:
-        raise ValueError("safetensors reserves the name '__metadata__'; rename that tensor.")
+        raise UsageError("safetensors reserves the name '__metadata__'; rename that tensor.")
     records: dict[str, object] = {"__metadata__": dict(sorted({"format": "pt", **(metadata or {})}.items()))}
     offsets, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name][0].size):
@@ -55,7 +56,7 @@ def lay_out(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None 
     text = msgspec.json.encode(records)
     text += b" " * (-(8 + len(text)) % 64)
     if len(text) > JSON_LIMIT:
-        raise ValueError(f"{len(specs):,} tensors need a header past the {JSON_LIMIT:,} bytes that safetensors allows.")
+        raise UsageError(f"{len(specs):,} tensors need a header past the {JSON_LIMIT:,} bytes that safetensors allows.")
     header = len(text).to_bytes(8, "little") + text
     return FileLayout(header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + end)
 

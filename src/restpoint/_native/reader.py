@@ -21,7 +21,7 @@ from restpoint._format.manifest import (
     read_manifest,
     read_summary,
 )
-from restpoint._format.reader import Reader, StoredEntry, Traits
+from restpoint._format.reader import Reader, Role, StoredEntry, Traits
 from restpoint._format.tensors import LazyChunks, Region, StoredChunk, StoredTensor
 from restpoint._format.tree import decode_tree
 from restpoint._log import log
@@ -150,6 +150,9 @@ class NativeReader(Reader):
         for rank in sorted({rank for rank, _ in local}):
             entries += [entry for name, entry in self.entries_of_rank(rank).items() if (rank, name) in local]
         return entries
+
+    def rank_local_entries(self) -> dict[str, Role]:
+        return {record.name: record.role for record in self.manifest.contents.entries if record.rank is not None}
 
     def _check_files(self) -> None:
         found = self.store.walk() if self.store.remote else {}

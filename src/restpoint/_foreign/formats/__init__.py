@@ -1,1 +1,24 @@
-"""One reader for each of the other tools' formats."""
+"""The formats of other tools that restpoint reads.
+
+To add one, write a module here with a subclass of ForeignReader, and put the class in FORMATS. Its `traits` say
+whether a run may continue from it, and its `convert_state` how its RNG and other state become ours.
+"""
+
+from restpoint._foreign.base import ForeignReader
+from restpoint._foreign.formats import accelerate, acestep, cosmos, dcp, lightning, models, pipeline, saved, trainer
+
+FORMATS: list[type[ForeignReader]] = [
+    pipeline.PipelineReader,
+    cosmos.CosmosReader,
+    trainer.TrainerReader,
+    acestep.AceStepReader,
+    accelerate.AccelerateReader,
+    dcp.DcpReader,
+    models.ModelReader,
+    lightning.LightningReader,
+    saved.SavedReader,
+]
+"""The first that recognises a folder or a file reads it, so the more particular come first.
+
+ModelReader takes any model folder and any safetensors file, and SavedReader any torch.save file.
+"""

@@ -3,18 +3,26 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from restpoint._errors import DamagedError
-from restpoint._foreign.base import Folder, ForeignReader
+from restpoint._foreign.base import ForeignEntry, ForeignReader
+from restpoint._foreign.containers import TorchSaveFile
 from restpoint._foreign.contents import role_of, state_entry, weights_entry
+from restpoint._foreign.folder import Folder
 from restpoint._foreign.formats.dcp import Dcp, is_dcp
 from restpoint._foreign.values import plain
 from restpoint._foreign.weights import read_weights, sets_below, sets_in
-from restpoint._format.reader import RNG_ENTRY, Role, StoredEntry, Traits
+from restpoint._format.reader import RNG_ENTRY, Role, Traits
 
 _RANDOM_STATES = r"random_states_\d+\.pkl"
+_RNG_KEYS = {
+    "python": "random_state",
+    "numpy": "numpy_random_seed",
+    "torch": "torch_manual_seed",
+    "device": "torch_{}_manual_seed",
+}
 _STATE_FILES: dict[str, tuple[str, Role]] = {
     r"optimizer(_\d+)?\.bin": ("optimizer", "optimizer"),
     r"scheduler(_\d+)?\.bin": ("scheduler", "scheduler"),
@@ -24,31 +32,33 @@ _STATE_FILES: dict[str, tuple[str, Role]] = {
 
 
 class AccelerateReader(ForeignReader):
+    """Reads a folder that `Accelerator.save_state` wrote."""
+
     kind = "accelerate"
     traits = Traits(continuable=True, saves_all_it_has=True, writes_weights_first=True)
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
         # checkpoint_N counts saves, and the step in the RNG file counts batches since gradients were last applied.
-        name = re.fullmatch(r"checkpoint-([0-9]{1,18})", self.store.split()[1])
+        name = re.fullmatch(r"checkpoint-([0-9]{1,18})", self.folder.name)
         self.step = int(name[1]) if name else None
 
-    @staticmethod
-    def recognises(folder: Folder) -> bool:
+    @classmethod
+    def recognises_folder(cls, folder: Folder) -> bool:
         return bool(folder.matching(rf"{_RANDOM_STATES}|optimizer\.bin|scheduler\.bin"))
 
     def _check_finished(self) -> None:
         if not self.folder.has("random_states_0.pkl"):
             raise self.folder.damaged("random_states_0.pkl", "is missing, so Accelerate did not finish this save")
 
-    def read_entries(self) -> Iterable[StoredEntry]:
+    def read_entries(self) -> Iterable[ForeignEntry]:
         folder = self.folder
         sets = list(sets_in(folder))
-        sets += [*sets_below(folder), *sharded_entries(folder)]
+        sets += [*sets_below(folder, besides=sets), *(entry for dcp in fsdp_folders(folder) for entry in dcp.entries())]
         for key in folder.matching(r"model_\d+\.safetensors|pytorch_model(_fsdp)?_\d+\.bin|pytorch_model_fsdp\.bin"):
             sets.append(read_weights(folder, key, re.sub(r"pytorch_|_fsdp|\..*", "", key)))
         for key in folder.matching(r".+\.safetensors"):
-            if key not in folder.blobs:
+            if not any(key in entry.file_keys for entry in sets):
                 sets.append(read_weights(folder, key, key.removesuffix(".safetensors")))
         if not sets:
             raise folder.damaged("model.safetensors", "is missing")
@@ -58,6 +68,9 @@ class AccelerateReader(ForeignReader):
         yield from (_custom_entry(folder, key) for key in folder.matching(r"custom_checkpoint_\d+\.pkl"))
         yield from rng_entries(folder, _RANDOM_STATES)
 
+    def convert_state(self, role: Role, value: Any) -> Any:
+        return global_rngs(value, _RNG_KEYS) if role == "rng" else value
+
     @property
     def details(self) -> Mapping[str, Any]:
         known = {"ranks": len(self.folder.matching(_RANDOM_STATES))}
@@ -65,34 +78,39 @@ class AccelerateReader(ForeignReader):
         return known | ({"train_config": plain(self.folder.json("train_config.json"))} if has_config else {})
 
 
-def file_entry(folder: Folder, key: str, name: str, role: Role) -> StoredEntry:
-    folder.blob(key)
-    return state_entry(name, role, lambda: folder.torch_file(key).value)
+def file_entry(folder: Folder, key: str, name: str, role: Role) -> ForeignEntry:
+    """Make an entry of all that one torch.save file holds. The file is not opened yet."""
+    return state_entry(name, role, lambda: folder.torch_file(key).value, [TorchSaveFile(key, folder)])
 
 
-def _custom_entry(folder: Folder, key: str) -> StoredEntry:
-    """What `register_for_checkpointing` was given: often a scheduler, or an average of the weights."""
+def _custom_entry(folder: Folder, key: str) -> ForeignEntry:
+    """Make the entry of what `register_for_checkpointing` was given: often a scheduler, or an EMA of the weights."""
     role = None
-    with suppress(DamagedError):  # check_files reports it.
+    with suppress(DamagedError):  # `integrity` reports it.
         state = folder.torch_file(key).value
         role = role_of(state, "custom") if isinstance(state, dict) else None
-    return weights_entry("custom", state) if role == "weights" else file_entry(folder, key, "custom", role or "object")
+    if role == "weights":
+        return replace(weights_entry("custom", state), containers=[TorchSaveFile(key, folder)])
+    return file_entry(folder, key, "custom", role or "object")
 
 
-def rng_entries(folder: Folder, pattern: str) -> Iterator[StoredEntry]:
-    """One entry, whose value is a list with each rank's file."""
+def rng_entries(folder: Folder, pattern: str) -> Iterator[ForeignEntry]:
+    """Yield the entry of the global RNGs, if any file matches. Its value is a list with each rank's file."""
     if keys := folder.matching(pattern):
-        for key in keys:
-            folder.blob(key)
-        yield state_entry(RNG_ENTRY, "rng", partial(_values, folder, keys))
+        files = [TorchSaveFile(key, folder) for key in keys]
+        yield state_entry(RNG_ENTRY, "rng", lambda: [folder.torch_file(key).value for key in keys], files)
 
 
-def sharded_entries(folder: Folder) -> Iterator[StoredEntry]:
-    """Under FSDP, each model and optimizer is a DCP in a folder of its own."""
-    for name in folder.list().folders:
-        if re.fullmatch(r"(pytorch_model_fsdp|optimizer)_\d+", name) and is_dcp(folder, name):
-            yield from Dcp(folder, name).entries()
+def global_rngs(saved: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    """Put one rank's RNG states under our names. `keys` has the tool's, with {} for the kind of device."""
+    states = {name: saved[keys[name]] for name in ("python", "numpy", "torch") if keys[name] in saved}
+    for kind in ("cuda", "xpu", "mps"):
+        if (devices := saved.get(keys["device"].format(kind))) is not None:
+            states["devices"] = {kind: list(devices) if isinstance(devices, list | tuple) else [devices]}
+    return states
 
 
-def _values(folder: Folder, keys: list[str]) -> list[Any]:
-    return [folder.torch_file(key).value for key in keys]
+def fsdp_folders(folder: Folder) -> list[Dcp]:
+    """List the DCPs that Accelerate writes under FSDP, with a folder for each model and each optimizer."""
+    names = [name for name in folder.folders if re.fullmatch(r"(pytorch_model_fsdp|optimizer)_\d+", name)]
+    return [Dcp(folder, name) for name in names if is_dcp(folder, name)]

@@ -4,27 +4,34 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from restpoint._foreign.base import ForeignEntry
 from restpoint._foreign.contents import as_state, role_of, state_entry, weight_sets
+from restpoint._foreign.folder import Folder
 from restpoint._foreign.formats.saved import SavedReader
 from restpoint._foreign.values import number_in, plain
-from restpoint._format.reader import Role, StoredEntry, Traits
+from restpoint._format.reader import Role, Traits
 
 _LISTS: dict[str, Role] = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
 _BOOKKEEPING = ("loops", "callbacks", "global_step")
 
 
-def is_lightning(tree: Any) -> bool:
-    if not isinstance(tree, dict) or not isinstance(weights := as_state(tree.get("state_dict")), dict):
-        return False
-    marked = "pytorch-lightning_version" in tree or ("global_step" in tree and "optimizer_states" in tree)
-    return marked and all(isinstance(name, str) for name in weights)
-
-
 class LightningReader(SavedReader):
+    """Reads a `.ckpt` file that Lightning wrote itself."""
+
     kind = "lightning"
     traits = Traits(integration="lightning")
 
-    def read_entries(self) -> Iterable[StoredEntry]:
+    @classmethod
+    def recognises_file(cls, folder: Folder, key: str) -> bool:
+        if not super().recognises_file(folder, key):
+            return False
+        tree = as_state(folder.torch_file(key).value)
+        if not isinstance(tree, dict) or not isinstance(weights := as_state(tree.get("state_dict")), dict):
+            return False
+        marked = "pytorch-lightning_version" in tree or ("global_step" in tree and "optimizer_states" in tree)
+        return marked and all(isinstance(name, str) for name in weights)
+
+    def read_entries(self) -> Iterable[ForeignEntry]:
         yield from weight_sets("model", as_state(self.tree["state_dict"]))
         for key, value in self.tree.items():
             if key in _LISTS and isinstance(value, list):
@@ -33,8 +40,8 @@ class LightningReader(SavedReader):
             elif key != "state_dict":
                 yield from self._other(key, value)
 
-    def _other(self, key: Any, value: Any) -> Iterator[StoredEntry]:
-        """The precision plugin's scaler, and what `on_save_checkpoint` added, such as an average of the weights."""
+    def _other(self, key: Any, value: Any) -> Iterator[ForeignEntry]:
+        """Sort out any other key: the precision plugin's scaler, or what `on_save_checkpoint` added."""
         role = role_of(value, str(key)) if isinstance(value, dict) else None
         if role == "weights":
             yield from weight_sets(str(key), value)
@@ -43,7 +50,7 @@ class LightningReader(SavedReader):
 
     @property
     def metrics(self) -> Mapping[str, float]:
-        """What each ModelCheckpoint callback monitors."""
+        """The score that each ModelCheckpoint callback monitors."""
         callbacks = self.tree.get("callbacks")
         states = (
             [state for state in callbacks.values() if isinstance(state, dict)] if isinstance(callbacks, dict) else []

@@ -1,49 +1,72 @@
 """Weights without training state: a Transformers, Diffusers or adapter folder, or one safetensors file or index."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from restpoint._foreign.base import Folder, ForeignReader
+from restpoint._adapters.heads.file import HeadReader, is_head
+from restpoint._foreign.base import ForeignEntry, ForeignReader
+from restpoint._foreign.containers import TorchSaveFile
 from restpoint._foreign.contents import weight_sets
+from restpoint._foreign.folder import Folder
 from restpoint._foreign.values import plain
-from restpoint._foreign.weights import main_files, read_weights, sets_in
-from restpoint._format.reader import StoredEntry, Traits
+from restpoint._foreign.weights import INDEX, is_shard, main_files, read_weights, reads_as_safetensors, sets_in
+from restpoint._format.layouts import Layout, traits_of
+from restpoint._format.reader import Reader, Traits
 from restpoint._stores import Store
 
 
 class ModelReader(ForeignReader):
-    """With `key`, that file alone. Its kind is that of its weights, so making one reads their headers."""
+    """Reads a model's folder, or one file of it. Its kind is that of its weights, so making one reads their headers."""
 
     traits = Traits(bare_weights=True, may_head_a_run=True)
-    may_head_a_run = True
 
     def __init__(self, folder: Folder, key: str | None = None) -> None:
-        super().__init__(folder)
-        self._key = key
-        if key:
-            self.location = self.store.locate(key)
-            self.whole_folder = False
-        layout = next(iter(self.entries.values())).layout
-        container = "safetensors" if "safetensors" in folder.unsummed.values() else "torch"
-        self.kind = container if layout == "module" else layout
+        super().__init__(folder, key)
+        self._sets = [read_weights(folder, key, "model")] if key else list(sets_in(folder))
+        self.kind = str(self._main.layout)
+        if self.kind == Layout.MODULE:
+            self.kind = "torch" if any(isinstance(c, TorchSaveFile) for c in self._main.containers) else "safetensors"
 
-    @staticmethod
-    def recognises(folder: Folder) -> bool:
+    @classmethod
+    def recognises_folder(cls, folder: Folder) -> bool:
         return bool(main_files(folder))
 
-    def read_entries(self) -> Iterable[StoredEntry]:
-        found = [read_weights(self.folder, self._key, "model")] if self._key else list(sets_in(self.folder))
-        if len(found) == 1 and found[0].layout == "module" and not found[0].value():
-            split = list(weight_sets("model", found[0].tensors))
-            return split if len(split) > 1 else found
-        return found
+    @classmethod
+    def recognises_file(cls, folder: Folder, key: str) -> bool:
+        return _has_library_name(key) or reads_as_safetensors(key, folder.head(key))
+
+    @classmethod
+    def open_file(cls, folder: Folder, key: str) -> Reader:
+        """Open a file of weights, or a head if its metadata says that it is one."""
+        reader = cls(folder, key)
+        is_bare = traits_of(reader._main.layout).whole_model and not _has_library_name(key)
+        return (
+            HeadReader(folder.store, key) if is_bare and is_head(reader._main.details.get("metadata", {})) else reader
+        )
+
+    @property
+    def _main(self) -> ForeignEntry:
+        return next(iter(self.entries.values()))
+
+    def read_entries(self) -> Iterable[ForeignEntry]:
+        first, *others = self._sets
+        if others or first.layout != Layout.MODULE or first.value():
+            return self._sets
+        split = [replace(entry, containers=first.containers) for entry in weight_sets("model", first.tensors)]
+        return split if len(split) > 1 else self._sets
 
     def places(self) -> list[Store]:
-        if any(name.endswith("config.json") for name in self.folder.blobs):
-            return super().places()
-        return [self.store.child(name) for name in self.folder.blobs]
+        # Bare weights do not make the folder around them theirs.
+        keys = [key for container in self.containers for key in container.file_keys]
+        return super().places() if any(key.endswith("config.json") for key in keys) else [*map(self.store.child, keys)]
 
     @property
     def details(self) -> Mapping[str, Any]:
-        own = next(iter(self.entries.values())).details
-        return {key: plain(own[key]) for key in ("class", "metadata") if key in own}
+        details = self._main.details
+        return {key: plain(details[key]) for key in ("class", "metadata") if key in details}
+
+
+def _has_library_name(key: str) -> bool:
+    """Tell whether a file has a name that a library gives to an index, a shard or an adapter."""
+    return bool(INDEX.fullmatch(key)) or is_shard(key) or key.startswith(("adapter_model.", "pytorch_lora_weights."))

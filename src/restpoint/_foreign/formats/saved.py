@@ -3,28 +3,39 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from restpoint._foreign.base import Folder, ForeignReader
+from restpoint._foreign.base import ForeignEntry, ForeignReader
+from restpoint._foreign.containers import Container, TorchSaveFile
 from restpoint._foreign.contents import as_state, entries_of, step_of, values_of
+from restpoint._foreign.folder import TENSOR_FILE, Folder
+from restpoint._foreign.pickle.torchfile import is_torch_file
 from restpoint._foreign.values import number_in, plain
-from restpoint._format.reader import StoredEntry
 
 
 class SavedReader(ForeignReader):
+    """Reads any torch.save file, and guesses its entries from their keys and shapes."""
+
     kind = "torch"
-    whole_folder = False
 
     def __init__(self, folder: Folder, key: str) -> None:
-        super().__init__(folder)
-        self.location = self.store.locate(key)
+        super().__init__(folder, key)
+        self._file = TorchSaveFile(key, folder)
         self.tree = as_state(folder.torch_file(key).value)
         self.step = step_of(self.tree)
 
-    def read_entries(self) -> Iterable[StoredEntry]:
+    @classmethod
+    def recognises_file(cls, folder: Folder, key: str) -> bool:
+        # A file that is only named like one is taken too, so that the error says what is wrong with it.
+        return is_torch_file(folder.head(key)) or bool(TENSOR_FILE.fullmatch(key))
+
+    def other_containers(self) -> Iterable[Container]:
+        return [self._file]
+
+    def read_entries(self) -> Iterable[ForeignEntry]:
         return entries_of(self.tree)
 
     @property
     def metrics(self) -> Mapping[str, float]:
-        """Floats at the top. Integers there count something."""
+        """The floats at the top of the saved dict. An integer there counts something, and is no metric."""
         numbers = {name: number_in(value) for name, value in values_of(self.entries).items()}
         return {name: number for name, number in numbers.items() if isinstance(number, float)}
 

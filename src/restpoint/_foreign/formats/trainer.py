@@ -7,12 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from restpoint._errors import DamagedError
-from restpoint._foreign.base import Folder, ForeignReader
-from restpoint._foreign.formats.accelerate import file_entry, rng_entries, sharded_entries
+from restpoint._foreign.base import ForeignEntry, ForeignReader
+from restpoint._foreign.containers import Container, TorchSaveFile
+from restpoint._foreign.folder import Folder
+from restpoint._foreign.formats.accelerate import file_entry, fsdp_folders, global_rngs, rng_entries
+from restpoint._foreign.formats.dcp import Dcp
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._foreign.values import count_in, number_in, plain
 from restpoint._foreign.weights import main_files, sets_below, sets_in
-from restpoint._format.reader import Role, StoredEntry, Traits
+from restpoint._format.reader import Role, Traits
 
 _STATE = "trainer_state.json"
 _ARGUMENTS = "training_args.bin"
@@ -22,6 +25,7 @@ _STATE_FILES: dict[str, Role] = {
     "scheduler.pt": "scheduler",
     "scaler.pt": "scaler",
 }
+_RNG_KEYS = {"python": "python", "numpy": "numpy", "torch": "cpu", "device": "{}"}
 _SHOWN_ARGUMENTS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "seed"),
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
@@ -29,6 +33,8 @@ _SHOWN_ARGUMENTS = (
 
 
 class TrainerReader(ForeignReader):
+    """Reads one of the Trainer's checkpoint folders."""
+
     kind = "trainer"
     traits = Traits(
         continuable=True,
@@ -37,17 +43,16 @@ class TrainerReader(ForeignReader):
         may_head_a_run=True,
         integration="transformers",
     )
-    may_head_a_run = True
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
-        with suppress(DamagedError):  # check_finished reports it; the weights can be read without.
+        with suppress(DamagedError):  # `integrity` reports it, and the weights can still be read.
             self.step = count_in(self._state.get("global_step"))
 
-    @staticmethod
-    def recognises(folder: Folder) -> bool:
-        """`save_model` writes the arguments too, and `save_state` the state alone: neither makes a checkpoint."""
-        named = re.fullmatch(r"checkpoint-\d+", folder.store.split()[1])
+    @classmethod
+    def recognises_folder(cls, folder: Folder) -> bool:
+        # `save_model` writes the arguments too, and `save_state` the state alone: neither makes a checkpoint.
+        named = re.fullmatch(r"checkpoint-\d+", folder.name)
         if folder.has(_STATE):
             return bool(named or main_files(folder) or folder.has("optimizer.pt"))
         return folder.has(_ARGUMENTS) and bool(named or folder.has("optimizer.pt"))
@@ -73,30 +78,41 @@ class TrainerReader(ForeignReader):
             for role in (role for role, there in present.items() if not there):
                 raise self.folder.damaged(f"{role}.pt", "is missing, though the rest of the training state is there")
 
-    def read_entries(self) -> Iterable[StoredEntry]:
+    def read_entries(self) -> Iterable[ForeignEntry]:
         folder = self.folder
         sets = list(sets_in(folder)) or list(sets_below(folder))
-        sets += [entry for entry in sharded_entries(folder) if not sets or entry.role != "weights"]
+        sharded = [entry for dcp in self._fsdp_folders for entry in dcp.entries()]
+        sets += [entry for entry in sharded if not sets or entry.role != "weights"]
         if not sets:
             raise folder.damaged("model.safetensors", "is missing")
         yield from sets
         yield from (file_entry(folder, key, role, role) for key, role in _STATE_FILES.items() if folder.has(key))
         yield from rng_entries(folder, r"rng_state(_\d+)?\.pth")
-        if folder.has(_ARGUMENTS):
-            folder.blob(_ARGUMENTS)
+
+    def other_containers(self) -> Iterable[Container]:
+        yield from self._fsdp_folders
+        if self.folder.has(_ARGUMENTS):
+            yield TorchSaveFile(_ARGUMENTS, self.folder)
+
+    def convert_state(self, role: Role, value: Any) -> Any:
+        return global_rngs(value, _RNG_KEYS) if role == "rng" else value
+
+    @cached_property
+    def _fsdp_folders(self) -> list[Dcp]:
+        return fsdp_folders(self.folder)
 
     @property
     def epoch(self) -> float | None:
         return None if self.step is None else number_in(self._state.get("epoch"))
 
     @property
-    def arguments(self) -> dict[Any, Any]:
+    def _arguments(self) -> dict[Any, Any]:
         saved = self.folder.torch_file(_ARGUMENTS).value if self.folder.has(_ARGUMENTS) else None
         return saved.fields if isinstance(saved, Placeholder) else {}
 
     @property
     def metrics(self) -> Mapping[str, float]:
-        """What was logged at this very step."""
+        """The numbers that were logged at this very step."""
         history = None if self.step is None else self._state.get("log_history")
         rows = [row for row in history if isinstance(row, dict)] if isinstance(history, list) else []
         found = {name: number_in(value) for row in rows if row.get("step") == self.step for name, value in row.items()}
@@ -107,8 +123,7 @@ class TrainerReader(ForeignReader):
         state = {} if self.step is None else self._state
         known = {key: state.get(key) for key in ("epoch", "max_steps", "best_metric", "best_global_step")}
         for name in _SHOWN_ARGUMENTS:
-            value = self.arguments.get(name)
-            known[name] = (
-                value.arguments[0] if isinstance(value, Placeholder) and value.arguments else value
-            )  # An enum.
+            value = self._arguments.get(name)
+            # An enum is pickled as a call with its value.
+            known[name] = value.arguments[0] if isinstance(value, Placeholder) and value.arguments else value
         return {name: plain(value) for name, value in known.items() if value is not None}

@@ -3,7 +3,8 @@
 import io
 import struct
 import zipfile
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from zlib_ng import zlib_ng as zlib  # Its CRC is many times faster than a disk; the standard library's is not.
@@ -38,10 +39,10 @@ class Archive:
         if end > size:
             raise blob.damaged(f"is cut off: its zip has {size:,} bytes, and needs at least {end:,}")
         self.has_crcs = any(info.CRC for info in self.members.values())
-        """torch.serialization.set_crc32_options(False) writes zeros."""
+        """False after torch.serialization.set_crc32_options(False), which writes zeros."""
 
     def start_of(self, name: str) -> int:
-        """Where a member's bytes begin in the file. Only the member's own header knows."""
+        """Find where a member's bytes begin in the file, which only the member's own header says."""
         if name not in self._starts:
             info = self.members[name]
             header = self._range.at(info.header_offset, 30)
@@ -52,11 +53,12 @@ class Archive:
         return self._starts[name]
 
     def is_compressed(self, name: str) -> bool:
+        """Tell whether a member's bytes are not stored as they are."""
         info = self.members[name]
         return info.compress_type != zipfile.ZIP_STORED or info.compress_size != info.file_size
 
     def read(self, name: str) -> bytes:
-        """A small member, checked."""
+        """Read a small member, and test its CRC."""
         info = self.members[name]
         if (size := max(info.file_size, info.compress_size)) > SIZE_LIMIT:
             raise self.blob.damaged(f"has a {name} of {size:,} bytes, past the limit of {SIZE_LIMIT:,} (100 MB)")
@@ -76,17 +78,25 @@ class Archive:
 
 
 class Crcs:
-    """Sums an archive's members from spans that arrive in any order, so that one read serves other checks too."""
+    """Sums an archive's members from spans that arrive in any order, so that one read serves other checks too.
 
-    def __init__(self, archive: Archive) -> None:
+    With `starts`, which are sorted positions in the file, it sums only the members in which one lies.
+    """
+
+    def __init__(self, archive: Archive, starts: Sequence[int] | None = None) -> None:
+        self.blob = archive.blob
         self._archive = archive
+        self._starts = starts
         self._parts: dict[str, list[tuple[int, int, int]]] = {}
 
     def spans(self) -> Iterator[Span]:
+        """Yield the reads that the sums need."""
         archive, block = self._archive, self._archive.blob.block
         for name, info in archive.members.items():
+            if self._starts is not None and not starts_within(self._starts, archive.start_of(name), info.file_size):
+                continue
             if archive.is_compressed(name):
-                archive.read(name)
+                archive.read(name)  # This tests its CRC.
                 continue
             parts = self._parts[name] = []
             start = archive.start_of(name)
@@ -97,6 +107,7 @@ class Crcs:
                 start = cut
 
     def failures(self) -> Iterator[str]:
+        """Yield the names of the members that fail their CRC, once the spans are loaded."""
         for name, parts in self._parts.items():
             crc = 0
             for _, size, part in sorted(parts):
@@ -105,12 +116,17 @@ class Crcs:
                 yield name
 
 
+def starts_within(starts: Sequence[int], first: int, size: int) -> bool:
+    """Tell whether any of the sorted positions lies in the `size` bytes from `first`."""
+    return bisect_left(starts, first) < bisect_left(starts, first + size)
+
+
 def _note(parts: list[tuple[int, int, int]], start: int, data: memoryview) -> None:
     parts.append((start, len(data), zlib.crc32(data)))
 
 
 class _Range(io.RawIOBase):
-    """What zipfile reads. Its many small reads fall at the two ends, which are fetched once."""
+    """A range of a file, as a file object for zipfile. Its many small reads fall at the ends, which are fetched once."""
 
     def __init__(self, blob: Blob, start: int, size: int) -> None:
         self._blob, self._start, self._size, self._position = blob, start, size, 0

@@ -1,0 +1,96 @@
+"""The checkpoints that lie at a location, and the choice of one by its step or by a metric."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from restpoint._errors import CheckpointError, DamagedError, NotFoundError, UsageError
+from restpoint._format.reader import Depth, Reader
+from restpoint._log import listed, log
+from restpoint._native.scan import RunIndex
+
+Step = int | str | None
+"""A step's number, "latest", "lowest:METRIC" or "highest:METRIC". None means the latest."""
+
+
+@dataclass
+class Found:
+    """What lies at a location: a run, or one checkpoint."""
+
+    location: str
+    is_run: bool
+    checkpoints: list[Reader]
+    """The run's sequence, oldest first, or the one checkpoint."""
+    others: list[Reader] = field(default_factory=list)
+    """Those outside the sequence: renamed, copied in, a final model, or left by the tool that the run came from."""
+    unreadable: dict[str, CheckpointError] = field(default_factory=dict)
+    """What is named like a checkpoint and cannot be opened, with the error."""
+    unfinished: list[str] = field(default_factory=list)
+    """The folders of our saves and deletes that did not finish."""
+    run_index: RunIndex | None = None
+    """The index, if a run of ours has started here."""
+    ordered: bool = True
+    """Whether anything says which checkpoint is the newest."""
+
+    @classmethod
+    def single(cls, reader: Reader) -> "Found":
+        """Describe a location that is one checkpoint."""
+        return cls(reader.location, False, [reader])
+
+    def pick(self, step: Step = None) -> Reader:
+        """Choose the checkpoint that `step` means."""
+        if step is None or step == "latest":
+            return self._newest()
+        if isinstance(step, int) and not isinstance(step, bool):
+            return self._at(step)
+        if isinstance(step, str) and (rule := re.fullmatch(r"(lowest|highest):(.+)", step)):
+            return self._best(rule[2], 1 if rule[1] == "lowest" else -1)
+        raise UsageError(f'step is a number, "latest", "lowest:METRIC" or "highest:METRIC", not {step!r}.')
+
+    def _newest(self) -> Reader:
+        if not self.is_run:
+            return self.checkpoints[0]
+        if self.run_index and (self.run_index.checkpoints or self.run_index.unreadable):
+            return self.run_index.newest()
+        if not self.ordered:
+            names = listed((reader.name for reader in self.checkpoints), 20)
+            raise NotFoundError(f"Nothing says which checkpoint in {self.location} is the newest. Name one: {names}.")
+        return self._newest_intact()
+
+    def _newest_intact(self) -> Reader:
+        """Other tools record no commit, so their newest checkpoint is the newest whose files are all there."""
+        errors = list(self.unreadable.values())
+        for reader in reversed(self.checkpoints):
+            try:
+                reader.integrity(Depth.FILES)
+            except DamagedError as error:
+                errors.append(error)
+                continue
+            for passed_over in errors:
+                log.warning("%s Opening %s.", passed_over, reader.name)
+            if aside := [other.location for other in self.others if other.step is None]:
+                log.info("Opening %s, the newest with a step, and not the weights in %s.", reader.name, listed(aside))
+            return reader
+        if errors:
+            raise errors[-1]
+        advice = f" Name one of: {listed(other.location for other in self.others)}." if self.others else ""
+        raise NotFoundError(f"{self.location} holds no finished checkpoint.{advice}")
+
+    def _at(self, step: int) -> Reader:
+        for readers in (self.checkpoints, self.others):
+            if matches := [reader for reader in readers if reader.step == step]:
+                return ([reader for reader in matches if reader.damage is None] or matches)[-1]
+        for name, error in self.unreadable.items():
+            if re.search(rf"(^|/)(checkpoint-|iter_0*){step}(-\d+)?$", name):
+                raise error
+        steps = sorted({reader.step for reader in self.checkpoints if reader.step is not None})
+        there = f"It has step{'s' * (len(steps) > 1)} {listed(steps, 20)}." if steps else "It records no step."
+        raise NotFoundError(f"{self.location} has no checkpoint of step {step}. {there}")
+
+    def _best(self, metric: str, sign: int) -> Reader:
+        readers = [reader for reader in self.checkpoints if reader.damage is None]
+        scored = [reader for reader in readers if not math.isnan(reader.metrics.get(metric, math.nan))]
+        if not scored:
+            seen = listed(sorted({name for reader in readers for name in reader.metrics}), 20) or "none"
+            raise NotFoundError(f"No checkpoint in {self.location} has a value for {metric!r}. Metrics seen: {seen}.")
+        return min(reversed(scored), key=lambda reader: sign * reader.metrics[metric])
