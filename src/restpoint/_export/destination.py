@@ -15,7 +15,7 @@ import msgspec
 
 from restpoint._errors import BusyError, CheckpointError
 from restpoint._export.package import is_weight_file
-from restpoint._foreign.base import Folder
+from restpoint._foreign.folder import Folder
 from restpoint._foreign.weights import main_files
 from restpoint._format.blobs import blob_at
 from restpoint._format.manifest import MANIFEST, read_manifest

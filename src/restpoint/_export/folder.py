@@ -6,7 +6,7 @@ from functools import cached_property
 
 from restpoint._errors import DamagedError, NotFoundError
 from restpoint._export.configs import Config, read_config
-from restpoint._foreign.base import Folder
+from restpoint._foreign.folder import Folder
 from restpoint._foreign.locate import open_reader
 from restpoint._foreign.weights import main_files, read_weights
 from restpoint._format.blobs import Blob, is_safe_key
@@ -28,8 +28,7 @@ class ModelFolder:
         self.store = store
         self._checked = checked or {}
         self._reader = reader
-        self._files = Folder(store)
-        self._files.blobs |= self._checked
+        self._files = Folder(store, checked=checked)
 
     def __str__(self) -> str:
         return self.store.location
@@ -88,7 +87,8 @@ class ModelFolder:
     def weight_files(self) -> dict[str, Blob]:
         """The files that hold `tensors`, with their index."""
         used = {chunk.blob for tensor in self.tensors.values() for chunk in tensor.chunks}
-        return {key: blob for key, blob in self._files.blobs.items() if blob in used or key == self._main}
+        keys = read_weights(self._files, self._main, "model").file_keys if self._main and not self._reader else []
+        return {key: blob for key in keys if (blob := self._files.blob(key)) in used or key == self._main}
 
     def side_files(self) -> dict[str, Blob]:
         """What a loader reads beside the config and the weights: further configs, and the model's own code."""

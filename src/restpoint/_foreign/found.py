@@ -1,13 +1,13 @@
 """The checkpoints that lie at a location, and the choice of one by its step or by a metric."""
 
-import math
 import re
 from dataclasses import dataclass, field
 
 from restpoint._errors import CheckpointError, DamagedError, NotFoundError, UsageError
 from restpoint._format.reader import Depth, Reader
 from restpoint._log import listed, log
-from restpoint._native.scan import RunIndex
+from restpoint._native.retention import MetricDirection
+from restpoint._native.scan import RunIndex, rank_checkpoints
 
 Step = int | str | None
 """A step's number, "latest", "lowest:METRIC" or "highest:METRIC". None means the latest."""
@@ -44,7 +44,7 @@ class Found:
         if isinstance(step, int) and not isinstance(step, bool):
             return self._at(step)
         if isinstance(step, str) and (rule := re.fullmatch(r"(lowest|highest):(.+)", step)):
-            return self._best(rule[2], 1 if rule[1] == "lowest" else -1)
+            return self._best(rule[2], "lowest" if rule[1] == "lowest" else "highest")
         raise UsageError(f'step is a number, "latest", "lowest:METRIC" or "highest:METRIC", not {step!r}.')
 
     def _newest(self) -> Reader:
@@ -87,10 +87,9 @@ class Found:
         there = f"It has step{'s' * (len(steps) > 1)} {listed(steps, 20)}." if steps else "It records no step."
         raise NotFoundError(f"{self.location} has no checkpoint of step {step}. {there}")
 
-    def _best(self, metric: str, sign: int) -> Reader:
-        readers = [reader for reader in self.checkpoints if reader.damage is None]
-        scored = [reader for reader in readers if not math.isnan(reader.metrics.get(metric, math.nan))]
-        if not scored:
-            seen = listed(sorted({name for reader in readers for name in reader.metrics}), 20) or "none"
-            raise NotFoundError(f"No checkpoint in {self.location} has a value for {metric!r}. Metrics seen: {seen}.")
-        return min(reversed(scored), key=lambda reader: sign * reader.metrics[metric])
+    def _best(self, metric: str, direction: MetricDirection) -> Reader:
+        if ranked := rank_checkpoints(self.checkpoints, metric, direction):
+            return ranked[0]
+        names = {name for reader in self.checkpoints if reader.damage is None for name in reader.metrics}
+        seen = listed(sorted(names), 20) or "none"
+        raise NotFoundError(f"No checkpoint in {self.location} has a value for {metric!r}. Metrics seen: {seen}.")

@@ -13,6 +13,7 @@ from restpoint._foreign.pickle.torchfile import is_torch_file
 from restpoint._format.blobs import is_safe_key
 from restpoint._format.layouts import Layout
 from restpoint._format.tensorfile import read_tensor_file
+from restpoint._hf.config import library_of
 from restpoint._log import listed
 from restpoint._stores import join
 
@@ -115,7 +116,7 @@ def read_weights(folder: Folder, key: str, name: str) -> ForeignEntry:
 
     layout = declared_layout(key, metadata)
     config = {} if layout else config_in("config.json") or {}
-    entry = weights_entry(name, state, layout=layout or _library_of(config), folder=at)
+    entry = weights_entry(name, state, layout=layout or library_of(config), folder=at)
     if metadata.keys() - {"format"} or metadata.get("format", "pt") != "pt":
         entry.details["metadata"] = metadata
     classes = config.get("architectures") or [config.get("_class_name")]
@@ -129,12 +130,6 @@ def read_weights(folder: Folder, key: str, name: str) -> ForeignEntry:
         entry.details["config"] = settings
     entry.containers = containers
     return entry
-
-
-def _library_of(config: dict[str, Any]) -> str:
-    if "_class_name" in config or "_diffusers_version" in config:
-        return "diffusers"
-    return "transformers" if "model_type" in config or "architectures" in config else "module"
 
 
 def _index_of(folder: Folder, key: str) -> str:

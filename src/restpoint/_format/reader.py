@@ -172,7 +172,8 @@ class Reader:
     def convert_state(self, role: Role, value: Any) -> Any:
         """Turn a value that this format saved for an entry other than weights into what the live object loads.
 
-        For the role "rng" the value is one rank's, and the result has the keys "python", "numpy", "torch" and
+        An "rng" entry holds a list with a dict for each rank. The value is then one of those, and
+        the result has the keys "python", "numpy", "torch" and
         "devices", as far as they were saved.
         """
         return value

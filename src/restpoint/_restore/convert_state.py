@@ -1,4 +1,4 @@
-"""Another tool's optimizer, scheduler and RNG state, in our form."""
+"""Converts another tool's optimizer, scheduler and RNG state to our form."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._format.tree import Tagged
 from restpoint._log import listed
 from restpoint._state.optimizers import OptimizerEntry
 from restpoint._state.plan import RestorePlan
+from restpoint._trees import KeyPath, tree_map
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, np.generic, StoredTensor)
 # How a step is computed, which is the script's choice and no part of the state.
@@ -19,31 +21,46 @@ _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 # Settings that torch's optimizers have gained over the releases.
 _LATER = (*_IMPLEMENTATION, "maximize", "amsgrad", "decoupled_weight_decay", "nesterov", "centered")
 # Each belongs to one algorithm, or to few.
-_TELLING = ("betas", "momentum", "momentum_decay", "amsgrad", "alpha", "rho", "lr_decay", "etas", "lambd", "ns_steps")
+_DISTINCTIVE = (
+    "betas",
+    "momentum",
+    "momentum_decay",
+    "amsgrad",
+    "alpha",
+    "rho",
+    "lr_decay",
+    "etas",
+    "lambd",
+    "ns_steps",
+)
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 
-def as_plain(value: Any, path: str, plan: RestorePlan) -> Any:
-    """A placeholder must never reach a live object."""
-    if isinstance(value, _PLAIN):
-        return value
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if isinstance(value, dict):
-        return type(value)({as_plain(k, path, plan): as_plain(v, f"{path}.{k}", plan) for k, v in value.items()})
-    if isinstance(value, list | tuple | set | frozenset):
-        return type(value)(as_plain(item, f"{path}.{index}", plan) for index, item in enumerate(value))
-    name = getattr(value, "name", "")
-    if name.startswith("torch.") and isinstance(vars(torch).get(name.removeprefix("torch.")), torch.dtype):
-        return Tagged("dtype", name.removeprefix("torch."))
-    return plan.mismatch(f"{path} is a pickled {name or type(value).__name__}, which restpoint does not rebuild")
+def as_plain(tree: Any, label: str, plan: RestorePlan) -> Any:
+    """Copy a stored tree, reporting each pickled object as a mismatch, so that no placeholder reaches a live object."""
+
+    def plain(value: Any, path: KeyPath) -> Any:
+        if isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        name = getattr(value, "name", "")
+        if name.startswith("torch.") and isinstance(vars(torch).get(name.removeprefix("torch.")), torch.dtype):
+            return Tagged("dtype", name.removeprefix("torch."))
+        where = ".".join(map(str, (label, *path)))
+        return plan.mismatch(f"{where} is a pickled {name or type(value).__name__}, which restpoint does not rebuild")
+
+    return tree_map(plain, tree, keys=True)
 
 
 def optimizer_by_name(
     entry: OptimizerEntry, saved: Any, prefixes: Mapping[str, str], plan: RestorePlan
 ) -> dict[str, Any] | None:
-    """`prefixes` has what was taken off the names of each module's weights."""
+    """Key a saved optimizer's state by our parameter names, matching by name or else by position.
+
+    `prefixes` has what was taken off the names of each module's weights.
+    """
     live = entry.named_groups()
     parameters = {name: parameter for group in live for name, parameter in group.items()}
     known = _aliases(parameters, prefixes)
@@ -52,7 +69,7 @@ def optimizer_by_name(
     if not _is_optimizer_state(saved):
         plan.mismatch(f"{entry.name}: what the checkpoint holds is not the state of these parameters' optimizer")
         return None
-    groups: list[Group] = saved["param_groups"]
+    groups: list[ParamGroup] = saved["param_groups"]
     keys = [key for group in groups for key in group["params"]]
     labels = [label for group in groups for label in group.get("param_names") or group["params"]]
     if all(isinstance(key, str) for key in keys) or (len(labels) == len(keys) and all(str(n) in known for n in labels)):
@@ -70,20 +87,20 @@ def optimizer_by_name(
     for problem in problems[:5]:
         plan.mismatch(f"{entry.name}: {problem}")
     plan.note(f"The state of {entry.name} was matched to its parameters by {how}.")
-    own = {
+    live_group_of = {
         name: group for names_here, group in zip(live, entry.optimizer.param_groups, strict=True) for name in names_here
     }
     converted = []
     for group in groups:
         members = [names[key] for key in group["params"]]
-        script = own.get(members[0], {}) if members else {}
+        script = live_group_of.get(members[0], {}) if members else {}
         settings = {key: value for key, value in group.items() if key not in (*_IMPLEMENTATION, "param_names")}
         converted.append({key: script[key] for key in _LATER if key in script} | settings | {"params": members})
     return {**saved, "state": state, "param_groups": converted}
 
 
 def _aliases(parameters: Mapping[str, torch.Tensor], prefixes: Mapping[str, str]) -> dict[str, str]:
-    """Our "entry.name", by each name that another tool may have for it, unless two could be meant."""
+    """Map each name that another tool may have for a parameter to our "entry.name", unless two could be meant."""
     meant: dict[str, set[str]] = {}
     for name in parameters:
         owner = next((owner for owner in prefixes if name.startswith(f"{owner}.")), None)
@@ -94,8 +111,8 @@ def _aliases(parameters: Mapping[str, torch.Tensor], prefixes: Mapping[str, str]
 
 
 def _unflattened(saved: dict[Any, Any], live: list[dict[str, torch.Tensor]], known: Mapping[str, str]) -> Any:
-    """DCP's flat form has state.NAME.FIELD and param_groups.NAME.SETTING, and no groups: we take the live ones."""
-    parts: dict[str, dict[str, Group]] = {"state": {}, "param_groups": {}}
+    """Nest DCP's flat state.NAME.FIELD and param_groups.NAME.SETTING. It has no groups, so the live ones serve."""
+    parts: dict[str, dict[str, ParamGroup]] = {"state": {}, "param_groups": {}}
     for key, value in saved.items():
         top, _, rest = str(key).partition(".")
         name, _, field = rest.rpartition(".")
@@ -124,12 +141,12 @@ def _is_optimizer_state(saved: Any) -> bool:
     )
 
 
-def _setting_problems(groups: list[Group], optimizer: torch.optim.Optimizer) -> Iterator[str]:
-    """The checkpoint does not name its optimizer's class, but the settings give another algorithm away."""
+def _setting_problems(groups: list[ParamGroup], optimizer: torch.optim.Optimizer) -> Iterator[str]:
+    """Yield a problem if the saved settings are another algorithm's. The checkpoint does not name the class."""
     kind = type(optimizer).__name__
     for group in groups[:1]:
         missing = [key for key in optimizer.defaults if key not in group and key not in _LATER]
-        surplus = [key for key in _TELLING if key in group and key not in optimizer.param_groups[0]]
+        surplus = [key for key in _DISTINCTIVE if key in group and key not in optimizer.param_groups[0]]
         if missing or surplus:
             yield f"the checkpoint is of another optimizer than {kind}: only one has {listed(missing + surplus)}"
         elif len({g.get("decoupled_weight_decay") for g in (group, optimizer.param_groups[0])} - {None}) > 1:
@@ -139,6 +156,7 @@ def _setting_problems(groups: list[Group], optimizer: torch.optim.Optimizer) -> 
 def _shape_problems(
     state: Mapping[Any, Any], parameters: Mapping[str, torch.Tensor], optimizer: object, plan: RestorePlan
 ) -> Iterator[str]:
+    """Yield a problem for each parameter whose saved state has another shape."""
     if isinstance(optimizer, torch.optim.LBFGS):  # Its state is of all parameters at once.
         return
     for name, parameter in parameters.items():
@@ -158,6 +176,7 @@ def _shape_problems(
 
 
 def scheduler_problems(saved: Any, scheduler: Any) -> Iterator[str]:
+    """Yield a problem if the saved state is of another kind of scheduler, or for other parameter groups."""
     live, kind = scheduler.state_dict(), type(scheduler).__name__
     if not isinstance(saved, dict):
         yield "what the checkpoint holds is not the state of a scheduler"
@@ -167,20 +186,11 @@ def scheduler_problems(saved: Any, scheduler: Any) -> Iterator[str]:
         yield f"it schedules {len(rates)} groups in the checkpoint, and {len(live['base_lrs'])} here"
 
 
-def global_rngs(ranks: list[Any], plan: RestorePlan) -> dict[str, Any] | None:
-    """From a file for each rank, in Accelerate's or the Trainer's words. With other ranks, no stream can go on."""
+def rngs_of_this_rank(reader: Reader, saved: StoredEntry, plan: RestorePlan) -> Any:
+    """Convert this rank's global RNG states. Give None if the number of ranks differs, since no stream then goes on."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank, count = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
-    if len(ranks) != count or not isinstance(ranks[rank], dict):
+    by_rank = saved.value()
+    if len(by_rank) != count or not isinstance(by_rank[rank], dict):
         return None
-    saved = as_plain(ranks[rank], "the RNG state", plan)
-    words = {
-        "python": ("python", "random_state"),
-        "numpy": ("numpy", "numpy_random_seed"),
-        "torch": ("cpu", "torch_manual_seed"),
-    }
-    states = {name: saved[key] for name, keys in words.items() for key in keys if key in saved}
-    for kind in ("cuda", "xpu", "mps"):
-        if (devices := saved.get(kind, saved.get(f"torch_{kind}_manual_seed"))) is not None:
-            states["devices"] = {kind: list(devices) if isinstance(devices, list | tuple) else [devices]}
-    return states
+    return reader.convert_state("rng", as_plain(by_rank[rank], "the RNG state", plan))

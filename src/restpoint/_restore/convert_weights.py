@@ -1,4 +1,4 @@
-"""Another tool's weights, under the names of the live module."""
+"""Converts another tool's weights to the names of the live module."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 
+from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
+from restpoint._hf.models import layout_of
 from restpoint._hf.names import live_tensors
 from restpoint._log import listed
 from restpoint._restore.convert_state import as_plain
 from restpoint._state.entry import Entry
-from restpoint._state.modules import layout_of
 from restpoint._state.plan import RestorePlan
 from restpoint._torch.tensors import identity, unsavable
 from restpoint._torch.wrappers import bare_name
 
-_WHOLE = ("module", "transformers", "diffusers")
 _COUNT = "n_averaged"
 
 
 def under_live_names(entry: Entry, saved: StoredEntry, plan: RestorePlan) -> StoredEntry:
-    """An adapter is left as it is: its own entry knows its library's names."""
+    """Rename a whole model's weights for the live module. An adapter stays as it is: its entry knows those names."""
     module: Any = getattr(entry, "module", None)
-    if saved.layout not in _WHOLE or module is None:
+    if not traits_of(saved.layout).whole_model or module is None:
         return saved
     live = {bare_name(module, key): value for key, value in module.state_dict(keep_vars=True).items()}
     tensors = {name: tensor for name, tensor in saved.tensors.items() if not name.endswith("_extra_state")}
@@ -37,7 +37,7 @@ def under_live_names(entry: Entry, saved: StoredEntry, plan: RestorePlan) -> Sto
     ):
         extra[_COUNT] = tensors.pop(_COUNT)  # An AveragedModel, of which we save the inner model.
         tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
-    if layout_of(module) == "transformers":
+    if layout_of(module) == Layout.TRANSFORMERS:
         stored, tensors = tensors, live_tensors(module, tensors)
         if moved := [name for name in stored if tensors.get(name) is not stored[name]]:
             plan.note(f"{entry.name}: Transformers' own rules renamed, converted or passed over {listed(moved, 3)}.")
@@ -45,7 +45,7 @@ def under_live_names(entry: Entry, saved: StoredEntry, plan: RestorePlan) -> Sto
 
 
 def _with_tied_copies(tensors: dict[str, StoredTensor], live: dict[str, Any]) -> dict[str, StoredTensor]:
-    """Most tools store a tied tensor under one of its names."""
+    """Add the other names of each tied tensor, which most tools store under only one."""
     shared = {name: identity(t) for name, t in live.items() if isinstance(t, torch.Tensor) and not unsavable(t)}
     stored: dict[Hashable, StoredTensor] = {shared[name]: tensor for name, tensor in tensors.items() if name in shared}
     return {name: stored[key] for name, key in shared.items() if key in stored} | tensors

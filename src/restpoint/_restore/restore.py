@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Literal
 
 from restpoint._dist.group import Channel, ProcessGroup
 from restpoint._errors import CheckpointError, DamagedError, MismatchError, StorageError
@@ -10,14 +9,11 @@ from restpoint._format.integrity import Depth
 from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
 from restpoint._format.spans import Span, whole_file
 from restpoint._log import listed, log
-from restpoint._native.reader import NativeReader
 from restpoint._restore.fill import fill, fill_from_copies, spans_for
+from restpoint._restore.pairing import Scope, pair_entries
 from restpoint._state.entry import Entry
 from restpoint._state.plan import RestorePlan
 from restpoint._state.terms import RUN_TERMS, CallerTerms
-
-Scope = Literal["everything", "given", "weights"]
-"""Which entries must match: all on both sides (a resume), those given (`restore`), or only the weights (`init`)."""
 
 PARTLY_OVERWRITTEN = "The state is now partly overwritten; do not train on it."
 
@@ -120,12 +116,12 @@ def _prepare(
         raise ValueError("init gives starting weights, but the state has no module to take them.")
     if scope == "everything" and group.is_rank0:
         reader.integrity(Depth.FILES)
-    if isinstance(reader, NativeReader) and reader.kind == "checkpoint":
-        saved = _pair(reader, live, group, scope, plan)
+    if reader.traits.restores_directly:
+        saved = _saved_for(reader, live, group, scope, plan)
     else:
-        from restpoint._restore.convert import adapt
+        from restpoint._restore.convert import convert_entries
 
-        saved = adapt(reader, live, plan, is_resume=scope == "everything")
+        saved = convert_entries(reader, live, plan, scope)
     for entry in entries.values() if plan.skip else ():  # What is skipped must not be filled through an alias.
         for tensor in entry.parameters().values() if entry.role == "weights" else ():
             plan.reserve(tensor)
@@ -152,17 +148,13 @@ def _family(role: str) -> str:
     return "object" if role in ("scheduler", "scaler") else role
 
 
-def _pair(
-    reader: NativeReader, live: Mapping[str, Entry], group: ProcessGroup, scope: Scope, plan: RestorePlan
+def _saved_for(
+    reader: Reader, live: Mapping[str, Entry], group: ProcessGroup, scope: Scope, plan: RestorePlan
 ) -> dict[str, StoredEntry]:
-    """The saved entry for each live one."""
+    """Give the saved entry for each live one, and report the entries that only one side has."""
     saved = _entries_for(reader, group, plan)
-    sets = reader.weight_sets()
-    if scope != "everything" and len(modules := [n for n, entry in live.items() if entry.role == "weights"]) == 1:
-        only = reader.default_set or (next(iter(sets)) if len(sets) == 1 and scope == "weights" else None)
-        if only in saved:
-            saved[modules[0]] = saved[only]
-    if missing := [name for name in live if name not in saved and name not in reader.entries]:
+    pairs = pair_entries(reader, saved, live, scope)
+    if missing := [name for name in live if name not in pairs and name not in reader.entries]:
         if reader.stripped:
             raise MismatchError(
                 f"{reader.location} was thinned: it keeps only weights, and has no {listed(missing)}. "
@@ -173,13 +165,13 @@ def _pair(
     extra = [name for name, entry in saved.items() if name not in live and entry.role != "files"]
     if (surplus := [name for name in extra if not plan.skips(name)]) and scope == "everything":
         plan.mismatch(f"the state has no entry {listed(surplus, 20)}, which the checkpoint has")
-    return saved
+    return pairs
 
 
-def _entries_for(reader: NativeReader, group: ProcessGroup, plan: RestorePlan) -> dict[str, StoredEntry]:
-    before = reader.summary.ranks
+def _entries_for(reader: Reader, group: ProcessGroup, plan: RestorePlan) -> dict[str, StoredEntry]:
+    before = reader.ranks
     if before == group.size:
-        return reader.entries_of_rank(group.rank)
+        return dict(reader.entries_of_rank(group.rank))
     saved = dict(reader.entries)
     # Two ranks that took the same generator would draw the same numbers.
     own = reader.entries_of_rank(group.rank) if group.rank < before else {}
@@ -188,8 +180,7 @@ def _entries_for(reader: NativeReader, group: ProcessGroup, plan: RestorePlan) -
             saved[name] = own[name]
         else:
             del saved[name]
-    records = reader.manifest.contents.entries
-    differing = {r.name for r in records if r.rank is not None and r.role not in ("rng", "generator", "data")}
+    differing = [n for n, role in reader.rank_local_entries().items() if role not in ("rng", "generator", "data")]
     note = f"{reader.name} was saved by {before} rank(s), and is restored on {group.size}. Not carried over: "
     note += (
         "the new ranks' RNGs, which stay as the script seeded them" if group.size > before else "the other ranks' RNGs"

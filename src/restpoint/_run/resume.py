@@ -6,7 +6,8 @@ from typing import NamedTuple
 from restpoint._api import Checkpoint, reader_of
 from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError, DamagedError
-from restpoint._foreign.locate import continuable, open_reader
+from restpoint._foreign.continuing import continuable
+from restpoint._foreign.locate import open_reader
 from restpoint._format.reader import Reader
 from restpoint._log import listed, log
 from restpoint._native.reader import NativeReader
