@@ -50,7 +50,7 @@ def convert_entries(
 
 
 def _check_integrity(reader: Reader, entries: Mapping[str, Entry]) -> None:
-    """Test the checksums before anything changes. Another tool's cover whole members, so they need a pass of their own."""
+    """Test the checksums before anything changes. A zip's cover whole members, so they need their own pass."""
     tensors: list[StoredTensor] | None = None
     if all(entry.role == "weights" for entry in entries.values()):  # Weights may come from an otherwise broken one.
         sets = reader.weight_sets().values()

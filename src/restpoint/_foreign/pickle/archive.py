@@ -126,7 +126,7 @@ def _note(parts: list[tuple[int, int, int]], start: int, data: memoryview) -> No
 
 
 class _Range(io.RawIOBase):
-    """A range of a file, as a file object for zipfile. Its many small reads fall at the ends, which are fetched once."""
+    """A range of a file, as zipfile reads it. Its many small reads fall at the ends, which are fetched once."""
 
     def __init__(self, blob: Blob, start: int, size: int) -> None:
         self._blob, self._start, self._size, self._position = blob, start, size, 0
