@@ -66,7 +66,7 @@ def test_hub_names_may_differ_from_live_names(make, names, tmp_path, out):
         (lambda state: state | {"value_head.weight": torch.ones(1, 16)}, "1 unexpected: value_head.weight"),
         (lambda state: {k: v for k, v in state.items() if "h.1.attn.c_attn.bias" not in k}, "h.1.attn.c_attn.bias"),
         (lambda state: models.gpt2(vocab_size=70).state_dict(), "tokens were added"),
-        (lambda state: state | {"lm_head.weight": state["lm_head.weight"] + 1}, "tie_word_embeddings=false"),
+        (lambda state: state | {"lm_head.weight": state["lm_head.weight"] + 1}, "tie_word_embeddings=False"),
     ],
 )
 def test_a_mismatch_writes_nothing_and_names_its_cause(change, words, base, tmp_path):

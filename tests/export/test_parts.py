@@ -76,7 +76,7 @@ def test_a_vision_language_model_never_ships_with_only_a_tokenizer(tmp_path, out
     models.llava_processor().save_pretrained(tmp_path / "whole")
     export(tmp_path / "checkpoint", out, processor=tmp_path / "whole")
     assert read_files(tmp_path / "whole").items() < read_files(out).items()
-    assert "All processor files come from --processor" in said()
+    assert "All processor files come from processor=" in said()
 
 
 def test_an_existing_path_wins_over_a_hub_id(weights_file, base, tmp_path, out, monkeypatch):

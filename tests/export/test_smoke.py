@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from restpoint._export.smoke_child import try_folder
-from restpoint._export.smoke_child.findings import Request
+from restpoint._export.smoke_child.findings import SmokeRequest
 from restpoint._export.smoke_child.images import image_fault
 from restpoint._export.smoke_test import environment
 from support import models
@@ -32,7 +32,7 @@ def samples_stay_in_the_test(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def attempt(tmp_path):
     def run(folder, **options):
-        found = try_folder(Request(str(folder), str(tmp_path), **{"device": "cpu"} | options))
+        found = try_folder(SmokeRequest(str(folder), str(tmp_path), **{"device": "cpu"} | options))
         found.outcomes = {name: outcome for name, outcome, _ in found.checks}
         found.text = " ".join(detail for _, _, detail in found.checks)
         return found

@@ -1,4 +1,4 @@
-"""Puts an adapter into the tensors of its base. Only the tensors that it touches are worked out; the rest stream."""
+"""Merges an adapter into the tensors of its base. Only those that it changes are computed; the rest are streamed."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -9,93 +9,84 @@ import numpy as np
 
 from restpoint._adapters.parts import Adapter
 from restpoint._adapters.updates import Update
-from restpoint._errors import CheckpointError, MismatchError
-from restpoint._export.configs import Config
-from restpoint._export.fit import same_values, tied_by
-from restpoint._export.mismatches import Differences
-from restpoint._export.package import Computed, Tensor, is_castable
+from restpoint._errors import MismatchError
+from restpoint._format.computed import AnyTensor, ComputedTensor, is_castable, same_values
 from restpoint._format.dtypes import Array
 from restpoint._format.tensors import StoredTensor
-from restpoint._hf.declared import declared_by
-from restpoint._hf.skeleton import skeleton_of, untied
+from restpoint._hf.outline import ModelOutline, embeddings_in, outlines_of
+from restpoint._hf.skeleton import Config, untied
 from restpoint._log import listed, log
 
 
-class Merged(NamedTuple):
-    tensors: dict[str, Tensor]
-    config: Config | None
-    reshaped: bool
-    """Whether a tensor is new or has a new shape, so that the base no longer vouches for the config."""
-
-
-class _BaseNames(NamedTuple):
-    """A base as the live model names it."""
+class MergeTarget(NamedTuple):
+    """A base's tensors, and the names by which an adapter can refer to them."""
 
     tensors: dict[str, StoredTensor]
-    homes: dict[str, str | None]
-    """Each live tensor's name in `tensors`, or None if the base lacks it."""
+    homes: dict[str, str]
+    """For each name of the live model, its key in `tensors`, or the key that it gets if the base lacks it."""
     ties: dict[str, str]
+    absent: list[str]
+    """The adapter's modules and tensors for which the model has no place. With any, it cannot be merged."""
 
 
-def refuse_unmergeable(adapter: Adapter) -> None:
-    if variant := adapter.unmergeable:
-        raise CheckpointError(
-            f"restpoint cannot merge an adapter that uses {variant}. Nothing was written. "
-            "Without --merge it is exported alone, for its library to load."
-        )
+class MergedModel(NamedTuple):
+    """The tensors and the config of a base with an adapter merged into it."""
+
+    tensors: dict[str, AnyTensor]
+    config: Config | None
+    reshaped: bool
+    """Whether a tensor is new or has a new shape, so that the base's config may not fit."""
 
 
-def merge(adapter: Adapter, base: Mapping[str, StoredTensor], config: Config | None, subject: str) -> Merged:
-    if "quantization_config" in (config or {}):
-        raise CheckpointError(
-            f"{subject} is quantised, so nothing can be merged into it. Give the full-precision base."
-        )
-    names = _declared_names(base, config or {})
-    if _absent(adapter, names) and config:
-        names = _library_names(adapter, base, config) or names
-    if absent := _absent(adapter, names):
-        modules = [f"{update.module}.weight" for update in adapter.updates] + list(adapter.replacements)
-        cause = Differences(list(base), modules, {}).prefix_cause() or "another base, or another class of model."
-        raise MismatchError(
-            f"The adapter does not fit {subject}, which has no {listed(absent)}. Nothing was written.\n"
-            f"Likely cause: {cause}"
-        )
-    tensors: dict[str, Tensor] = dict(names.tensors)
-    homes = {live: stored or live for live, stored in names.homes.items()}
-    pairs = {homes[alias]: homes[source] for alias, source in names.ties.items() if alias in homes and source in homes}
+def find_target(adapter: Adapter, base: Mapping[str, StoredTensor], config: Config | None) -> MergeTarget:
+    """Match an adapter's names with a base's. Reads no values."""
+    changed = {_underscored(name) for name in adapter.replacements}
+    changed |= {_underscored(f"{update.module}.{part}") for update in adapter.updates for part in ("weight", "bias")}
+    needs_ties = any(_underscored(name) in changed for name in embeddings_in(base, config or {}))
+    for outline in outlines_of(config or {}, base, needs_ties=needs_ties):
+        if not (target := _target_in(outline, adapter, base)).absent:
+            break
+    return target
+
+
+def merge(adapter: Adapter, target: MergeTarget, config: Config | None, subject: str) -> MergedModel:
+    """Describe the merged model. Its changed tensors are computed later. `subject` names the base in errors."""
+    tensors: dict[str, AnyTensor] = dict(target.tensors)
+    homes = target.homes
+    pairs = {homes[alias]: homes[source] for alias, source in target.ties.items() if alias in homes and source in homes}
     pairs = {alias: source for alias, source in pairs.items() if alias in tensors or source in tensors}
     for alias, source in pairs.items():
         tensors.setdefault(alias, tensors.setdefault(source, tensors.get(alias) or tensors[source]))
     reshaped = False
-    for name, tensor in _replacements(adapter, names.ties).items():
+    for name, tensor in _replacements(adapter, target.ties).items():
         reshaped |= homes[name] not in tensors or tensors[homes[name]].shape != tensor.shape
         tensors[homes[name]] = tensor
     paths = _module_paths(adapter, homes)
     for update in adapter.updates:
-        changes = {"weight": _merged_weight} if update.factors.keys() - {"bias"} else {}
+        changes = {"weight": _merged_weight} if update.changes_weight else {}
         for part, work in (changes | ({"bias": _merged_bias} if "bias" in update.factors else {})).items():
             name = f"{paths[update.module]}.{part}"
             stored = tensors.get(homes.get(name, name))
             if not isinstance(stored, StoredTensor) or not is_castable(stored.dtype):
                 raise MismatchError(f"The adapter changes {name}, for which {subject} has no tensor of floats.")
-            tensors[homes[name]] = Computed(stored.dtype, stored.shape, partial(work, update, stored))
-    if parted := [alias for alias, source in pairs.items() if not same_values(tensors[alias], tensors[source])]:
-        log.info(f"The adapter parts {listed(parted)} from what it was tied to, so the export holds both.")
+            tensors[homes[name]] = ComputedTensor(stored.dtype, stored.shape, partial(work, update, stored))
+    if diverged := [alias for alias, source in pairs.items() if not same_values(tensors[alias], tensors[source])]:
+        log.info(f"The adapter unties {listed(diverged)} from the tensor that it was tied to, so both are exported.")
         config = config and untied(config)
     else:
         tensors = {name: tensor for name, tensor in tensors.items() if name not in pairs}
-    return Merged(tensors, config, reshaped)
+    return MergedModel(tensors, config, reshaped)
 
 
 def _merged_weight(update: Update, stored: StoredTensor) -> Array:
-    """The weight goes in as it is stored, so that there is only one copy of it in float32."""
+    """Add an update to a weight, with only one float32 copy of the weight in memory."""
     if not update.transposed:
         return update.merged(stored.read())
     upright = dataclasses.replace(update, transposed=False)
     factors = {name: tensor for name, tensor in update.factors.items() if name != "bias"}
     if factors.keys() != {"up", "down"} or any(len(tensor.shape) != 2 for tensor in (*factors.values(), stored)):
         return upright.merged(stored.read().T).T
-    # Turning the two factors is many times faster than turning the weight there and back.
+    # Transposing the two factors is many times faster than transposing the weight there and back.
     up, down = (factors[name].shape for name in ("up", "down"))
     if (down[1], up[0]) != stored.shape:
         raise MismatchError(f"The adapter of {update.module} makes {[down[1], up[0]]}, not {list(stored.shape)}.")
@@ -115,7 +106,10 @@ def _merged_bias(update: Update, stored: StoredTensor) -> Array:
 
 
 def _replacements(adapter: Adapter, ties: Mapping[str, str]) -> dict[str, StoredTensor]:
-    """A tensor that was trained in place changed under all its names. One that PEFT copied first did not."""
+    """Return the tensors that replace the base's, under every name that they apply to.
+
+    A tensor that was trained in place changed under all its tied names. One that PEFT copied first did not.
+    """
     settings = adapter.config or {}
     copied = () if settings.get("modules_to_tie") else settings.get("modules_to_save") or ()
     result = dict(adapter.replacements)
@@ -128,41 +122,29 @@ def _replacements(adapter: Adapter, ties: Mapping[str, str]) -> dict[str, Stored
 
 
 def _module_paths(adapter: Adapter, live: Collection[str]) -> dict[str, str]:
-    """Each module's path, by the name that the adapter has for it. A name that fits two modules fits none."""
+    """Map the adapter's name for each module to its path. A name that fits two modules is left out."""
     paths: dict[str, list[str]] = {}
     for path in dict.fromkeys(name.rpartition(".")[0] for name in live):
-        paths.setdefault(path.replace(".", "_") if adapter.underscored else path, []).append(path)
+        paths.setdefault(_underscored(path) if adapter.underscored else path, []).append(path)
     return {name: fitting[0] for name, fitting in paths.items() if len(fitting) == 1}
 
 
-def _absent(adapter: Adapter, names: _BaseNames) -> list[str]:
-    paths = _module_paths(adapter, names.homes)
-    modules = [update.module for update in adapter.updates if update.module not in paths]
-    return modules + [name for name in adapter.replacements if name not in names.homes]
+def _underscored(name: str) -> str:
+    return name.replace(".", "_")
 
 
-def _declared_names(base: Mapping[str, StoredTensor], config: Config) -> _BaseNames:
-    declared = declared_by(config)
-    homes: dict[str, str | None] = {}
-    if prefix := declared.prefix and f"{declared.prefix}.":
-        homes = {name.removeprefix(prefix) if name.startswith(prefix) else prefix + name: name for name in base}
-    homes |= {name: name for name in base}
-    ties = tied_by(config, declared, base)
-    homes |= {name: None for pair in ties.items() if homes.keys() & pair for name in pair if name not in homes}
-    return _BaseNames(dict(base), homes, ties)
-
-
-def _library_names(adapter: Adapter, base: Mapping[str, StoredTensor], config: Config) -> _BaseNames | None:
-    if (skeleton := skeleton_of(config)) is None:
-        return None
-    routes = skeleton.routes(base)
-    homes: dict[str, str | None] = dict.fromkeys(skeleton.shapes) | {
-        live: name for name, live in routes.renamed.items()
-    }
+def _target_in(outline: ModelOutline, adapter: Adapter, base: Mapping[str, StoredTensor]) -> MergeTarget:
+    routes, prefix = outline.routes(base), outline.prefix
+    stored = {live: name for name, live in routes.renamed.items()}
+    # An adapter may have been trained on the bare model of a base with a head, or the other way round.
+    homes = {live.removeprefix(prefix) if live.startswith(prefix) else prefix + live: n for live, n in stored.items()}
+    homes |= {live: stored.get(live, live) for live in outline.shapes}
     tensors = dict(base)
-    # What the base stores fused or split ships as it is, unless the adapter touches some of it.
+    # What the base stores fused or split ships as it is, unless the adapter changes some of it.
     adapted = _module_paths(adapter, routes.converted).keys() & {update.module for update in adapter.updates}
     if adapted or adapter.replacements.keys() & routes.converted:
         tensors = {name: base[name] for name in base.keys() - routes.parts} | routes.converted
         tensors = dict(sorted(tensors.items()))
-    return _BaseNames(tensors, homes, skeleton.ties)
+    paths = _module_paths(adapter, homes)
+    absent = [update.module for update in adapter.updates if update.module not in paths]
+    return MergeTarget(tensors, homes, outline.ties, absent + [n for n in adapter.replacements if n not in homes])

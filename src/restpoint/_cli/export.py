@@ -121,11 +121,11 @@ def export(
         )
     except job.FailedSmokeTestError as error:
         if as_json:
-            output.print_json({"location": None, **_smoke_test_json(error.trial)})
+            output.print_json({"location": None, **_smoke_test_json(error.smoke_test)})
         else:
-            _print_smoke_test(error.trial)
+            _print_smoke_test(error.smoke_test)
         raise
-    smoke_test = exported.trial
+    smoke_test = exported.smoke_test
     if as_json:
         facts = {"tensors": exported.summary.tensors, "bytes": exported.summary.bytes, "files": exported.files}
         shown = {"location": exported.location, **facts, "provenance": exported.provenance}

@@ -1,4 +1,11 @@
-"""From any checkpoint to a folder that is ready to ship."""
+"""Turns any checkpoint into a folder that is ready to ship. `job.export` runs the four stages.
+
+1. Select: `source` and `select` pick the set of weights, and `bases` finds the model that it was trained from.
+2. Fit: `plan` hands over to `adapter`, `model` or `pipeline`. Each describes its models (`spec`, `merging`), checks
+   their tensors (`fit`), and adds them to a `package` with their `processors` and `bundles`. Nothing is written yet.
+3. Write: `write` streams the package's files, which appear at the destination all at once.
+4. Smoke test: on request, `smoke_test` loads and runs the folder in a child process before it appears.
+"""
 
 from restpoint._export.job import Exported, FailedSmokeTestError, export
 from restpoint._export.options import ExportOptions

@@ -1,64 +1,89 @@
-"""An adapter by itself, as its library loads it for inference."""
+"""Plans the export of an adapter alone, in the files that its library loads for inference."""
 
-import dataclasses
-from typing import Any
-
-from restpoint._adapters.files import place
-from restpoint._adapters.parts import LIVE, TRAINED
+from restpoint._adapters.details import AdapterDetails, details_of
+from restpoint._adapters.files import adapter_files
+from restpoint._adapters.names import LIVE, TRAINED
+from restpoint._errors import UsageError
+from restpoint._export.bases import check_fingerprint, origin_of_base
 from restpoint._export.configs import cleaned, edited, is_local
 from restpoint._export.folder import ModelFolder
-from restpoint._export.options import Options
-from restpoint._export.package import Model, Package, Tensor, Weights, is_castable
+from restpoint._export.options import ExportOptions, cast_dtype
+from restpoint._export.package import Package, PackagedModel, PackagedWeights
+from restpoint._export.processors import add_processor
+from restpoint._export.provenance import Origin, Origins
+from restpoint._export.source import ExportSource
+from restpoint._format.computed import AnyTensor, is_castable
+from restpoint._format.layouts import Layout
 from restpoint._format.reader import StoredEntry
-from restpoint._log import listed, log
+from restpoint._hf.skeleton import Config
+from restpoint._log import listed, log, option
 from restpoint._stores import HubStore
 
-_DETAILS = ("config", "adapter", "adapters", "transposed", "base", "class", "unchanged")
+_WHOLE_MODEL_OPTIONS = ("rename", "without", "bundle_into", "config", "component")
 
 
-def add_adapter(package: Package, entry: StoredEntry, base: ModelFolder | None, options: Options) -> None:
-    if options.rename or options.without or options.bundle_into or options.config or options.component:
-        raise ValueError(
-            "--rename, --without, --bundle-into, --config and --component work on a whole model. "
-            "An adapter takes them only with --merge."
-        )
-    entry = dataclasses.replace(entry, details=_details(entry, base, options))
-    placement = place(entry.layout, (name for name in entry.tensors if not name.startswith(LIVE)), entry.details)
+def plan_adapter(source: ExportSource, base: ModelFolder | None, options: ExportOptions) -> tuple[Package, Origins]:
+    """Plan an adapter alone. A `base` is checked and recorded, but not exported."""
+    origin: Origin | None = None
+    if base is not None:
+        fingerprint = check_fingerprint(source.entry, base) if base.has_weights else None
+        origin = origin_of_base(base, bundled=False, fingerprint=fingerprint)
+        log.info(f"The adapter is exported alone. {option('merge', True)} puts it into the base.")
+    if refused := [option(name) for name in _WHOLE_MODEL_OPTIONS if options.get(name)]:
+        raise UsageError(f"An adapter takes {listed(refused)} only with {option('merge', True)}, which makes a model.")
+    package = Package()
+    model = _add_adapter(package, source.entry, base, options)
+    if base is None and (recorded := model.details.get("base")):
+        origin = {"repository": recorded.get("name"), "commit": recorded.get("revision"), "bundled": False}
+    processor = add_processor(package, source, None, None, options)
+    return package, Origins(origin, processor.origin if processor else None)
+
+
+def _add_adapter(
+    package: Package, entry: StoredEntry, base: ModelFolder | None, options: ExportOptions
+) -> PackagedModel:
+    details = _published_details(entry, base, options)
+    files = adapter_files(entry.layout, (name for name in entry.tensors if not name.startswith(LIVE)), details)
     if beside := [name.removeprefix(TRAINED) for name in entry.tensors if name.startswith(TRAINED)]:
         log.warning(
             f"The run also trained {listed(beside)}. They ship beside the adapter, where restpoint loads them and its "
-            "own library does not. --merge gives a model that has them."
+            f"own library does not. {option('merge', True)} gives a model that has them."
         )
-    model = Model("model", "", entry.layout, details=entry.details)
-    for key, (names, metadata) in placement.weights.items():
-        tensors: dict[str, Tensor] = {inner: entry.tensors[name] for inner, name in names.items()}
+    model = PackagedModel("model", "", entry.layout, details=details.to_json())
+    for key, (names, metadata) in files.weights.items():
+        tensors: dict[str, AnyTensor] = {inner: entry.tensors[name] for inner, name in names.items()}
         # A scalar is a setting, such as alpha, and not a weight.
         floats = [name for name, tensor in tensors.items() if is_castable(tensor.dtype) and tensor.shape]
-        dtypes = dict.fromkeys(floats, options.cast_to) if options.cast_to else {}
+        dtypes = dict.fromkeys(floats, cast) if (cast := cast_dtype(options)) else {}
         inner, name = next(iter(names.items()))
-        model.weights.append(Weights(key, tensors, dtypes, metadata, whole=True, prefix=name.removesuffix(inner)))
+        model.weights.append(
+            PackagedWeights(key, tensors, dtypes, metadata, whole=True, prefix=name.removesuffix(inner))
+        )
     package.models.append(model)
-    for key, content in placement.configs.items():
+    for key, content in files.configs.items():
         package.add(key, content)
+    return model
 
 
-def _details(entry: StoredEntry, base: ModelFolder | None, options: Options) -> dict[str, Any]:
-    details = {key: entry.details[key] for key in _DETAILS if key in entry.details}
+def _published_details(entry: StoredEntry, base: ModelFolder | None, options: ExportOptions) -> AdapterDetails:
+    """Return an adapter's details as they are published: edited, set for inference, and without local paths."""
+    details = details_of(entry)
+    details.joined = None  # It describes the history of the run.
     hub = base.store if base and isinstance(base.store, HubStore) else None
-    if "base" in details and (hub or is_local(details["base"].get("name") or "")):
-        details["base"] = details["base"] | {"name": hub and hub.repo_id, "revision": hub and hub.commit}
+    if details.base is not None and (hub or is_local(details.base.get("name") or "")):
+        details.base = details.base | {"name": hub and hub.repo_id, "revision": hub and hub.commit}
 
-    def final(config: dict[str, Any]) -> dict[str, Any]:
-        if entry.layout == "peft":
-            commit = details.get("base", {}).get("revision") or config.get("revision")
+    def final(config: Config) -> Config:
+        if entry.layout == Layout.PEFT:
+            commit = (details.base or {}).get("revision") or config.get("revision")
             config = config | {"inference_mode": True, "revision": hub.commit if hub else commit}
             config |= {"base_model_name_or_path": hub.repo_id} if hub else {}
         return cleaned(config, "the adapter's settings")
 
-    if isinstance(details.get("config"), dict):
-        details["config"] = final(edited(details["config"], options.set))
-    elif options.set:
-        raise ValueError("--set has nothing to edit: this adapter has no settings.")
-    if "adapters" in details:
-        details["adapters"] = {name: config and final(config) for name, config in details["adapters"].items()}
+    if details.config is not None:
+        details.config = final(edited(details.config, options["set"]))
+    elif options["set"]:
+        raise UsageError(f"{option('set')} has nothing to edit: this adapter has no settings.")
+    if details.adapters is not None:
+        details.adapters = {name: config and final(config) for name, config in details.adapters.items()}
     return details

@@ -1,34 +1,76 @@
-"""Frozen parts that ship with the weights: in a folder of their own, or among the weights under a prefix."""
+"""Adds frozen parts to an export: each in a folder of its own, or among the weights under a prefix."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from restpoint._errors import MismatchError, NotFoundError
-from restpoint._export.configs import Config, cleaned, cleaned_file
-from restpoint._export.fit import same_values
+from restpoint._export.configs import cleaned, cleaned_file
 from restpoint._export.folder import CONFIG, ModelFolder, open_folder
-from restpoint._export.package import Model, Package, Tensor, Weights, is_weight_file
+from restpoint._export.options import ExportOptions
+from restpoint._export.package import Package, PackagedModel, PackagedWeights, is_weight_file
+from restpoint._export.provenance import Origin, origin_of
+from restpoint._export.source import ExportSource
+from restpoint._format.computed import AnyTensor, same_values
+from restpoint._format.layouts import Layout
+from restpoint._hf.skeleton import Config
 from restpoint._log import listed, log
 from restpoint._stores import Location, join
 
 
 class Bundle(NamedTuple):
+    """A frozen part of the model, such as a vision tower, that the user asked to ship with it."""
+
     name: str
     folder: ModelFolder
     root: ModelFolder
     """The model that it is a part of."""
 
 
-def open_bundle(name: str, source: Location, *, whole: bool) -> Bundle:
-    """The source may be the part's folder, or the root above a folder of the bundle's name."""
+def open_bundles(options: ExportOptions) -> list[Bundle]:
+    """Open each bundle that is not left out."""
+    return [
+        _open_bundle(name, source, inline=name in options["bundle_into"])
+        for name, source in options["bundle"].items()
+        if name not in options["without"]
+    ]
+
+
+def inlined_tensors(
+    bundles: Sequence[Bundle], options: ExportOptions, tensors: Mapping[str, AnyTensor]
+) -> dict[str, AnyTensor]:
+    """Return the tensors that bundles add to a model's own `tensors`."""
+    added: dict[str, AnyTensor] = {}
+    for bundle in bundles:
+        if bundle.name in options["bundle_into"]:
+            added |= _inline_bundle(bundle, *options["bundle_into"][bundle.name], tensors)
+    return added
+
+
+def add_bundles(
+    package: Package, bundles: Sequence[Bundle], source: ExportSource, options: ExportOptions
+) -> dict[str, Origin]:
+    """Add the bundles that get a folder of their own. Returns the origin of every bundle, also of one left out."""
+    origins = {
+        name: origin_of(place, bundled=False) for name, place in options["bundle"].items() if name in options["without"]
+    }
+    for bundle in bundles:
+        origin = origins[bundle.name] = origin_of(bundle.folder.store, bundled=True)
+        if bundle.name not in options["bundle_into"]:
+            sets = [entry.tensors for entry in (source.entry, *source.other_models)]
+            origin["trained"] = _add_bundle(package, bundle, options["bundle_keys"].get(bundle.name, ()), sets)
+    return origins
+
+
+def _open_bundle(name: str, source: Location, *, inline: bool) -> Bundle:
+    """Open a bundle from its own folder, or from a model that has a subfolder of the bundle's name."""
     found = open_folder(source)
-    if name in found.folders and not (whole and found.has_weights):
+    if name in found.folders and not (inline and found.has_weights):
         return Bundle(name, found.child(name), found)
     return Bundle(name, found, ModelFolder(found.store.split()[0]))
 
 
-def inline_bundle(bundle: Bundle, old: str, new: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The bundle's tensors under their new prefix, but for those that the checkpoint has itself."""
+def _inline_bundle(bundle: Bundle, old: str, new: str, tensors: Mapping[str, AnyTensor]) -> dict[str, AnyTensor]:
+    """Return a bundle's tensors under their new prefix, except those that the checkpoint has itself."""
     stock = {new + name[len(old) :]: t for name, t in bundle.folder.tensors.items() if name.startswith(old)}
     if not stock:
         starts = dict.fromkeys(".".join(name.split(".")[:2]) for name in bundle.folder.tensors)
@@ -40,8 +82,8 @@ def inline_bundle(bundle: Bundle, old: str, new: str, tensors: Mapping[str, Tens
     return {name: tensor for name, tensor in stock.items() if name not in own}
 
 
-def add_bundle(package: Package, bundle: Bundle, keys: Sequence[str], sets: Sequence[Mapping[str, Tensor]]) -> bool:
-    """Put the part in its folder. Returns whether it came from one of the checkpoint's `sets`, which had trained it."""
+def _add_bundle(package: Package, bundle: Bundle, keys: Sequence[str], sets: Sequence[Mapping[str, AnyTensor]]) -> bool:
+    """Put a bundle in its folder. Returns whether its weights come from the checkpoint's `sets`, which trained it."""
     name, folder = bundle.name, bundle.folder
     files = folder.tree()
     if not files:
@@ -53,11 +95,13 @@ def add_bundle(package: Package, bundle: Bundle, keys: Sequence[str], sets: Sequ
         key = next(iter(folder.weight_files)).partition(".")[0].partition("-")[0].replace("pytorch_model", "model", 1)
         key = "diffusion_pytorch_model" if key.startswith("diffusion") else key
         dtypes = {name: tensor.dtype for name, tensor in folder.tensors.items()}
-        package.models.append(Model(name, name, "module", [Weights(f"{name}/{key}.safetensors", trained, dtypes)]))
+        package.models.append(
+            PackagedModel(name, name, Layout.MODULE, [PackagedWeights(f"{name}/{key}.safetensors", trained, dtypes)])
+        )
     elif folder.has_weights:
         files |= folder.weight_files
         copied = [join(name, key) for key in folder.weight_files if key.endswith(".safetensors")]
-        package.models += [Model(name, name, "module", copied=copied)] if copied else []
+        package.models += [PackagedModel(name, name, Layout.MODULE, copied=copied)] if copied else []
     if keys:
         files.pop(CONFIG, None)
         package.add(join(name, CONFIG), cleaned(_completed(bundle, keys), join(name, CONFIG)))
@@ -67,6 +111,7 @@ def add_bundle(package: Package, bundle: Bundle, keys: Sequence[str], sets: Sequ
 
 
 def _completed(bundle: Bundle, keys: Sequence[str]) -> Config:
+    """Return a bundle's config, with those of `keys` that it lacks taken from the model that it is a part of."""
     own, root = bundle.folder.config() or {}, bundle.root.config() or {}
     values = {key: root.get(key) if own.get(key) is None else own[key] for key in keys}
     if absent := [key for key, value in values.items() if value is None]:
@@ -77,8 +122,8 @@ def _completed(bundle: Bundle, keys: Sequence[str]) -> Config:
     return own | values
 
 
-def _trained(folder: ModelFolder, sets: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor] | None:
-    """The checkpoint's own copy of the part, under whatever prefix, if that is not the stock one."""
+def _trained(folder: ModelFolder, sets: Sequence[Mapping[str, AnyTensor]]) -> dict[str, AnyTensor] | None:
+    """Find the checkpoint's own copy of a part, under any prefix. Returns None unless its values have changed."""
     stock = folder.tensors
     if not stock:
         return None

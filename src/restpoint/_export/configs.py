@@ -1,4 +1,4 @@
-"""Edits to the JSON files that ship: `--set`, the dtype, and the removal of local paths and secrets."""
+"""Edits the JSON files of an export: the user's changes, the dtype, and the removal of local paths and secrets."""
 
 import copy
 import difflib
@@ -10,9 +10,8 @@ from typing import Any
 from restpoint._errors import MismatchError
 from restpoint._format.blobs import Blob
 from restpoint._format.dtypes import DType
-from restpoint._log import listed, log
-
-Config = dict[str, Any]
+from restpoint._hf.skeleton import Config
+from restpoint._log import listed, log, option
 
 # Libraries note here where a thing was loaded from, and do not read it back.
 _ORIGIN_KEY = re.compile(r"\w*name_or_path|cache_dir|(tokenizer|vocab|merges|special_tokens_map|added_tokens)_file")
@@ -23,6 +22,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def read_config(blob: Blob) -> Config:
+    """Read a file that must hold a JSON object."""
     content = blob.json()
     if not isinstance(content, dict):
         raise blob.damaged("is not a JSON object")
@@ -30,7 +30,7 @@ def read_config(blob: Blob) -> Config:
 
 
 def edited(config: Config, edits: Mapping[str, Any]) -> Config:
-    """A copy with each `key.path` set. Only the last key may be new, so that a typo on the way is not built."""
+    """Return a copy with each `key.path` set. Only the last key may be new, so that a typo in the others shows."""
     config = copy.deepcopy(config)
     for path, value in edits.items():
         *way, last = path.split(".")
@@ -42,7 +42,8 @@ def edited(config: Config, edits: Mapping[str, Any]) -> Config:
         if isinstance(place, dict):
             if last not in place:
                 near = difflib.get_close_matches(last, place, 1, 0.8)
-                log.warning(f"--set adds the new key {path}." + (f" The config has {near[0]}." if near else ""))
+                hint = f" The config has {near[0]}." if near else ""
+                log.warning(f"{option('set')} adds the new key {path}.{hint}")
             place[last] = value
         elif _has(place, last):
             place[int(last)] = value
@@ -63,7 +64,7 @@ def _no_such_key(path: str, way: list[str], place: object) -> MismatchError:
 
 
 def with_dtype(config: Config, dtype: DType | None, *, nested: bool = False) -> Config:
-    """A Transformers config that tells the truth about its weights: `from_pretrained` casts to what it says."""
+    """Return a Transformers config that states this dtype, since `from_pretrained` casts to what it says."""
     if dtype is None:
         return config
     config = dict(config)
@@ -76,12 +77,15 @@ def with_dtype(config: Config, dtype: DType | None, *, nested: bool = False) -> 
 
 
 def is_local(name: str) -> bool:
-    """Whether the name of a model is a path on this machine, rather than a Hub id."""
+    """Tell whether the name of a model is a path on this machine, rather than a Hub id."""
     return bool(name) and (not _HUB_ID.fullmatch(name) or os.path.exists(name))
 
 
 def cleaned(config: Config, file: str) -> Config:
-    """A copy without secrets and notes of local origins. Other local paths may be needed: they stay, with a warning."""
+    """Return a copy without secrets and without notes of where things were loaded from.
+
+    Other local paths may be needed to load the model, so they stay, with a warning.
+    """
     removed: list[str] = []
     kept: list[str] = []
 
@@ -111,7 +115,7 @@ def _must_go(key: str, value: str) -> bool:
 
 
 def cleaned_file(blob: Blob, key: str) -> Blob | Config:
-    """The file itself, unless it is a config that something must be removed from."""
+    """Return a file's cleaned content if it is a config with something to remove, and otherwise the file itself."""
     if not key.endswith(("config.json", "model_index.json")):
         return blob
     config = read_config(blob)
@@ -120,7 +124,7 @@ def cleaned_file(blob: Blob, key: str) -> Blob | Config:
 
 
 def redacted(value: Any, key: str = "") -> Any:
-    """Plain data with nothing in it that could be a local path or a secret."""
+    """Return plain data in which all that could be a local path or a secret is replaced with a placeholder."""
     if isinstance(value, Mapping):
         return {redacted(str(name)): redacted(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -123,4 +123,4 @@ def open_folder(spec: Location, revision: str | None = None) -> ModelFolder:
 
 
 def folder_of(reader: Reader, name: str = "") -> ModelFolder:
-    return ModelFolder(reader.store, reader.files if reader.native else None).child(name)
+    return ModelFolder(reader.store, reader.files if reader.traits.checksummed else None).child(name)

@@ -1,36 +1,36 @@
-"""An export from start to end: plan, write, try, commit."""
+"""Runs an export from start to end: select, fit, write, smoke test, commit."""
 
-import sys
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 from restpoint._errors import CheckpointError
+from restpoint._export.bases import find_base
 from restpoint._export.destination import CONFIG_ONLY, Destination, refuse_overlap
-from restpoint._export.options import ExportOptions, Options
-from restpoint._export.plan import Plan
+from restpoint._export.options import ExportOptions, complete_options, shard_limit
+from restpoint._export.plan import ExportPlan, plan_export
 from restpoint._export.provenance import provenance
 from restpoint._export.smoke_test import SmokeTest, run_folder
-from restpoint._export.source import check_crcs, check_finished, places_of, starts_of
+from restpoint._export.source import select_source
 from restpoint._export.write import Files
+from restpoint._format.integrity import Depth
+from restpoint._format.layouts import Layout
 from restpoint._format.manifest import MANIFEST, Code, Contents, Manifest, Summary, encode_manifest
-from restpoint._format.reader import Reader
-from restpoint._log import ProgressCallback, listed, log, no_progress, size_text
+from restpoint._format.reader import Reader, StoredEntry
+from restpoint._log import listed, log, option, size_text
+from restpoint._progress import ProgressFactory, byte_bar
 from restpoint._stores import Location, Store, store_at
-
-ProgressFactory = Callable[[int], AbstractContextManager[ProgressCallback]]
-"""Shows the progress of a job of so many bytes."""
 
 
 @dataclass(frozen=True)
 class Exported:
+    """The result of an export."""
+
     store: Store
     summary: Summary
     files: list[str]
     provenance: dict[str, Any]
-    trial: SmokeTest | None
+    smoke_test: SmokeTest | None
 
     @property
     def location(self) -> str:
@@ -38,69 +38,85 @@ class Exported:
 
 
 class FailedSmokeTestError(CheckpointError):
-    """The folder did not run, so it was not published."""
+    """The exported folder failed its smoke test, so it was not committed."""
 
-    def __init__(self, location: str, trial: SmokeTest) -> None:
-        faults = "; ".join(f"{check.name}: {check.detail}" for check in trial.checks if check.outcome == "failed")
+    def __init__(self, location: str, smoke_test: SmokeTest) -> None:
+        faults = "; ".join(f"{check.name}: {check.detail}" for check in smoke_test.checks if check.outcome == "failed")
         super().__init__(
-            f"The export failed its check ({faults}), so {location} was left as it was. "
-            "To look into the folder, export it without --verify."
+            f"The export failed its smoke test ({faults}), so {location} was left as it was. "
+            f"To look into the folder, export it without {option('verify', True)}."
         )
-        self.trial = trial
+        self.smoke_test = smoke_test
 
 
 def export(
-    reader: Reader, destination: Location, *, watch: ProgressFactory | None = None, **options: Unpack[ExportOptions]
+    reader: Reader, destination: Location, *, progress: ProgressFactory | None = None, **given: Unpack[ExportOptions]
 ) -> Exported:
-    """With `watch`, the caller shows the progress and the result; without, they go to a bar and the log."""
-    chosen = Options(**options)
+    """Export a checkpoint. A caller that passes `progress` shows the result itself; for others it is logged."""
+    options = complete_options(given)
     target = store_at(destination)
-    name = CONFIG_ONLY if chosen.config_only else MANIFEST
-    place = Destination(target, overwrite=chosen.overwrite, manifest=name)
-    refuse_overlap(target, places_of(reader))
-    place.survey()  # Before anything is downloaded. It is done again under the claim.
-    check_finished(reader)
-    plan = Plan(reader, chosen)
-    starts = {} if chosen.config_only else starts_of(plan.stored_tensors())
-    linked = [
-        blob.source.child(blob.key)
-        for blob in (*starts, *plan.package.copies.values())
-        if isinstance(blob.source, Store)
-    ]
-    refuse_overlap(target, [*plan.inputs, *linked])
-    files = Files(plan.package, chosen.shard_limit)
-    record = provenance(reader, plan.choice, plan.origins, chosen)
-    trial = None
+    name = CONFIG_ONLY if options["config_only"] else MANIFEST
+    place = Destination(target, overwrite=options["overwrite"], manifest=name)
+    refuse_overlap(target, reader.places())
+    place.survey()  # Before anything is downloaded. It is done again under the lock.
+    reader.integrity(Depth.FINISHED)
+
+    source = select_source(reader, options)
+    plan = plan_export(source, options)
+    refuse_overlap(target, _read_by(plan))
+    files = Files(plan.package, shard_limit(options))
+    record = provenance(source, plan.origins, options)
+
     with place.writing([*files.parts, name]) as site:
-        with (watch or _bar)(files.size) as on_progress, ThreadPoolExecutor(1, "restpoint-crc") as checker:
-            checked = checker.submit(check_crcs, reader, starts)
+        with (
+            (progress or byte_bar)("Exporting", files.size) as on_progress,
+            ThreadPoolExecutor(1, "restpoint-crc") as checker,
+        ):
+            checked = checker.submit(reader.integrity, Depth.CHECKSUMS, tensors=plan.tensors)
             files.write(site, on_progress, loadable=False)
             checked.result()
             files.write(site, on_progress, loadable=True)
         if files.not_finite:
             log.warning(f"The export holds NaN or Inf, in {listed(sorted(files.not_finite))}.")
-        if chosen.verify:
-            log.info("Loading and running the export in a fresh, offline process.")
-            base = plan.base_of_adapter()
-            trial = run_folder(site.store, base=base, device=chosen.device, trust_remote_code=chosen.trust_remote_code)
-            if any(check.outcome == "failed" for check in trial.checks):
-                raise FailedSmokeTestError(target.location, trial)
+        smoke_test = _smoke_test(site.store, source.entry, options) if options["verify"] else None
+        if smoke_test and any(check.outcome == "failed" for check in smoke_test.checks):
+            raise FailedSmokeTestError(target.location, smoke_test)
         contents = files.contents(site.store, record)
         summary = _summary(contents, finite=not files.not_finite)
         site.commit(name, encode_manifest(Manifest(summary, contents)))
-    exported = Exported(target, summary, [*files.parts, name], record, trial)
-    if watch is None:
+
+    exported = Exported(target, summary, [*files.parts, name], record, smoke_test)
+    if progress is None:
         _log_result(exported)
     return exported
 
 
 def describe(exported: Exported) -> str:
+    """Say in one line what was exported, and where to."""
     source, summary = exported.provenance["source"], exported.summary
     if MANIFEST not in exported.files:
         return f"Wrote {len(exported.files) - 1} files and no weights to {exported.location}. It is not a whole export."
     what = f"{source['weights']}{' (EMA)' if source['ema'] else ''}"
     step = "" if source["step"] is None else f" of step {source['step']:,}"
     return f"Exported {what}{step} to {exported.location}: {summary.tensors:,} tensors, {size_text(summary.bytes)}."
+
+
+def _read_by(plan: ExportPlan) -> list[Store]:
+    """List the places that a plan reads. Single files are among them, since a link may lead out of its folder."""
+    blobs = {chunk.blob for tensor in plan.tensors for chunk in tensor.chunks} | {*plan.package.copies.values()}
+    return [*plan.inputs, *(blob.source.child(blob.key) for blob in blobs if isinstance(blob.source, Store))]
+
+
+def _smoke_test(folder: Store, entry: StoredEntry, options: ExportOptions) -> SmokeTest:
+    """Run the written folder. A PEFT adapter that is exported alone runs on its base."""
+    log.info("Loading and running the export in a fresh, offline process.")
+    base = find_base(entry, options, needed=False) if entry.layout == Layout.PEFT and not options["merge"] else None
+    return run_folder(
+        folder,
+        base=base.store if base else None,
+        device=options["device"],
+        trust_remote_code=options["trust_remote_code"],
+    )
 
 
 def _summary(contents: Contents, *, finite: bool) -> Summary:
@@ -119,23 +135,8 @@ def _summary(contents: Contents, *, finite: bool) -> Summary:
 
 def _log_result(exported: Exported) -> None:
     log.info(describe(exported))
-    if trial := exported.trial:
-        for check in trial.checks:
+    if smoke_test := exported.smoke_test:
+        for check in smoke_test.checks:
             (log.info if check.outcome == "passed" else log.warning)(f"{check.outcome}: {check.name}, {check.detail}")
-        if trial.sample is not None:
-            log.info(f"Sample, in {trial.sample_path}: {trial.sample}")
-
-
-@contextmanager
-def _bar(total: int) -> Iterator[ProgressCallback]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield no_progress
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc="Exporting", total=total, unit="B", unit_scale=True, leave=False) as bar:
-
-        def on_progress(count: int) -> None:
-            bar.update(count)
-
-        yield on_progress
+        if smoke_test.sample is not None:
+            log.info(f"Sample, in {smoke_test.sample_path}: {smoke_test.sample}")

@@ -1,61 +1,65 @@
-"""How a set of tensors differs from what it must be, and the likely cause."""
+"""Explains why a set of tensors does not fit a model."""
 
 from collections import Counter
-from collections.abc import Mapping
-from types import MappingProxyType
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from restpoint._errors import MismatchError
 from restpoint._format.tensors import Shape
-from restpoint._log import listed
+from restpoint._log import listed, option
 
 
-class Differences(NamedTuple):
-    missing: list[str]
-    surplus: list[str]
-    reshaped: Mapping[str, tuple[Shape, Shape]]
-    """The shape here, and the one that is needed."""
-    parted: Mapping[str, str] = MappingProxyType({})
+class Mismatches(NamedTuple):
+    """The ways in which a set of tensors differs from what a model needs. It is false if there are none."""
+
+    missing: Sequence[str] = ()
+    unexpected: Sequence[str] = ()
+    reshaped: Mapping[str, tuple[Shape, Shape]] = {}
+    """The shape that each has, and the one that is needed."""
+    untied: Mapping[str, str] = {}
     """Tensors that differ from the one that the config ties them to."""
 
     def __bool__(self) -> bool:
-        return bool(self.missing or self.surplus or self.reshaped or self.parted)
+        return bool(self.missing or self.unexpected or self.reshaped or self.untied)
 
     def error(self, subject: str, target: str, advice: str = "") -> MismatchError:
+        """Make the error that lists the mismatches and their likely cause."""
         shapes = [f"{name} is {list(here)}, not {list(there)}" for name, (here, there) in self.reshaped.items()]
-        kinds = {"missing": self.missing, "unexpected": self.surplus, "of another shape": shapes}
-        kinds["tied by the config, yet different"] = [f"{name} and {other}" for name, other in self.parted.items()]
+        kinds = {"missing": self.missing, "unexpected": self.unexpected, "of another shape": shapes}
+        kinds["tied by the config, yet different"] = [f"{name} and {other}" for name, other in self.untied.items()]
         lines = [f"{subject} does not fit {target}. Nothing was written."]
         lines += [f"  {len(names):,} {kind}: {listed(names)}" for kind, names in kinds.items() if names]
-        return MismatchError("\n".join([*lines, f"Likely cause: {self.cause()}", advice]).rstrip())
+        return MismatchError("\n".join([*lines, f"Likely cause: {self._cause()}", advice]).rstrip())
 
-    def cause(self) -> str:
-        if cause := self.prefix_cause():
+    def _cause(self) -> str:
+        if cause := prefix_cause(self.missing, self.unexpected):
             return cause
-        if self.reshaped and not (self.missing or self.surplus) and len(self.reshaped) <= 4:
+        if self.reshaped and not (self.missing or self.unexpected) and len(self.reshaped) <= 4:
             return _shape_cause(*next(iter(self.reshaped.items())))
         if self.reshaped:
             return "another size or kind of model."
-        if self.parted:
-            return "they were trained apart. To keep both, give --set tie_word_embeddings=false."
-        if not self.surplus:
-            return "it holds only a part of the model. If the rest was frozen, --merge takes that from the base."
+        if self.untied:
+            return f"they were trained apart. To keep both, give {option('set', {'tie_word_embeddings': False})}."
+        if not self.unexpected:
+            merge = option("merge", True)
+            return f"it holds only a part of the model. If the rest was frozen, {merge} takes that from the base."
         if not self.missing:
-            return "it holds more than the model. --without NAME leaves a module out."
+            return f"it holds more than the model. {option('without', ['NAME'])} leaves a module out."
         return "another architecture."
 
-    def prefix_cause(self) -> str | None:
-        """The change of prefix that would explain most of the unexpected names."""
-        tails = {tail: name for name in self.missing for tail in _tails(name)}
-        votes: Counter[tuple[str, str]] = Counter()
-        for name in self.surplus:
-            if tail := next((tail for tail in _tails(name) if tail in tails), None):
-                votes[name.removesuffix(tail), tails[tail].removesuffix(tail)] += 1
-        (old, new), count = votes.most_common(1)[0] if votes else (("", ""), 0)
-        if old == new or 2 * count <= len(self.surplus):
-            return None
-        here, there = (repr(prefix) if prefix else "none" for prefix in (old, new))
-        return f"a prefix, {here} here and {there} there. Try --rename {old}={new}"
+
+def prefix_cause(missing: Sequence[str], unexpected: Sequence[str]) -> str | None:
+    """Describe the change of prefix that would turn most of the unexpected names into missing ones, if one would."""
+    tails = {tail: name for name in missing for tail in _tails(name)}
+    votes: Counter[tuple[str, str]] = Counter()
+    for name in unexpected:
+        if tail := next((tail for tail in _tails(name) if tail in tails), None):
+            votes[name.removesuffix(tail), tails[tail].removesuffix(tail)] += 1
+    (old, new), count = votes.most_common(1)[0] if votes else (("", ""), 0)
+    if old == new or 2 * count <= len(unexpected):
+        return None
+    here, there = (repr(prefix) if prefix else "none" for prefix in (old, new))
+    return f"a prefix, {here} here and {there} there. Try {option('rename', {old: new})}"
 
 
 def _tails(name: str) -> list[str]:
@@ -72,6 +76,6 @@ def _shape_cause(name: str, shapes: tuple[Shape, Shape]) -> str:
     if len(here) == len(there) and axes == [0]:
         return (
             f"{here[0]:,} rows in {name} against {there[0]:,}: tokens were added, or the number of labels differs. "
-            "--set changes the config to match."
+            f"{option('set')} changes the config to match."
         )
-    return "a setting in the config differs from the one in training. --set changes it."
+    return f"a setting in the config differs from the one in training. {option('set')} changes it."

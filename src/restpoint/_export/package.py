@@ -1,41 +1,30 @@
-"""All that an export will write. Making one reads headers and configs, and writes nothing."""
+"""The description of all that an export will write. Building one reads headers and configs, and writes nothing."""
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import Blob
-from restpoint._format.dtypes import Array, DType
+from restpoint._format.computed import AnyTensor, ComputedTensor, is_castable
+from restpoint._format.dtypes import DType
 from restpoint._format.tensorfile import nbytes
-from restpoint._format.tensors import Shape, StoredTensor
-
-
-@dataclass(frozen=True, eq=False)
-class Computed:
-    """A tensor that is worked out when its turn comes to be written. Only one is in memory at a time."""
-
-    dtype: DType
-    shape: Shape
-    compute: Callable[[], Array]
-
-
-Tensor = StoredTensor | Computed
+from restpoint._format.tensors import Shape
 
 
 @dataclass
-class Weights:
+class PackagedWeights:
     """One model's tensors, to be written as `key`, or as shards and an index that are named after it."""
 
     key: str
-    tensors: dict[str, Tensor]
+    tensors: dict[str, AnyTensor]
     dtypes: dict[str, DType] = field(default_factory=dict)
-    """For the tensors that are cast."""
+    """The dtype of each tensor that is cast."""
     metadata: dict[str, str] = field(default_factory=dict)
     whole: bool = False
-    """Its library loads no shards."""
+    """Whether it must stay one file, because its library loads no shards."""
     prefix: str = ""
     """What the manifest puts before each name."""
 
@@ -50,24 +39,27 @@ class Weights:
 
 
 @dataclass
-class Model:
+class PackagedModel:
     """A set of weights in the export: written anew, or lying in safetensors files that are `copied` as they are."""
 
     name: str
     folder: str
     layout: str
-    weights: list[Weights] = field(default_factory=list)
+    weights: list[PackagedWeights] = field(default_factory=list)
     copied: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class Package:
-    models: list[Model] = field(default_factory=list)
+    """The models and the other files of an export. `copies` are taken as they are, and `texts` are written anew."""
+
+    models: list[PackagedModel] = field(default_factory=list)
     copies: dict[str, Blob] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
 
     def add(self, key: str, content: Blob | bytes | Mapping[str, Any]) -> None:
+        """Add a file to copy, bytes to write, or a config to write as JSON."""
         if key in self.copies or key in self.texts:
             raise CheckpointError(f"Two parts of the export would both write {key}. Nothing was written.")
         if isinstance(content, Blob):
@@ -78,25 +70,27 @@ class Package:
             self.texts[key] = json.dumps(content, indent=2).encode() + b"\n"
 
     def drop_weights(self) -> None:
+        """Remove the weights, and keep every other file."""
         self.copies = {key: blob for key, blob in self.copies.items() if not is_weight_file(key)}
         self.models = []
 
 
 def is_weight_file(key: str) -> bool:
-    """Whether a file holds tensors, or is an index of files that do."""
+    """Tell from its name whether a file holds tensors, or is an index of files that do."""
     suffixes = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".onnx_data", ".gguf")
     return key.endswith(suffixes) or any(f"{suffix}.index." in key for suffix in suffixes)
 
 
-def is_castable(dtype: DType) -> bool:
-    """Floats of one byte go with scales, and mean nothing without them."""
-    return dtype.kind == "float" and dtype.size > 1
-
-
 def main_dtype(specs: Mapping[str, tuple[DType, Shape]]) -> DType | None:
-    """The float type that most values have."""
+    """Return the float dtype that most values have."""
     counts: Counter[DType] = Counter()
     for dtype, shape in specs.values():
         if is_castable(dtype):
             counts[dtype] += nbytes((dtype, shape)) // dtype.size
     return counts.most_common(1)[0][0] if counts else None
+
+
+Computed = ComputedTensor
+Tensor = AnyTensor
+Weights = PackagedWeights
+Model = PackagedModel

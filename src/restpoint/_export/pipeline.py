@@ -1,31 +1,132 @@
-"""A Diffusers pipeline around the parts that were trained."""
+"""Plans the export of a Diffusers pipeline: the components that were trained, and the base's for the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from restpoint._errors import MismatchError
+from restpoint._errors import MismatchError, UsageError
+from restpoint._export.bases import check_fingerprint, origin_of_base
+from restpoint._export.bundles import Bundle, inlined_tensors
 from restpoint._export.configs import cleaned, cleaned_file, with_dtype
 from restpoint._export.folder import CONFIG, PIPELINE_INDEX, ModelFolder
-from restpoint._export.model import layout_of
-from restpoint._export.options import Options
-from restpoint._export.package import Model, Package, Tensor, Weights, is_castable, is_weight_file
+from restpoint._export.merging import adapters_to_merge, merged_spec
+from restpoint._export.model import add_model
+from restpoint._export.options import ExportOptions, cast_dtype, shard_limit
+from restpoint._export.package import Package, PackagedModel, PackagedWeights, is_weight_file
+from restpoint._export.processors import ChosenProcessor, ProcessorSource
+from restpoint._export.provenance import Origins
+from restpoint._export.source import ExportSource
+from restpoint._export.spec import ModelSpec, apply_edits, whole_spec
+from restpoint._format.computed import AnyTensor, is_castable
+from restpoint._format.layouts import Layout, traits_of
+from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import Shape
-from restpoint._log import listed
+from restpoint._hf.config import library_of
+from restpoint._hf.skeleton import Config
+from restpoint._log import listed, log, option
 from restpoint._stores import join
 
 
-def model_parts(base: ModelFolder) -> dict[str, ModelFolder]:
+def plan_pipeline(
+    source: ExportSource, base: ModelFolder, given: Config | None, bundles: Sequence[Bundle], options: ExportOptions
+) -> tuple[Package, Origins]:
+    """Plan a whole pipeline. The `given` config and the user's edits apply to the first trained component."""
+    if options["processor"] is not None:
+        raise UsageError(f"A pipeline's tokenizers and processors come from its base, so omit {option('processor')}.")
+    entry, fingerprint = source.entry, None
+    if options["merge"]:
+        specs, fingerprint = _merged_specs(entry, base, given, options)
+    else:
+        named = entry.name if entry.name in _model_components(base) else None
+        name = _find_component(base, entry.name, _shapes(entry), options["component"] or named)
+        specs = {name: whole_spec(entry, source.config, given, base.child(name), options["rename"], must_fit_base=True)}
+    main = next(iter(specs))
+    if main in options["without"]:
+        raise UsageError(f"{option('without', [main])} would leave out the very component that is exported.")
+    log.info(f"{entry.name} is the pipeline's {main}.")
+    inlined = inlined_tensors(bundles, options, specs[main].tensors)
+    specs[main] = apply_edits(specs[main], inlined, options, {*options["bundle"], *base.components()})
+    package = Package()
+    for name, spec in specs.items():
+        add_model(package, spec, name, options)
+    components = dict.fromkeys(specs, entry.name)
+    is_own = base is source.top  # The checkpoint is a pipeline, and its other components are copied below.
+    if not is_own:
+        components |= _add_other_models(package, source, base, options)
+    _add_stock_components(package, base, options)
+    return package, Origins(
+        base=None if is_own else origin_of_base(base, bundled=True, fingerprint=fingerprint),
+        processor=None if options["no_processor"] else ChosenProcessor(ProcessorSource.BASE, base).origin,
+        components=components,
+    )
+
+
+def _merged_specs(
+    entry: StoredEntry, base: ModelFolder, given: Config | None, options: ExportOptions
+) -> tuple[dict[str, ModelSpec], str | None]:
+    """Merge an adapter into each component that it adapts. Also returns the outcome of the check of the base."""
+    specs: dict[str, ModelSpec] = {}
+    fingerprint = None
+    for adapter in adapters_to_merge(entry):
+        shapes: dict[str, Shape | None] = {f"{update.module}.weight": None for update in adapter.updates}
+        shapes |= {name: tensor.shape for name, tensor in adapter.replacements.items()}
+        name = _find_component(base, entry.name, shapes, adapter.component or options["component"])
+        if not specs:
+            fingerprint = check_fingerprint(entry, base.child(name))
+        specs[name] = merged_spec(entry, adapter, None if specs else given, base.child(name), options["rename"])
+    return specs, fingerprint
+
+
+def _add_other_models(
+    package: Package, source: ExportSource, base: ModelFolder, options: ExportOptions
+) -> dict[str, str]:
+    """Add what else the run trained, such as a text encoder beside its UNet. Returns each component's entry name."""
+    components = _model_components(base)
+    added = {}
+    for entry in source.other_models:
+        named = entry.name in components
+        likely = [entry.name] if named else _likely_components(base, entry.name, _shapes(entry))
+        free = [name for name in likely if name not in {model.folder for model in package.models}]
+        if len(free) == 1 and free[0] in options["without"]:
+            continue
+        reason, error = None, None
+        if traits_of(entry.layout).needs_base:
+            reason = "it is an adapter or a part of a model, not the whole weights of a component"
+        elif len(free) != 1:
+            reason = f"it fits {'more than one' if free else 'none'} of the pipeline's other components"
+        else:
+            try:
+                spec = whole_spec(entry, source.config_of(entry), None, components[free[0]], {}, must_fit_base=True)
+                add_model(package, spec, free[0], options)
+            except MismatchError as mismatch:
+                reason, error = f"it does not fit {components[free[0]]}", mismatch
+        if reason is None:
+            log.info(f"The checkpoint also holds the pipeline's {free[0]}, as {entry.name}, and that is exported too.")
+            added[free[0]] = entry.name
+        elif named:
+            raise error or MismatchError(
+                f"The checkpoint's {entry.name} cannot replace the pipeline's: {reason}. Nothing was written."
+            )
+        else:
+            log.warning(f"The checkpoint's {entry.name} is not in the export: {reason}.")
+    return added
+
+
+def _shapes(entry: StoredEntry) -> dict[str, Shape | None]:
+    return {name: tensor.shape for name, tensor in entry.tensors.items()}
+
+
+def _model_components(base: ModelFolder) -> dict[str, ModelFolder]:
     return {name: part for name in base.components() if (part := base.child(name)).has_weights}
 
 
-def likely_parts(base: ModelFolder, name: str, shapes: Mapping[str, Shape | None]) -> list[str]:
-    """The parts that these tensors are most like, whatever their prefix. Where parts are alike, the name decides."""
+def _likely_components(base: ModelFolder, name: str, shapes: Mapping[str, Shape | None]) -> list[str]:
+    """List the components that these tensors are most like, whatever their prefix. The name breaks a draw."""
 
     def ends(tensors: Mapping[str, Shape | None]) -> dict[str, Shape | None]:
         return {"_".join(key.replace(".", "_").split("_")[-5:]): shape for key, shape in tensors.items()}
 
     mine = ends(shapes)
     scores = {}
-    for part, folder in model_parts(base).items():
+    for part, folder in _model_components(base).items():
         theirs = ends({key: tensor.shape for key, tensor in folder.tensors.items()})
         shared = [key for key in mine if key in theirs or any(key.endswith(f"_{end}") for end in theirs)]
         if 2 * len(shared) > len(mine):
@@ -34,29 +135,30 @@ def likely_parts(base: ModelFolder, name: str, shapes: Mapping[str, Shape | None
     return [part for part in best if part == name.removesuffix("_ema").removeprefix("ema_")] or best
 
 
-def find_part(base: ModelFolder, name: str, shapes: Mapping[str, Shape | None], chosen: str | None) -> str:
-    parts = model_parts(base)
-    likely = [chosen] if chosen else likely_parts(base, name, shapes)
+def _find_component(base: ModelFolder, name: str, shapes: Mapping[str, Shape | None], chosen: str | None) -> str:
+    """Name the component that a set of weights replaces: the `chosen` one, or else the one that it is most like."""
+    parts = _model_components(base)
+    likely = [chosen] if chosen else _likely_components(base, name, shapes)
     if len(likely) == 1 and likely[0] in parts:
         return likely[0]
     if chosen:
         problem = f"{base} has no model called {chosen}"
     else:
         problem = f"The tensors of {name} fit {'more than one' if likely else 'no'} part of {base}"
-    raise MismatchError(f"{problem}. Nothing was written. Choose one with --component: {listed(parts, 20)}.")
+    raise MismatchError(f"{problem}. Nothing was written. Choose one with {option('component')}: {listed(parts, 20)}.")
 
 
-def add_rest(package: Package, base: ModelFolder, options: Options) -> None:
-    """Add the index, and each part that is neither in the package already nor left out."""
+def _add_stock_components(package: Package, base: ModelFolder, options: ExportOptions) -> None:
+    """Add the index, and each of the base's components that is neither in the package already nor left out."""
     index = base.config(PIPELINE_INDEX) or {}
     done = {model.folder for model in package.models}
     for name in base.components():
         part = base.child(name)
-        if name in options.without or (options.no_processor and _is_processor(index[name][1])):
+        if name in options["without"] or (options["no_processor"] and _is_processor(index[name][1])):
             index[name] = [None, None]
             index |= {f"requires_{name}": False} if f"requires_{name}" in index else {}
             continue
-        if name in options.bundle and name not in options.bundle_into:  # The bundle takes this part's place.
+        if name in options["bundle"] and name not in options["bundle_into"]:  # The bundle takes this part's place.
             continue
         files = {key: blob for key, blob in part.tree().items() if not is_weight_file(key)}
         if not files or (
@@ -79,22 +181,24 @@ def _is_processor(class_name: object) -> bool:
     return any(word in str(class_name) for word in ("Tokenizer", "Processor", "FeatureExtractor"))
 
 
-def _add_stock_model(package: Package, name: str, part: ModelFolder, options: Options) -> None:
-    """A copy of its files, where they are what the export would write; else its tensors, written anew."""
+def _add_stock_model(package: Package, name: str, part: ModelFolder, options: ExportOptions) -> None:
+    """Add a component of the base: a copy of its files if they are what an export would write, or else its tensors."""
     config = part.config()
-    layout = layout_of(config)
-    stem = "model" if layout == "transformers" else "diffusion_pytorch_model"
-    cast = options.cast_to if "quantization_config" not in (config or {}) else None
+    layout = library_of(config)
+    stem = "model" if layout == Layout.TRANSFORMERS else "diffusion_pytorch_model"
+    cast = cast_dtype(options) if "quantization_config" not in (config or {}) else None
     dtypes = {key: cast for key, t in part.tensors.items() if cast and is_castable(t.dtype) and t.dtype != cast}
     files = part.weight_files
     is_plain = files.keys() & {f"{stem}.safetensors", f"{stem}.safetensors.index.json"}
-    if is_plain and not dtypes and all(blob.size <= options.shard_limit for blob in files.values()):
+    if is_plain and not dtypes and all(blob.size <= shard_limit(options) for blob in files.values()):
         for key, blob in files.items():
             package.add(join(name, key), blob)
-        package.models.append(Model(name, name, layout, copied=[join(name, k) for k in files if k.endswith("tensors")]))
+        package.models.append(
+            PackagedModel(name, name, layout, copied=[join(name, k) for k in files if k.endswith("tensors")])
+        )
         return
-    tensors: dict[str, Tensor] = dict(part.tensors)
-    weights = Weights(f"{name}/{stem}.safetensors", tensors, dtypes)
-    package.models.append(Model(name, name, layout, [weights]))
-    if config and layout == "transformers":
+    tensors: dict[str, AnyTensor] = dict(part.tensors)
+    weights = PackagedWeights(f"{name}/{stem}.safetensors", tensors, dtypes)
+    package.models.append(PackagedModel(name, name, layout, [weights]))
+    if config and layout == Layout.TRANSFORMERS:
         package.add(join(name, CONFIG), cleaned(with_dtype(config, weights.main_dtype()), join(name, CONFIG)))

@@ -1,15 +1,20 @@
-"""Tokenizer and processor files: all from one place, or none."""
+"""Adds the tokenizer and processor files to an export. They all come from one place, so that they agree."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from enum import StrEnum
 from typing import NamedTuple
 
 from restpoint._errors import CheckpointError
-from restpoint._export.configs import read_config
-from restpoint._export.folder import ModelFolder
+from restpoint._export.configs import cleaned_file, read_config
+from restpoint._export.folder import ModelFolder, open_folder
+from restpoint._export.options import ExportOptions
+from restpoint._export.package import Package
+from restpoint._export.provenance import Origin, origin_of
+from restpoint._export.source import ExportSource
 from restpoint._format.blobs import Blob, sniff_failed_download
-from restpoint._hf.declared import needs_no_vocabulary
-from restpoint._log import listed, log
+from restpoint._hf.skeleton import needs_no_vocabulary
+from restpoint._log import listed, log, option
 
 _VOCABULARY = re.compile(
     r"tokenizer\.json|tekken\.json|(\w+[-_])?vocab(-\w+)?\.(json|txt)|[\w.]+\.(model|spm|tiktoken)|tokenizer\.model\.v\d+"
@@ -23,6 +28,7 @@ _TEMPLATES = "additional_chat_templates"
 
 
 def processor_files(folder: ModelFolder) -> dict[str, Blob]:
+    """List the tokenizer and processor files in a folder."""
     patterns = (_VOCABULARY, _MEDIA, _OTHER)
     files = {name: blob for name, blob in folder.files.items() if any(p.fullmatch(name) for p in patterns)}
     if _TEMPLATES in folder.folders:
@@ -31,46 +37,96 @@ def processor_files(folder: ModelFolder) -> dict[str, Blob]:
 
 
 def has_media_processor(names: Iterable[str]) -> bool:
+    """Tell whether these file names include the config of an image, video or audio processor."""
     return any(map(_MEDIA.fullmatch, names))
 
 
-class Needs(NamedTuple):
-    """What a model's processor must be able to do."""
+class ProcessorNeeds(NamedTuple):
+    """The kinds of input that a model's processor must handle."""
 
     text: bool = False
     media: bool = False
     """Images or sound."""
 
 
-def choose_processor(
-    sources: Sequence[tuple[str, Callable[[], ModelFolder | None]]], needs: Needs | None
-) -> tuple[str, ModelFolder] | None:
-    """The first source with a whole processor. With no `needs`, the export can do without one."""
+class ProcessorSource(StrEnum):
+    """The places that a processor can come from, in order of preference. Each value is what the provenance says."""
+
+    CHECKPOINT = "the checkpoint"
+    OPTION = "--processor"
+    BASE = "the base"
+
+    @property
+    def label(self) -> str:
+        """The name of the place in a message."""
+        return option("processor") if self is ProcessorSource.OPTION else self.value
+
+
+class ChosenProcessor(NamedTuple):
+    """The folder from which an export takes all its tokenizer and processor files."""
+
+    source: ProcessorSource
+    folder: ModelFolder
+
+    @property
+    def origin(self) -> Origin:
+        origin: Origin = {"from": self.source.value}
+        return origin | origin_of(self.folder.store, bundled=True)
+
+
+def add_processor(
+    package: Package,
+    source: ExportSource,
+    base: ModelFolder | None,
+    needs: ProcessorNeeds | None,
+    options: ExportOptions,
+) -> ChosenProcessor | None:
+    """Add the files of the first complete processor. With no `needs`, the export can do without one."""
+    if options["no_processor"]:
+        return None
+    if (chosen := _choose(_candidates(source, base, options), needs)) is None:
+        return None
+    if chosen.source is ProcessorSource.CHECKPOINT and options["processor"] is not None:
+        log.warning(f"{option('processor')} is not used: the checkpoint has the processor that it was trained with.")
+    for key, blob in processor_files(chosen.folder).items():
+        package.add(key, cleaned_file(blob, key))
+    return chosen
+
+
+def _candidates(source: ExportSource, base: ModelFolder | None, options: ExportOptions) -> Iterator[ChosenProcessor]:
+    """Yield the places to try. Each is opened only when its turn comes, since that may mean a download."""
+    if own := source.processor_folders():
+        yield ChosenProcessor(ProcessorSource.CHECKPOINT, next(filter(processor_files, own), own[0]))
+    if options["processor"] is not None:
+        yield ChosenProcessor(ProcessorSource.OPTION, open_folder(options["processor"]))
+    elif base is not None:  # What was asked for by name is never replaced with something else.
+        yield ChosenProcessor(ProcessorSource.BASE, base)
+
+
+def _choose(candidates: Iterable[ChosenProcessor], needs: ProcessorNeeds | None) -> ChosenProcessor | None:
     required = needs is not None
-    partial: list[str] = []
+    incomplete: list[str] = []
     faults: list[str] = []
-    for name, find in sources:
-        if (folder := find()) is None:
-            continue
-        files = processor_files(folder)
-        if not (fault := _fault(files, needs or Needs())):
-            if partial:
-                log.warning(f"All processor files come from {name}, since {'; '.join(partial)}.")
-            return name, folder
-        faults.append(f"{name} ({folder}) {fault}")
-        partial += faults[-1:] if files else []
-        if name == "--processor":  # What was asked for by name is never replaced by something else.
-            required = True
-            break
+    for candidate in candidates:
+        files = processor_files(candidate.folder)
+        if not (fault := _fault(files, needs or ProcessorNeeds())):
+            if incomplete:
+                log.warning(f"All processor files come from {candidate.source.label}, since {'; '.join(incomplete)}.")
+            return candidate
+        faults.append(f"{candidate.source.label} ({candidate.folder}) {fault}")
+        incomplete += faults[-1:] if files else []
+        required |= candidate.source is ProcessorSource.OPTION
     if required:
         raise CheckpointError(
             f"The export would not load by itself: {'; '.join(faults) or 'there is no tokenizer or processor'}. "
-            "Nothing was written. Name a source with --processor, or export without one with --no-processor."
+            f"Nothing was written. Name a source with {option('processor')}, "
+            f"or export without one with {option('no_processor', True)}."
         )
     return None
 
 
-def _fault(files: Mapping[str, Blob], needs: Needs) -> str | None:
+def _fault(files: Mapping[str, Blob], needs: ProcessorNeeds) -> str | None:
+    """Say why these files are not a complete processor, if they are not."""
     if not files:
         return "has no tokenizer or processor files"
     has_media = has_media_processor(files)

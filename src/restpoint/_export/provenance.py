@@ -1,66 +1,77 @@
-"""Where an export came from, in words that can be published: no local path, user name or token."""
+"""Records where an export came from, in a form that can be published: no local path, user name or token."""
 
-import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
 from restpoint._export.configs import is_local, redacted
-from restpoint._export.options import Options
-from restpoint._export.select import Choice
-from restpoint._format.reader import Reader
-from restpoint._native.reader import NativeReader
+from restpoint._export.options import ExportOptions, recorded_options
+from restpoint._export.source import ExportSource
+from restpoint._hf.cache import snapshot_at
 from restpoint._stores import HubStore, Location, Store
 from restpoint._stores.hub import SPEC
 from restpoint._version import __version__
 
-_SNAPSHOT = re.compile(r"/models--(?P<repo>[^/]+)/snapshots/(?P<revision>[0-9a-f]{40})(?:/(?P<subfolder>.+))?$")
+Origin = TypedDict(
+    "Origin",
+    {
+        "from": str,  # For a processor: which of its possible sources was used.
+        "repository": str | None,
+        "commit": str | None,
+        "bundled": bool,  # Whether its files or tensors are in the export.
+        "subfolder": str,
+        "fingerprint": str,  # For a base: the outcome of its check.
+        "trained": bool,  # For a bundle: whether the checkpoint's own tensors replace it.
+    },
+    total=False,
+)
+"""Where one part of an export came from, as the provenance has it."""
 
 
-def origin(source: Location, *, bundled: bool) -> dict[str, Any]:
-    """A source by its repository and commit. Both are null for a path or a bucket, which are nobody else's business."""
+class Origins(NamedTuple):
+    """Where the parts of an export came from, apart from the checkpoint."""
+
+    base: Origin | None = None
+    processor: Origin | None = None
+    bundles: Mapping[str, Origin] = {}
+    components: Mapping[str, str] = {}
+    """For each trained component of a pipeline, the checkpoint's entry that it was made from."""
+
+
+def origin_of(source: Location, *, bundled: bool) -> Origin:
+    """Describe a source by its Hub repository and commit. Both are None for a path or a bucket, which stay private."""
     repository = commit = subfolder = None
     if isinstance(source, HubStore):
         repository, commit, subfolder = source.repo_id, source.commit, source.subfolder
     elif isinstance(source, Store):
-        if cached := _SNAPSHOT.search(source.location):
-            repository, commit, subfolder = cached["repo"].replace("--", "/"), *cached.group("revision", "subfolder")
+        if cached := snapshot_at(source.location):
+            repository, commit, subfolder = cached
     elif isinstance(source, str) and (named := SPEC.fullmatch(source)) and not is_local(named["repo"]):
         repository, commit, subfolder = named.group("repo", "revision", "subfolder")
-    return {"repository": repository, "commit": commit, "bundled": bundled} | (
-        {"subfolder": subfolder} if subfolder else {}
-    )
+    origin: Origin = {"repository": repository, "commit": commit, "bundled": bundled}
+    if subfolder:
+        origin["subfolder"] = subfolder
+    return origin
 
 
-def provenance(reader: Reader, choice: Choice, origins: Mapping[str, Any], options: Options) -> dict[str, Any]:
-    summary = reader.summary if isinstance(reader, NativeReader) else None
-    source = {
-        "kind": reader.kind,
-        "run": summary and summary.run,
-        "step": reader.step,
-        "weights": choice.entry.name,
-        "ema": choice.is_ema,
-        "finished": summary and summary.finished,
-    }
-    chosen = {
-        "component": options.component,
-        "rename": options.rename,
-        "dtype": options.cast_to and options.cast_to.name,
-        "max_shard_size": options.shard_limit,
-        "merge": options.merge,
-        "no_processor": options.no_processor,
-        "bundle_keys": options.bundle_keys,
-        "bundle_into": options.bundle_into,
-        "without": options.without,
-        "config": None if options.config is None else "<given>",
-        "set": options.set,
-        "config_only": options.config_only,
-    }
+def provenance(source: ExportSource, origins: Origins, options: ExportOptions) -> dict[str, Any]:
+    """Build the provenance for an export's manifest."""
+    reader, summary = source.reader, source.reader.summary
     return {
-        "source": source,
-        **origins,
-        "options": redacted(chosen),
+        "source": {
+            "kind": reader.kind,
+            "run": summary and summary.run,
+            "step": reader.step,
+            "weights": source.entry.name,
+            "ema": source.choice.is_ema,
+            "finished": summary and summary.finished,
+        },
+        "base": origins.base,
+        "processor": origins.processor,
+        "bundles": dict(origins.bundles),
+        "components": dict(origins.components),
+        "options": redacted(recorded_options(options)),
         "restpoint": __version__,
         "code": msgspec.to_builtins(summary and summary.code),
     }

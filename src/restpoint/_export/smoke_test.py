@@ -1,4 +1,4 @@
-"""Proof that a folder runs: its real library loads and runs it in a fresh, offline process with an empty cache."""
+"""Smoke-tests a folder: its own library loads and runs it in a fresh, offline process with an empty cache."""
 
 import json
 import os
@@ -16,7 +16,8 @@ from restpoint._export.processors import processor_files
 from restpoint._export.stream import Writer, copy_parts
 from restpoint._format.blobs import Blob
 from restpoint._format.reader import Check
-from restpoint._log import no_progress
+from restpoint._log import option
+from restpoint._progress import no_progress
 from restpoint._stores import LocalStore, Store
 
 TIMEOUT = 3600
@@ -31,6 +32,8 @@ _HIDDEN = re.compile(
 
 @dataclass(frozen=True)
 class SmokeTest:
+    """The result of a smoke test."""
+
     checks: list[Check]
     sample: str | None = None
     """The text that the model wrote, or a line on what it made."""
@@ -40,17 +43,17 @@ class SmokeTest:
 def run_folder(
     store: Store, *, base: str | Store | None = None, device: str | None = None, trust_remote_code: bool = False
 ) -> SmokeTest:
-    """`base` is for an adapter's folder; it defaults to the one that the adapter names."""
-    with tempfile.TemporaryDirectory(prefix="restpoint-trial-") as scratch:
+    """Load and run the model in a folder. An adapter runs on `base`, which defaults to the one that it names."""
+    with tempfile.TemporaryDirectory(prefix="restpoint-smoke-test-") as scratch:
         folder = ModelFolder(store)
         base_path = None
         if adapter := folder.config("adapter_config.json"):
             if not (name := base or adapter.get("base_model_name_or_path")):
-                return _not_checked("an adapter runs on its base, and this one names none: give --base")
+                return _not_checked(f"an adapter runs on its base, and this one names none: give {option('base')}")
             try:
                 found = open_folder(name, None if base else adapter.get("revision"))
             except NotFoundError as error:
-                return _not_checked(f"an adapter runs on its base: {error} Give --base.")
+                return _not_checked(f"an adapter runs on its base: {error} Give {option('base')}.")
             needed = ["config.json", *found.weight_files, *processor_files(found), *found.side_files()]
             base_path = _on_disk(found.store, needed, os.path.join(scratch, "base"))
         keys = [] if isinstance(store, LocalStore) else [k for k in store.walk() if not k.startswith(("state/", "."))]
@@ -59,11 +62,15 @@ def run_folder(
             "base": base_path,
             "device": device,
             "trust_remote_code": trust_remote_code,
+            # The child cannot know whether it was started from Python or by the command.
+            "base_option": option("base"),
+            "trust_option": option("trust_remote_code", True),
         }
         return _ask_child(request, scratch)
 
 
 def environment(cache: str) -> dict[str, str]:
+    """Return the child's environment: offline, with an empty cache, and outside any distributed job."""
     kept = {name: value for name, value in os.environ.items() if not _HIDDEN.fullmatch(name)}
     paths = [os.path.abspath(path) for path in kept.get("PYTHONPATH", "").split(os.pathsep) if path]
     return kept | {"HF_HOME": cache, "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(paths)}
@@ -98,7 +105,7 @@ def _ask_child(request: dict[str, object], scratch: str) -> SmokeTest:
 
 
 def _on_disk(store: Store, keys: Iterable[str], spare: str) -> str:
-    """A local path to these files. The libraries read only from a disk, so other storage is copied to `spare`."""
+    """Return a local folder with these files. Libraries read only from disk, so other storage is copied to `spare`."""
     if isinstance(store, LocalStore):
         return store.location
     with Writer(LocalStore(spare), no_progress) as writer:

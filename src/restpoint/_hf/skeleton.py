@@ -1,6 +1,6 @@
-"""What Transformers or Diffusers says a config calls for. The model is built without values, and runs no remote code.
+"""Asks Transformers or Diffusers what a config calls for: a model's tensors, its ties and its class.
 
-How stored names map to live ones is the library's knowledge, and differs by release. It is asked, never guessed.
+The model is built on the meta device, so it has no values, and no remote code runs.
 """
 
 import copy
@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from restpoint._errors import MismatchError
-from restpoint._export.configs import Config
-from restpoint._export.package import Tensor
+from restpoint._format.computed import AnyTensor
 from restpoint._format.tensors import Shape, StoredTensor
+
+Config = dict[str, Any]
+"""The content of a JSON config file."""
 
 _TASKS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
@@ -32,14 +34,20 @@ class Routes(NamedTuple):
     parts: list[str]
     """Those that are fused, split or transposed on the way."""
     converted: dict[str, StoredTensor]
-    """What the parts become, by live name. Their values are worked out only if they are read."""
+    """What the parts become, by live name. Their values are computed only if they are read."""
     unknown: list[str]
+    """Those for which the model has no place."""
 
 
 class Skeleton:
+    """A model as its library builds it: its shapes and ties by live name, and the names that a loader requires."""
+
+    knows_ties = True
+
     def __init__(self, model: Any, config: Config) -> None:
         self._model = model
         self._config = config
+        self.prefix = f"{name}." if (name := getattr(model, "base_model_prefix", "")) else ""
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         self.ties: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", None) or {})
         optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
@@ -50,7 +58,8 @@ class Skeleton:
         """Whether no setting unties its embeddings. The loader of such a model keeps two that differ."""
         return untied(self._config) == self._config
 
-    def routes(self, stored: Mapping[str, Tensor]) -> Routes:
+    def routes(self, stored: Mapping[str, AnyTensor]) -> Routes:
+        """Find the live name of each stored tensor, by the library's own rules."""
         from restpoint._hf.names import live_names, live_tensors
 
         if hasattr(self._model, "base_model_prefix"):
@@ -73,7 +82,10 @@ class Skeleton:
 
 
 def skeleton_of(config: Config) -> Skeleton | None:
-    """None if no installed library has this model. Raises MismatchError if it has, and the config builds none."""
+    """Build the model of a config, or return None if no installed library has it.
+
+    Raises MismatchError if the library has the model's class, but cannot build it from this config.
+    """
     if "quantization_config" in config:
         return None
     with _quietly():
@@ -97,7 +109,7 @@ def skeleton_of(config: Config) -> Skeleton | None:
 
 
 def class_for_task(config: Config, task: object) -> str | None:
-    """The Transformers class that a PEFT task type stands for."""
+    """Name the Transformers class that a PEFT task type stands for."""
     if task not in _TASKS or not _installed("transformers"):
         return None
     from transformers.models.auto import modeling_auto
@@ -107,7 +119,7 @@ def class_for_task(config: Config, task: object) -> str | None:
 
 
 def untied(config: Config) -> Config:
-    """The config for separate input and output embeddings.
+    """Return the config with separate input and output embeddings.
 
     In some models that setting also changes the arithmetic. They keep it: the loader ties no tensors that differ.
     """
@@ -120,6 +132,20 @@ def untied(config: Config) -> Config:
         before, after = (_parsed(each).to_dict() for each in (config, result))
     same = all(before[key] == after.get(key) for key in before.keys() - {"tie_word_embeddings", "text_config"})
     return result if same else config
+
+
+def needs_no_vocabulary(tokenizer_class: str) -> bool:
+    """Tell whether a Transformers tokenizer works on bytes or characters, so that its config is its only file."""
+    if not _installed("transformers"):
+        return False
+    import transformers
+
+    try:
+        found = getattr(transformers, tokenizer_class, None)
+        is_base = found in (transformers.PreTrainedTokenizer, transformers.PreTrainedTokenizerBase)
+        return not is_base and getattr(found, "vocab_files_names", None) == {}
+    except ImportError:  # It needs a library, such as SentencePiece, that reads its vocabulary.
+        return False
 
 
 def _parsed(config: Config) -> Any:
@@ -154,7 +180,7 @@ def _installed(name: str) -> bool:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """What a library has to say of a model that is never run is no news to the user."""
+    """Hide a library's warnings, which are about a model that is never run."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

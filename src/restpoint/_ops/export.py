@@ -18,4 +18,4 @@ def export(
 ) -> _export.Exported:
     """Open a checkpoint, or the one of a run that `step` chooses, and write it as a folder that is ready to ship."""
     reader = open_reader(source, step=step)
-    return _export.export(reader, destination, watch=lambda total: progress("Exporting", total), **options)
+    return _export.export(reader, destination, progress=progress, **options)

@@ -1,13 +1,14 @@
-"""What runs in the fresh process of a trial. Only this package loads models with their libraries."""
+"""The child process of a smoke test. Only this package loads a model's weights with its library."""
 
 import json
 from pathlib import Path
 
-from restpoint._export.smoke_child.findings import Findings, Request
+from restpoint._export.smoke_child.findings import SmokeFindings, SmokeRequest
 
 
-def try_folder(request: Request) -> Findings:
-    findings = Findings(Path(request.samples))
+def try_folder(request: SmokeRequest) -> SmokeFindings:
+    """Load and run the folder with the library that its config names."""
+    findings = SmokeFindings(Path(request.samples))
     folder = Path(request.folder)
     config = folder / "config.json"
     with findings.attempt("loads"):

@@ -1,4 +1,4 @@
-"""What a trial is asked, and what it finds."""
+"""The request that a smoke test's child process gets, and the findings that it returns."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,20 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from restpoint._log import listed
+from restpoint._log import listed, option
 
 
 class CannotCheckError(Exception):
-    """We cannot run this model, which says nothing against it."""
+    """The smoke test cannot run this model. The outcome is "not checked", since the model may be sound."""
 
 
 @dataclass(frozen=True)
-class Request:
+class SmokeRequest:
+    """What to run, and how. `samples` is the folder for the text or image that the model makes."""
+
     folder: str
     samples: str
     base: str | None = None
     device: str | None = None
     trust_remote_code: bool = False
+    base_option: str = option("base")
+    trust_option: str = option("trust_remote_code", True)
+    """These two options as the caller spells them, for messages."""
 
     def chosen_device(self) -> Any:
         import torch
@@ -33,11 +38,13 @@ class Request:
 
     def need_trust(self) -> None:
         if not self.trust_remote_code:
-            raise CannotCheckError("the model has code of its own, which runs only with --trust-remote-code")
+            raise CannotCheckError(f"the model has code of its own, which runs only with {self.trust_option}")
 
 
 @dataclass
-class Findings:
+class SmokeFindings:
+    """The checks so far, each as name, outcome and detail, and the model's sample output."""
+
     samples: Path
     checks: list[tuple[str, str, str]] = field(default_factory=list)
     sample: str | None = None
@@ -56,7 +63,10 @@ class Findings:
 
     @contextmanager
     def attempt(self, name: str, *, sure: bool = True) -> Iterator[None]:
-        """An error is a failure, but for a lack of ours: a library, memory, or, unless `sure`, the right input."""
+        """Record an error in the block as a failed check.
+
+        It is "not checked" instead if a library or memory was lacking, or if we are not `sure` of the model's input.
+        """
         try:
             yield
         except CannotCheckError as error:
@@ -69,7 +79,7 @@ class Findings:
 
 
 def loading_fault(info: Mapping[str, Iterable[Any]]) -> str | None:
-    """What a library's loading info says is wrong."""
+    """Describe the missing, unexpected and misshapen tensors in a library's loading info, if it has any."""
     kinds = {"missing_keys": "missing", "unexpected_keys": "unexpected", "mismatched_keys": "of the wrong shape"}
     faults = []
     for key, kind in kinds.items():
@@ -79,7 +89,7 @@ def loading_fault(info: Mapping[str, Iterable[Any]]) -> str | None:
 
 
 def picture(size: int) -> Any:
-    """A red disc on a blue and green gradient."""
+    """Draw a red disc on a blue and green gradient."""
     from PIL import Image
 
     y, x = np.mgrid[0 : 1 : size * 1j, 0 : 1 : size * 1j]

@@ -1,4 +1,4 @@
-"""The trial of a Diffusers pipeline or model."""
+"""Smoke-tests a Diffusers pipeline or model."""
 
 import inspect
 import json
@@ -10,7 +10,7 @@ import numpy as np
 
 from restpoint._export.folder import ModelFolder
 from restpoint._export.package import main_dtype
-from restpoint._export.smoke_child.findings import CannotCheckError, Findings, Request, loading_fault, picture
+from restpoint._export.smoke_child.findings import CannotCheckError, SmokeFindings, SmokeRequest, loading_fault, picture
 from restpoint._format.dtypes import Array
 from restpoint._stores import LocalStore
 
@@ -20,7 +20,7 @@ _STEPS = 4
 
 
 def image_fault(image: Array) -> str | None:
-    """What is wrong with an image of (height, width, channels), on a scale of 0 to 1 or of 0 to 255."""
+    """Say what is wrong with an image of (height, width, channels), on a scale of 0 to 1 or of 0 to 255."""
     pixels = np.asarray(image, np.float64).reshape(-1, image.shape[-1])
     if not np.isfinite(pixels).all():
         return "the image holds NaN or Inf"
@@ -29,7 +29,8 @@ def image_fault(image: Array) -> str | None:
     return None
 
 
-def try_component(request: Request, findings: Findings) -> None:
+def try_component(request: SmokeRequest, findings: SmokeFindings) -> None:
+    """Load a lone Diffusers model."""
     import diffusers
 
     name = json.loads(Path(request.folder, "config.json").read_bytes())["_class_name"]
@@ -37,10 +38,12 @@ def try_component(request: Request, findings: Findings) -> None:
         raise CannotCheckError(f"Diffusers {diffusers.__version__} has no {name}")
     _, info = getattr(diffusers, name).from_pretrained(request.folder, output_loading_info=True)
     findings.judge("loads", loading_fault(info), f"as {name}, with no tensor missing or unexpected")
-    findings.add("runs", "not checked", f"a {name} runs only inside a pipeline: export it with one as --base")
+    reason = f"a {name} runs only inside a pipeline: export it with one as {request.base_option}"
+    findings.add("runs", "not checked", reason)
 
 
-def try_pipeline(request: Request, findings: Findings) -> None:
+def try_pipeline(request: SmokeRequest, findings: SmokeFindings) -> None:
+    """Load a pipeline and each of its models, and generate one image."""
     import diffusers
     import torch
 
@@ -80,8 +83,8 @@ def try_pipeline(request: Request, findings: Findings) -> None:
         _paint(pipeline, findings)
 
 
-def _class_of(library: str, name: str, part: ModelFolder, request: Request) -> Any:
-    """The class of a component, or None if it comes from the folder's own code."""
+def _class_of(library: str, name: str, part: ModelFolder, request: SmokeRequest) -> Any:
+    """Find the class of a component. Returns None if it comes from the folder's own code."""
     import diffusers
 
     if f"{library}.py" in part.files:
@@ -98,7 +101,7 @@ def _class_of(library: str, name: str, part: ModelFolder, request: Request) -> A
     return getattr(module, name)
 
 
-def _paint(pipeline: Any, findings: Findings) -> None:
+def _paint(pipeline: Any, findings: SmokeFindings) -> None:
     import torch
     from PIL import Image
 
@@ -141,7 +144,7 @@ def _paint(pipeline: Any, findings: Findings) -> None:
 
 
 def _size(pipeline: Any) -> int:
-    """The size that the model was made for, if that is small."""
+    """Choose the side of the sample image: the size that the model was made for, up to a small limit."""
     denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
     latent = getattr(getattr(denoiser, "config", None), "sample_size", None)
     native = latent * getattr(pipeline, "vae_scale_factor", 1) if isinstance(latent, int) else _LARGEST

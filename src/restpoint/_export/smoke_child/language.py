@@ -1,4 +1,4 @@
-"""The trial of a Transformers model, alone or under a PEFT adapter."""
+"""Smoke-tests a Transformers model, alone or under a PEFT adapter."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 
 from restpoint._export.folder import ModelFolder
 from restpoint._export.processors import processor_files
-from restpoint._export.smoke_child.findings import CannotCheckError, Findings, Request, loading_fault, picture
+from restpoint._export.smoke_child.findings import CannotCheckError, SmokeFindings, SmokeRequest, loading_fault, picture
 from restpoint._stores import LocalStore
 
 # Greedy decoding of a sound base model can give only line breaks for one prompt, so there are several.
@@ -22,7 +22,8 @@ _TASKS = {
 }
 
 
-def try_model(request: Request, findings: Findings) -> None:
+def try_model(request: SmokeRequest, findings: SmokeFindings) -> None:
+    """Load a model with its processor, and run it on an input of the kind that it takes."""
     import transformers
 
     folder = ModelFolder(LocalStore(request.folder))
@@ -50,8 +51,8 @@ def try_model(request: Request, findings: Findings) -> None:
             _run(model, _processor(source, request), findings)
 
 
-def _class_of(config: dict[str, Any], request: Request) -> tuple[Any, bool]:
-    """The class to load, and whether it is the folder's own code."""
+def _class_of(config: dict[str, Any], request: SmokeRequest) -> tuple[Any, bool]:
+    """Find the class to load, and tell whether it is the folder's own code."""
     import transformers
 
     name = (config.get("architectures") or [""])[0]
@@ -81,7 +82,7 @@ def _adapt(model: Any, folder: ModelFolder, base_info: dict[str, Any]) -> dict[s
     return {"missing_keys": [*lacking, *result.missing_keys], "unexpected_keys": result.unexpected_keys}
 
 
-def _processor(source: ModelFolder, request: Request) -> Any:
+def _processor(source: ModelFolder, request: SmokeRequest) -> Any:
     import transformers
 
     try:
@@ -92,7 +93,7 @@ def _processor(source: ModelFolder, request: Request) -> Any:
         raise
 
 
-def _run_without_processor(model: Any, findings: Findings) -> None:
+def _run_without_processor(model: Any, findings: SmokeFindings) -> None:
     if model.main_input_name == "input_ids":
         with findings.attempt("finite", sure=False):
             ids = torch.arange(4, device=model.device)[None]
@@ -100,7 +101,7 @@ def _run_without_processor(model: Any, findings: Findings) -> None:
     raise CannotCheckError("the folder has no tokenizer or processor")
 
 
-def _run(model: Any, processor: Any, findings: Findings) -> None:
+def _run(model: Any, processor: Any, findings: SmokeFindings) -> None:
     tokenizer = getattr(processor, "tokenizer", processor)
     if model.main_input_name == "input_ids" and model.can_generate():
         with findings.attempt("writes text"):
@@ -126,7 +127,7 @@ def _run(model: Any, processor: Any, findings: Findings) -> None:
         findings.add_text(f"{given} gives {', '.join(shapes)}")
 
 
-def _write(model: Any, tokenizer: Any, findings: Findings) -> None:
+def _write(model: Any, tokenizer: Any, findings: SmokeFindings) -> None:
     for prompt in _PROMPTS:
         if chat := getattr(tokenizer, "chat_template", None):
             turn = [{"role": "user", "content": prompt}]
@@ -142,7 +143,7 @@ def _write(model: Any, tokenizer: Any, findings: Findings) -> None:
     findings.add_text(f"{prompt} -> {text}" if chat or model.config.is_encoder_decoder else prompt + text)
 
 
-def _describe(model: Any, processor: Any, findings: Findings) -> None:
+def _describe(model: Any, processor: Any, findings: SmokeFindings) -> None:
     if getattr(processor, "image_processor", None) is None:
         raise CannotCheckError("the folder has a vision tower, but no image processor")
     if getattr(processor, "chat_template", None):
