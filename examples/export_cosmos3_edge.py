@@ -1,4 +1,4 @@
-"""The export layouts of Cosmos3-Edge, built from restpoint's general options.
+"""Export Cosmos3-Edge in each of its three layouts, with restpoint's general options.
 
     python examples/export_cosmos3_edge.py FOLDER
 
@@ -17,23 +17,24 @@ INCLUDE_VISUAL = "model.config.vlm_config.model_instance.config.include_visual"
 
 
 def common(base, config):
-    """The EMA weights are the default. They are kept in float32, and ship as model.net.* in bfloat16."""
+    """Give the options of every layout: the float32 EMA weights, the default, ship as model.net.* in bfloat16."""
     return {"config": config, "processor": base, "rename": {"net_ema.": "model.net."}, "dtype": "bfloat16"}
 
 
 def export_with_tower(run, destination, base, config):
+    """Ship the base's frozen vision tower in a folder of its own."""
     tower = {"bundle": {"vision_encoder": base}, "bundle_keys": {"vision_encoder": TOWER_KEYS}}
     restpoint.open(run).export(destination, **common(base, config), **tower)
 
 
 def export_without_tower(run, destination, base, config):
-    """Naming the bundle and leaving it out records which tower goes with the model."""
+    """Ship no vision tower. Naming the bundle and leaving it out records which tower goes with the model."""
     tower = {"bundle": {"vision_encoder": base}, "without": ["vision_encoder"], "set": {INCLUDE_VISUAL: False}}
     restpoint.open(run).export(destination, **common(base, config), **tower)
 
 
 def export_with_merged_tower(run, destination, base, config):
-    """The Qwen-based siblings keep their tower among the weights."""
+    """Ship the vision tower among the weights, as the Qwen-based models of the family do."""
     tower = {
         "bundle": {"visual": base},
         "bundle_into": {"visual": ("model.visual.", "model.net.language_model.visual.")},

@@ -1,4 +1,4 @@
-"""Generate text from a checkpoint or an export. It needs Transformers alone: the folder loads as it lies.
+"""Generate text from a checkpoint or an export. It needs only Transformers, which loads the folder directly.
 
 python examples/generate.py runs/lm/checkpoint-400 "The return value"
 """

@@ -1,9 +1,9 @@
-"""Fine-tune a language model with LoRA. Kill it at any moment; the same command goes on from its last checkpoint.
+"""Fine-tune a language model with LoRA. Kill it at any moment; the same command resumes from its last checkpoint.
 
     python examples/lora_finetune.py runs/lora
     restpoint verify runs/lora
 
-Each checkpoint holds the adapter and not the base, and PEFT loads it as it lies.
+Each checkpoint holds the adapter and not the base, and PEFT loads it directly.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def train(location: str, base: str, steps: int, every: int) -> None:
 
 
 def sample(location: str, base: str) -> str:
-    """From here on, only Transformers and PEFT read the checkpoint."""
+    """Generate text from the newest checkpoint, which only Transformers and PEFT read."""
     folder = restpoint.open(location).location
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)

@@ -15,7 +15,9 @@ work = modal.Volume.from_name("restpoint-example", create_if_missing=True)
 hub_cache = modal.Volume.from_name("hub-cache", create_if_missing=True)
 image = (
     modal.Image.debian_slim()
-    .uv_pip_install("torch", "diffusers", "accelerate", "filelock>=4.7", "ml_dtypes", "msgspec", "typer", "xxhash")
+    .uv_pip_install("torch", "diffusers", "accelerate")
+    # restpoint is copied in as source, so its dependencies are installed by name.
+    .uv_pip_install("filelock>=4.7", "ml_dtypes", "msgspec", "numpy", "psutil", "tqdm", "typer", "xxhash", "zlib-ng")
     .env({"HF_HOME": HUB_CACHE})
     .add_local_python_source("restpoint")
 )
@@ -47,7 +49,7 @@ def train(name: str, base: str, steps: int = 2000, every: int = 250):
 
     state = {"model": unet, "optimizer": optimizer}
     with restpoint.Run(on_volume(work, f"{WORK}/runs/{name}"), state, every=every, keep=4) as run:
-        for _ in run.steps(steps):  # A retry goes on from the newest checkpoint.
+        for _ in run.steps(steps):  # A retry resumes from the newest checkpoint.
             images = stripes(2, unet.config.in_channels, unet.config.sample_size).to(unet.device)
             noise = torch.randn_like(images)
             times = torch.randint(pipeline.scheduler.config.num_train_timesteps, (len(images),), device=unet.device)

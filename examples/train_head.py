@@ -1,4 +1,4 @@
-"""Train a classifier head on a frozen encoder, and keep it as one small file that no other encoder will take.
+"""Train a classifier head on a frozen encoder, and keep it as one small file that loads onto no other encoder.
 
     python examples/train_head.py train heads/questions.safetensors
     restpoint show heads/questions.safetensors
@@ -37,7 +37,7 @@ class Classifier(torch.nn.Module):
 
 
 def backbone_of(base: str, config: str = "config.json", key: str = "_name_or_path") -> str:
-    """The encoder's name, from the config of a base given by path or Hub id. No weights are fetched.
+    """Read the encoder's name from the config of a base given by path or Hub id. No weights are fetched.
 
     For a base that wraps an encoder, name its own file and key: ("rl_agent_config.json", "encoder").
     """

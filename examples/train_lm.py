@@ -1,10 +1,10 @@
-"""Train a small language model on Python's own documentation. Kill it, start it again, and it goes on exactly.
+"""Train a small language model on Python's own documentation. Kill it, start it again, and it resumes exactly.
 
 python examples/train_lm.py --out runs/lm
 python examples/train_lm.py --out runs/gpt2 --model distilbert/distilgpt2 --steps 20 --every 5
 torchrun --standalone --nproc-per-node 2 examples/train_lm.py --out runs/sharded --fsdp
 
-With torchrun's --max-restarts, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, or new ranks may dial the dead ones.
+With torchrun's --max-restarts, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, or new ranks may connect to the dead ones.
 """
 
 import argparse
@@ -24,7 +24,7 @@ ACCUMULATE = 2
 
 
 class Passages(Dataset):
-    """Each passage is cropped at random, in a loader worker: the kind of augmentation that resumes get wrong."""
+    """Passages of the text, cropped at random in a loader worker: the kind of augmentation that resumes get wrong."""
 
     def __init__(self, tokenizer):
         self.tokens = torch.tensor(tokenizer(TEXT, verbose=False).input_ids)
