@@ -80,3 +80,15 @@ def test_a_live_run_allows_only_a_dry_run(run):
         done = cli("prune", run, "--keep", 1)
     assert (done.code, "PID" in done.err) == (1, True)
     assert len(names(run)) == 4
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_linked_checkpoint_is_kept_for_that_reason(run, tmp_path, flags):
+    (run / "checkpoint-10").rename(tmp_path / "archived")
+    (run / "checkpoint-10").symlink_to(tmp_path / "archived")
+    before = read_files(tmp_path / "archived")
+    linked, *_ = cli("prune", run, "--keep", 1, "--json", *flags).json["checkpoints"]
+    assert (linked["name"], linked["action"]) == ("checkpoint-10", "keep")
+    assert "link" in linked["reasons"][0]
+    assert "damaged" not in linked["reasons"][0]
+    assert read_files(tmp_path / "archived") == before

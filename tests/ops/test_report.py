@@ -183,3 +183,14 @@ def test_chromium_runs_our_script_and_no_other(hostile, tmp_path):
         len(json.loads(next(e for e in page.elements if "data-readouts" in e.attributes).attributes["data-readouts"]))
         == 2
     )
+
+
+def test_only_the_best_is_highlighted_and_only_nan_is_flagged(resumed, tmp_path):
+    assert report(resumed).texts("span", "pill prize") == [["lowest loss"]]
+    model = torch.nn.Linear(1, 1).requires_grad_(False)
+    with restpoint.Run(tmp_path / "diverged", {"model": model}, every=1, progress=False) as run:
+        for _ in run.steps(1):
+            model.bias.fill_(math.nan)
+    page = report(tmp_path / "diverged")
+    assert page.texts("span", "pill bad") == [["NaN or Inf in its weights"]]
+    assert page.texts("span", "note") == [["finished"]]

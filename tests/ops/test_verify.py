@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from restpoint import StorageError
+import restpoint
+from restpoint import CheckpointError, DamagedError, StorageError
 from restpoint._foreign.locate import open_reader
 from restpoint._ops.diff import diff
 from restpoint._ops.verify import verify as verify_location
@@ -16,6 +17,7 @@ from support import foreign as made
 from support.checks import WRITERS, failures, is_whole, of_tensors, outcomes, verify, written
 from support.files import flip_bit, flip_tensor_bit
 from support.foreign import Net
+from support.runs import small_model
 
 
 @pytest.mark.parametrize("kind", WRITERS)
@@ -111,3 +113,43 @@ def test_every_file_of_ours_is_checked(tmp_path, our_run):
         assert (verdict.chosen.reader.name, verdict.outcome) == ("checkpoint-2", "failed")
         flip_bit(tmp_path / "checkpoint-3" / key, -1)
     assert verify_location(tmp_path).outcome == "passed"
+
+
+@pytest.fixture
+def untrained_lora():
+    import peft
+
+    return peft.get_peft_model(small_model(), peft.LoraConfig(r=2, target_modules=["fast"]))
+
+
+def test_an_untrained_adapter_fails_without_being_called_damaged(tmp_path, untrained_lora):
+    with pytest.raises(CheckpointError, match="no effect") as caught:
+        restpoint.save(tmp_path / "a", {"model": untrained_lora}).verify()
+    assert not isinstance(caught.value, DamagedError)
+
+
+def test_an_untrained_adapter_with_a_flipped_bit_is_damaged(tmp_path, untrained_lora):
+    checkpoint = restpoint.save(tmp_path / "a", {"model": untrained_lora})
+    flip_bit(tmp_path / "a/adapter_model.safetensors", -1)
+    with pytest.raises(DamagedError, match="checksum"):
+        checkpoint.verify()
+
+
+def test_an_adapter_without_its_config_is_damaged(tmp_path, untrained_lora):
+    untrained_lora.save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").unlink()
+    with pytest.raises(DamagedError, match="config is missing"):
+        restpoint.open(tmp_path).verify()
+
+
+def test_nan_in_an_adapter_is_damage_and_its_module_is_named(tmp_path, untrained_lora):
+    nn.init.constant_(untrained_lora.base_model.model.fast.lora_B["default"].weight, math.nan)
+    with pytest.raises(DamagedError, match=r"(?s)finite values: NaN in .*effect of model: NaN or Inf in fast"):
+        restpoint.save(tmp_path / "a", {"model": untrained_lora}).verify()
+
+
+def test_nan_in_a_whole_model_is_damage(tmp_path):
+    model = small_model()
+    model.fast.bias[0] = math.nan
+    with pytest.raises(DamagedError, match=r"NaN in fast\.bias"):
+        restpoint.save(tmp_path / "a", {"model": model}).verify()
