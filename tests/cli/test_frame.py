@@ -12,6 +12,8 @@ import pytest
 
 import restpoint
 from restpoint._cli import COMMANDS, main
+from restpoint._cli.output import table
+from restpoint._export import ExportOptions
 from support.cli import cli
 from support.processes import ROOT, TIMEOUT, restpoint_command
 from support.runs import ANSI, write_scored_run
@@ -68,14 +70,63 @@ def test_a_failed_download_is_1_with_its_file_and_cause(command, content, cause,
     assert cause in done.out + done.err
 
 
-def test_a_bug_is_one_message_unless_a_traceback_is_asked_for(monkeypatch, capsys):
-    monkeypatch.setattr("restpoint._ops.ls.find", lambda location: {}["key"])
+@pytest.mark.parametrize("kind", [KeyError, ValueError])
+def test_a_bug_is_one_message_unless_a_traceback_is_asked_for(kind, monkeypatch, capsys):
+    def broken(location):
+        raise kind("inside restpoint")
+
+    monkeypatch.setattr("restpoint._ops.ls.find", broken)
     with pytest.raises(SystemExit, match="1"):
         main(["ls"])
-    assert "unexpected KeyError" in capsys.readouterr().err
+    assert f"unexpected {kind.__name__}" in capsys.readouterr().err
     monkeypatch.setenv("RESTPOINT_TRACEBACK", "1")
-    with pytest.raises(KeyError):
+    with pytest.raises(kind):
         main(["ls"])
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("ls ftp://host/run", "no store for ftp://"),
+        ("ls s3:/bucket/run", "lost a slash"),
+        ("show RUN --step best", "lowest:METRIC"),
+        ("verify RUN --base model", "only apply with --run"),
+        ("diff RUN RUN --weights a --weights b --weights c", "Give --weights once"),
+        ("prune RUN --lowest loss=none", "METRIC=N"),
+        ("copy RUN RUN", "is the source itself"),
+        ("report RUN --output page.txt", "--output names"),
+        ("drill true", "needs {run}"),
+        ("export RUN out --dtype int8", "cannot be cast"),
+        ("export RUN out --max-shard-size large", "'large'"),
+        ("export RUN out --processor RUN --no-processor", "--processor and --no-processor"),
+        ("export RUN out --revision main", "--revision"),
+        ("export RUN out --set size=1", "--set"),
+        ("export RUN out --rename old", "OLD=NEW"),
+        ("export RUN out --bundle a=RUN --bundle-into a:x=y --bundle-into a:z=y", "given twice for a"),
+    ],
+)
+def test_wrong_usage_is_2_and_names_its_cause(command, cause, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = cli(*(word.replace("RUN", str(run)) for word in command.split()))
+    assert (done.code, done.out) == (2, "")
+    assert cause in done.err
+    assert list(tmp_path.iterdir()) == [run]
+
+
+def test_python_is_told_keywords_even_after_a_command_was_told_flags(run, tmp_path):
+    assert "--config-only" in cli("export", run, tmp_path / "out", "--config-only", "--verify").err
+    with pytest.raises(ValueError, match="config_only=True"):
+        restpoint.open(run).export(tmp_path / "out", config_only=True, verify=True)
+
+
+def test_export_has_one_flag_for_each_keyword():
+    flags = set(re.findall(r"^  --([\w-]+)", cli("export", "--help").out, re.MULTILINE)) - {"step", "json"}
+    assert {flag.replace("-", "_") for flag in flags} == set(ExportOptions.__annotations__)
+
+
+def test_columns_line_up_after_wide_and_combining_characters(capsys):
+    table(None, [["損失", "x"], ["e\u0301", "y"], ["loss", "z"]])
+    assert capsys.readouterr().out.splitlines() == ["損失  x", "e\u0301     y", "loss  z"]
 
 
 def test_reading_commands_import_no_torch(run, tmp_path):

@@ -7,7 +7,7 @@ from typing import NoReturn, ParamSpec
 
 import typer
 
-from restpoint._errors import CheckpointError, NotFoundError
+from restpoint._errors import CheckpointError, NotFoundError, UsageError
 from restpoint._log import options_as_flags, printable, say
 
 SUCCESS = 0
@@ -47,7 +47,7 @@ def reporting_errors(command: Callable[_P, None]) -> Callable[_P, None]:
 
 
 def _explain(error: Exception) -> tuple[str, int]:
-    if isinstance(error, NotFoundError | ValueError):
+    if isinstance(error, NotFoundError | UsageError):
         return str(error), USAGE
     if isinstance(error, CheckpointError | OSError | ImportError):
         return str(error), FAILED
