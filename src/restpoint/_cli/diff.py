@@ -42,7 +42,7 @@ def diff(
 
     if weights and len(weights) > 2:
         raise UsageError("Give --weights once, for both checkpoints, or twice, for one each.")
-    old_set, new_set, *_ = [*(weights or ()), None, None]
+    old_set, new_set, *_ = [*(weights or []), None, None]
     result = diff(old, new, weights=old_set, new_weights=new_set, progress=byte_bar)
     if json:
         print_json(_json(result, depth))
