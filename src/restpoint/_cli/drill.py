@@ -34,7 +34,9 @@ def drill(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the command's output as it runs.")] = False,
     json: Json = False,
 ) -> None:
-    """Test that a script resumes exactly: run it unbroken, then with kills, and compare all that it saves.
+    """Test that a script resumes exactly.
+
+    The drill runs it unbroken and then with kills, and compares all that it saves.
 
     For example: restpoint drill -- python train.py --out {run} --steps 60
     """

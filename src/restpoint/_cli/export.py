@@ -20,7 +20,7 @@ def _option(flag: str, metavar: str | None, text: str) -> Any:
 
 
 def export(
-    source: Annotated[str, typer.Argument(help="A checkpoint in any format that restpoint reads, or a run.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A checkpoint in any format, or a run.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The folder to make: a path or a URL.")],
     step: StepOption = None,
     base: Annotated[
@@ -57,7 +57,7 @@ def export(
     ] = None,
     bundle_keys: Annotated[
         list[str] | None,
-        _option("--bundle-keys", "NAME=KEY,KEY", "Add these keys of the source's config to a bundle's."),
+        _option("--bundle-keys", "NAME=KEY,KEY", "Add these keys of its source's root config to a bundle's."),
     ] = None,
     bundle_into: Annotated[
         list[str] | None,

@@ -1,6 +1,6 @@
 """Parses and prints `restpoint ls`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from restpoint._ops.ls import Overview, RunListing
 
 _METRIC_COLUMNS = 4
-_JSON_KEYS = {"weights_only": "thinned"}
 
 
 def ls(
@@ -26,13 +25,30 @@ def ls(
 
     listing = ls(location)
     if json:
-        rows = [{_JSON_KEYS.get(key, key): value for key, value in vars(row).items()} for row in listing.checkpoints]
-        print_json(vars(listing) | {"checkpoints": rows})
+        print_json(vars(listing) | {"checkpoints": [_row_json(row) for row in listing.checkpoints]})
     else:
         _print(listing)
     if not listing.checkpoints:
         code = exits.FAILED if listing.unreadable else exits.USAGE
         exits.fail(f"{listing.location} holds no checkpoint that can be read.", code)
+
+
+def _row_json(row: "Overview") -> dict[str, Any]:
+    return {
+        "name": row.name,
+        "location": row.location,
+        "kind": row.kind,
+        "step": row.step,
+        "time": row.time,
+        "file_bytes": row.file_bytes,
+        "metrics": row.metrics,
+        "seconds": row.seconds,
+        "finished": row.finished,
+        "thinned": row.weights_only,
+        "finite": row.finite,
+        "damage": row.damage,
+        "counted": row.counted,
+    }
 
 
 def _print(listing: "RunListing") -> None:

@@ -40,9 +40,10 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")] = False,
     json: Json = False,
 ) -> None:
-    """Delete the checkpoints that no rule keeps, and give the reason for each.
+    """Delete the checkpoints that no retention rule keeps.
 
-    Before it deletes any, it reads the one that the run would resume from, to be sure that it is intact.
+    It says why each checkpoint is kept or deleted. Before it deletes any, it reads the one that the run would resume
+    from, to be sure that it is intact.
     """
     from restpoint import Keep
     from restpoint._ops.prune import prune

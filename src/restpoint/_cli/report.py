@@ -21,7 +21,7 @@ def report(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Write one HTML page about a run: its metrics, what is kept and why, and how far each module moved."""
+    """Write one HTML page about a run. It shows the metrics, what is kept and why, and how far each module moved."""
     from restpoint._ops.report import report
 
     written = report(location, output, quick=quick, progress=byte_bar)

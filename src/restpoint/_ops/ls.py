@@ -39,11 +39,13 @@ class Overview:
     damage: str | None = None
     counted: bool = True
     """False for a checkpoint that lies in the run but outside its sequence, because it was renamed or copied in."""
+    restorable: bool = False
+    """Whether it is a checkpoint of restpoint's, and not an export or another tool's."""
 
     @property
     def remarks(self) -> list[Remark]:
         applies = {
-            Remark.FINISHED: self.finished and self.kind == "checkpoint",
+            Remark.FINISHED: self.finished and self.restorable,
             Remark.WEIGHTS_ONLY: self.weights_only,
             Remark.NOT_FINITE: self.finite is False,
             Remark.NOT_COUNTED: not self.counted,
@@ -96,6 +98,7 @@ def metric_columns(rows: list[Overview], most: int) -> list[str]:
 
 def _overview(reader: Reader, *, counted: bool) -> Overview:
     row = Overview(reader.name, reader.location, reader.kind, reader.step, counted=counted)
+    row.restorable = reader.traits.restores_directly
     row.weights_only, row.damage = reader.stripped, reader.damage
     if summary := reader.summary:
         row.time, row.finished, row.finite = summary.time, summary.finished, summary.finite

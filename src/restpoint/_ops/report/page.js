@@ -1,4 +1,4 @@
-// Shows the values under the pointer in a chart's caption. The page is whole without this.
+// Shows the values under the pointer in a chart's caption. The page is complete without this.
 for (const figure of document.querySelectorAll("figure")) {
   const chart = figure.querySelector("svg");
   const output = figure.querySelector("output");
