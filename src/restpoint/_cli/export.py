@@ -90,6 +90,8 @@ def export(
     from restpoint._export import job
     from restpoint._ops.export import export
 
+    for text in (*(rename or ()), *(edits or ())):
+        _require_utf8(text)
     keys = _pairs("--bundle-keys", "NAME=KEY,KEY", bundle_keys)
     try:
         exported = export(
@@ -136,6 +138,14 @@ def export(
             _print_smoke_test(smoke_test)
     if smoke_test and any(check.outcome == "not checked" for check in smoke_test.checks):
         raise typer.Exit(exits.NOT_CHECKED)
+
+
+def _require_utf8(text: str) -> None:
+    """Refuse an argument with bytes that the terminal's encoding lacks, since it is bound for a JSON file."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"{text} is not valid text, so it cannot be written into an export.") from None
 
 
 def _pairs(flag: str, form: str, texts: Iterable[str] | None) -> dict[str, str]:
