@@ -28,8 +28,15 @@ from benchmarks.harness import (
     timed,
     whole_process,
 )
-from restpoint._format.manifest import EntryRecord, FileRecord, Manifest, Summary, TensorRecord
-from restpoint._native import folders
+from restpoint._format.manifest import (
+    MANIFEST,
+    EntryRecord,
+    FileRecord,
+    Manifest,
+    Summary,
+    TensorRecord,
+    encode_manifest,
+)
 from restpoint._save.assembly import RankPart, assemble
 from restpoint._save.balance import assign
 from restpoint._save.write_items import WriteItem
@@ -130,7 +137,9 @@ def simulate(folder: Path) -> None:
     ]
     summary = Summary(kind="checkpoint", run="simulated", folder="checkpoint-1", step=1, ranks=RANKS)
     store = store_at(folder / "checkpoint-1")
-    figures["manifest, each save s"] = timed(lambda: folders.commit(store, Manifest(summary, assemble(parts))))
+    figures["manifest, each save s"] = timed(
+        lambda: store.publish(MANIFEST, encode_manifest(Manifest(summary, assemble(parts))), replace=True)
+    )
     figures["manifest MB"] = (folder / "checkpoint-1/restpoint.json").stat().st_size / 1e6
     tensors = {}
     figures["open s"] = timed(lambda: tensors.update(restpoint.open(folder)._reader.weight_set().tensors))

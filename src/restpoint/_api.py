@@ -119,11 +119,13 @@ def checkpoints(location: Location) -> list[Checkpoint]:
 
 def save(location: Location, state: MutableMapping[str, Any]) -> Checkpoint:
     """Write one checkpoint, outside any run, and return once it is durable. Under torchrun, every rank calls it."""
+    from restpoint._binders import bind_state
     from restpoint._native.reader import NativeReader
     from restpoint._save.single import save_alone
 
     store = store_at(location)
-    save_alone(store, state)
+    with closing(bind_state(state, rng=True)) as app_state:
+        save_alone(store, app_state)
     return Checkpoint(NativeReader(store))
 
 

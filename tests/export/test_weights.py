@@ -99,10 +99,11 @@ def test_shards_load_and_equal_inputs_give_equal_files(weights_file, base, tmp_p
 
 def test_a_sharded_source_is_put_together(tmp_path, out):
     from restpoint._export.package import PackagedWeights
-    from restpoint._export.stream import Writer, tensor_parts
+    from restpoint._export.stream import tensor_parts
     from restpoint._format.blobs import blob_at
     from restpoint._format.dtypes import DTYPES
     from restpoint._format.tensors import Region, StoredChunk, StoredTensor
+    from restpoint._native.stream import StreamWriter
     from restpoint._stores import LocalStore
 
     whole, store, pieces = torch.randn(2_100, 2_100), LocalStore(str(tmp_path)), []
@@ -112,7 +113,7 @@ def test_a_sharded_source_is_put_together(tmp_path, out):
         (tmp_path / f"rank{rank}").write_bytes(whole[box.slices].contiguous().numpy().tobytes())
         pieces.append(StoredChunk(box, blob_at(store, f"rank{rank}"), 0))
     weights = PackagedWeights("model.safetensors", {"w": StoredTensor(DTYPES["F32"], (2_100, 2_100), pieces)})
-    with Writer(LocalStore(str(out)), lambda count: None) as writer:
+    with StreamWriter(LocalStore(str(out)), lambda count: None) as writer:
         writer.write(weights.key, tensor_parts(weights, ["w"], set()))
     assert torch.equal(load_file(out / weights.key)["w"], whole)
 

@@ -128,7 +128,9 @@ def test_a_damaged_checkpoint_fails_and_the_others_are_copied(run, dest):
 def test_a_destination_that_changes_bytes_is_caught(run, dest, monkeypatch):
     real = LocalStore.write
     monkeypatch.setattr(
-        LocalStore, "write", lambda store, key, size, pieces: [*pieces, real(store, key, size, [bytes(size)])]
+        LocalStore,
+        "write",
+        lambda store, key, size, chunks, **options: [*chunks, real(store, key, size, [bytes(size)])],
     )
     done = cli("copy", run / "checkpoint-6", dest)
     assert (done.code, "reads back other than it was written" in done.err) == (1, True)

@@ -4,10 +4,11 @@ import errno
 import os
 import stat
 
+import psutil
 import pytest
 
 from restpoint import BusyError, StorageError
-from restpoint._stores import LocalStore, mounts
+from restpoint._stores import LocalStore
 from support.servers import wait_until
 
 
@@ -18,9 +19,9 @@ def mounted_as(tmp_path, monkeypatch):
     def mount(kind, options="rw"):
         point = tmp_path / "a mount"
         escaped = str(point).replace(" ", r"\040")
-        table = f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 / {escaped} rw shared:1 - {kind} source {options}\n"
-        (tmp_path / "table").write_text(table)
-        monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "table"))
+        (tmp_path / "proc/self").mkdir(parents=True)
+        (tmp_path / "proc/self/mounts").write_text(f"/dev/sda / ext4 rw 0 0\nsource {escaped} {kind} {options} 0 0\n")
+        monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path / "proc"))
         return LocalStore(str(point / "run"))
 
     return mount
@@ -40,9 +41,9 @@ def mounted_as(tmp_path, monkeypatch):
 def test_a_mount_that_cannot_exclude_other_hosts_says_so_once(mounted_as, said, kind, options, fenced, moves):
     store = mounted_as(kind, options)
     for _ in range(2):
-        claim = store.acquire_lock("lock", store.location)
-        claim.release()
-    assert claim.fenced == fenced
+        lock = store.acquire_lock("lock", store.location)
+        lock.release()
+    assert lock.fenced == fenced
     assert said().count("One writer cannot be guaranteed") == (not fenced)
     assert store.appendable == (store.folder_moves("export") != "none") == moves
     assert LocalStore(store.split()[0].location + " beside").mount.kind == "ext4"
@@ -51,11 +52,11 @@ def test_a_mount_that_cannot_exclude_other_hosts_says_so_once(mounted_as, said, 
 def test_an_owner_stops_once_it_sees_another_host_s_signature(mounted_as, monkeypatch):
     monkeypatch.setenv("RESTPOINT_LEASE_SECONDS", "0.1")
     store = mounted_as("fuse")
-    claim = store.acquire_lock("lock", "the run")
+    lock = store.acquire_lock("lock", "the run")
     store.publish("lock", b'{"host": "other", "pid": 7, "token": "x"}', replace=True)
     with pytest.raises(BusyError, match="taken over by PID 7 on host other"):
-        wait_until(claim.check, "the check fails", timeout=10)
-    claim.release(remove=True)
+        wait_until(lock.check, "the check fails", timeout=10)
+    lock.release(remove=True)
     assert store.size("lock")
 
 

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from restpoint._errors import CheckpointError
 from restpoint._export.bases import find_base
-from restpoint._export.destination import CONFIG_ONLY, Destination, refuse_overlap
+from restpoint._export.destination import ExportDestination, refuse_overlap
 from restpoint._export.options import ExportOptions, complete_options, shard_limit
 from restpoint._export.plan import ExportPlan, plan_export
 from restpoint._export.provenance import provenance
@@ -18,6 +18,7 @@ from restpoint._format.layouts import Layout
 from restpoint._format.manifest import MANIFEST, Code, Contents, Manifest, Summary, encode_manifest
 from restpoint._format.reader import Reader, StoredEntry
 from restpoint._log import listed, log, option, size_text
+from restpoint._native.folders import CONFIG_ONLY
 from restpoint._progress import ProgressFactory, byte_bar
 from restpoint._stores import Location, Store, store_at
 
@@ -56,9 +57,9 @@ def export(
     options = complete_options(given)
     target = store_at(destination)
     name = CONFIG_ONLY if options["config_only"] else MANIFEST
-    place = Destination(target, overwrite=options["overwrite"], manifest=name)
+    place = ExportDestination(target, overwrite=options["overwrite"], manifest=name)
     refuse_overlap(target, reader.places())
-    place.survey()  # Before anything is downloaded. It is done again under the lock.
+    place.check()  # Before anything is downloaded. It is done again under the lock.
     reader.integrity(Depth.FINISHED)
 
     source = select_source(reader, options)
@@ -67,23 +68,21 @@ def export(
     files = Files(plan.package, shard_limit(options))
     record = provenance(source, plan.origins, options)
 
-    with place.writing([*files.parts, name]) as site:
+    with place.writing([*files.parts, name]) as transaction:
         with (
             (progress or byte_bar)("Exporting", files.size) as on_progress,
             ThreadPoolExecutor(1, "restpoint-crc") as checker,
         ):
             checked = checker.submit(reader.integrity, Depth.CHECKSUMS, tensors=plan.tensors)
-            files.write(site, on_progress, loadable=False)
-            checked.result()
-            files.write(site, on_progress, loadable=True)
+            files.write(transaction, on_progress, before_configs=checked.result)
         if files.not_finite:
             log.warning(f"The export holds NaN or Inf, in {listed(sorted(files.not_finite))}.")
-        smoke_test = _smoke_test(site.store, source.entry, options) if options["verify"] else None
+        smoke_test = _smoke_test(transaction.store, source.entry, options) if options["verify"] else None
         if smoke_test and any(check.outcome == "failed" for check in smoke_test.checks):
             raise FailedSmokeTestError(target.location, smoke_test)
-        contents = files.contents(site.store, record)
+        contents = files.contents(transaction.store, record)
         summary = _summary(contents, finite=not files.not_finite)
-        site.commit(name, encode_manifest(Manifest(summary, contents)))
+        transaction.commit(encode_manifest(Manifest(summary, contents)), name)
 
     exported = Exported(target, summary, [*files.parts, name], record, smoke_test)
     if progress is None:

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from restpoint._errors import NotFoundError
 from restpoint._export.folder import ModelFolder, open_folder
 from restpoint._export.processors import processor_files
-from restpoint._export.stream import Writer, copy_parts
 from restpoint._format.blobs import Blob
 from restpoint._format.reader import Check
 from restpoint._log import option
+from restpoint._native.stream import StreamWriter, copy_parts
 from restpoint._progress import no_progress
 from restpoint._stores import LocalStore, Store
 
@@ -108,7 +108,7 @@ def _on_disk(store: Store, keys: Iterable[str], spare: str) -> str:
     """Return a local folder with these files. Libraries read only from disk, so other storage is copied to `spare`."""
     if isinstance(store, LocalStore):
         return store.location
-    with Writer(LocalStore(spare), no_progress) as writer:
+    with StreamWriter(LocalStore(spare), no_progress) as writer:
         for key in dict.fromkeys(keys):
             if (size := store.size(key)) is not None:
                 writer.write(key, copy_parts(Blob(store, key, size)))

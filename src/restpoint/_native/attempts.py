@@ -1,4 +1,4 @@
-"""One small file for each start of a run. They give the run its id, and each owner its generation."""
+"""Records each attempt at a run in a small file. These give the run its id, and each owner its generation."""
 
 import re
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ _NAME = re.compile(r"start-(\d+)\.json")
 
 
 class AttemptRecord(msgspec.Struct, kw_only=True):
+    """One start of a run: where it resumed, and by which rules it keeps checkpoints."""
+
     run: str
     generation: int
     time: str = msgspec.field(default_factory=now)
@@ -26,18 +28,19 @@ class AttemptRecord(msgspec.Struct, kw_only=True):
     ranks: int = 1
 
 
-def write_attempt(store: Store, start: AttemptRecord) -> bool:
-    """False if the generation is taken."""
-    return store.publish(f"{HOME}/start-{start.generation:06d}.json", msgspec.json.encode(start))
+def write_attempt(store: Store, attempt: AttemptRecord) -> bool:
+    """Record an attempt, or return False if its generation is taken."""
+    return store.publish(f"{HOME}/start-{attempt.generation:06d}.json", msgspec.json.encode(attempt))
 
 
 def generations(store: Store) -> dict[int, str]:
-    """The key of each start's file, the newest first."""
+    """Give the key of each attempt's file by its generation, the newest first."""
     found = {int(match[1]): f"{HOME}/{name}" for name in store.list(HOME).files if (match := _NAME.fullmatch(name))}
     return dict(sorted(found.items(), reverse=True))
 
 
 def newest_first(store: Store) -> Iterator[AttemptRecord]:
+    """Read the attempts as they are asked for, the newest first, and warn of any that cannot be read."""
     for key in generations(store).values():
         try:
             yield msgspec.json.decode(store.read(key, 0, 1 << 20), type=AttemptRecord)
@@ -46,5 +49,5 @@ def newest_first(store: Store) -> Iterator[AttemptRecord]:
 
 
 def read_attempts(store: Store) -> list[AttemptRecord]:
-    """Oldest first."""
+    """Read all the attempts, the oldest first."""
     return list(newest_first(store))[::-1]

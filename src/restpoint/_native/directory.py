@@ -1,4 +1,4 @@
-"""A run under our claim: it names, records, scores and deletes the run's checkpoints. One thread at a time."""
+"""The writer of a run's folder: it names, records, scores and deletes the run's checkpoints."""
 
 import dataclasses
 import itertools
@@ -10,8 +10,9 @@ import msgspec
 from restpoint._errors import DamagedError, NotFoundError
 from restpoint._format.manifest import Summary, now
 from restpoint._log import listed, log
-from restpoint._native import folders
-from restpoint._native.attempts import HOME, AttemptRecord, generations, write_attempt
+from restpoint._native import folders, transaction
+from restpoint._native.attempts import AttemptRecord, generations, write_attempt
+from restpoint._native.locks import FolderLock
 from restpoint._native.reader import NativeReader, metrics_as_text
 from restpoint._native.retention import (
     Keep,
@@ -22,45 +23,48 @@ from restpoint._native.retention import (
     judge,
     kept_because,
 )
-from restpoint._native.scan import candidate as candidate
-from restpoint._native.scan import folder_name, scan_run, step_in_name
-from restpoint._progress import ProgressCallback, no_progress
+from restpoint._native.scan import candidate, folder_name, leftover_of, scan_run, step_in_name
+from restpoint._native.transaction import FolderTransaction
 from restpoint._stores import Store
 
 
 class RunDirectory:
-    """The folder is read once, on claiming it, so that a save costs the same however long the run is."""
+    """Holds a run's lock until it is closed, and makes every change to the run. Use it from one thread at a time.
+
+    The folder is read once, on locking it, so that a save costs the same however long the run is.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.lock = store.acquire_lock(f"{HOME}/lock", store.location)
+        self.lock = FolderLock(store, is_run=True)
         try:
             self.run_index = scan_run(store)
         except BaseException:
-            self.lock.release()
+            self.lock.close()
             raise
         self.run = self.run_index.run or uuid.uuid4().hex
         self.generation = 0
-        self._sequence = max((reader.summary.sequence for reader in self.run_index.own), default=0)
+        self._sequence = max((reader.summary.sequence for reader in self.run_index.managed), default=0)
         self._at_step: dict[int, str] = {}
 
     def close(self) -> None:
-        self.lock.release()
+        """Release the run's lock."""
+        self.lock.close()
 
     def begin(self, step: int, resumed_from: str | None, keep: Keep | Policy | None, ranks: int) -> None:
         """Take the next generation, and clear away what a crash left. Until this, nothing here has changed."""
         rules = msgspec.to_builtins(dataclasses.asdict(keep)) if isinstance(keep, Keep) else None
-        taken = (*generations(self.store), *(reader.summary.generation for reader in self.run_index.own))
+        taken = (*generations(self.store), *(reader.summary.generation for reader in self.run_index.managed))
         for self.generation in itertools.count(max(taken, default=0) + 1):
             self.lock.check()
-            start = AttemptRecord(
+            attempt = AttemptRecord(
                 run=self.run, generation=self.generation, step=step, resumed_from=resumed_from, keep=rules, ranks=ranks
             )
-            if write_attempt(self.store, start):
+            if write_attempt(self.store, attempt):
                 break
-        # Metrics go to checkpoints in the line of descent: not to one that this or an earlier start went back from.
+        # Metrics go to checkpoints in the line of descent: not to one that this or an earlier attempt went back from.
         floor = step
-        for reader in reversed(self.run_index.own):
+        for reader in reversed(self.run_index.managed):
             if reader.damage is None and reader.step is not None and reader.step <= floor:
                 floor = reader.step
                 self._at_step.setdefault(floor, reader.name)
@@ -68,32 +72,34 @@ class RunDirectory:
         if odd := [name for name in self.run_index.unknown_dirs if step_in_name(name) is not None]:
             log.warning("%s in %s: no restpoint manifest, so kept and not counted.", listed(odd), self.store.location)
 
-    def reserve(self, summary: Summary, files: list[str]) -> str:
-        """Mark a new folder for this checkpoint, and give its summary its place in the run."""
+    def reserve(self, summary: Summary, files: list[str]) -> FolderTransaction:
+        """Begin a checkpoint's transaction in a new folder, and give its summary its place in the run."""
         assert summary.step is not None
-        for attempt in itertools.count(1):
-            self.lock.check()
-            name = folder_name(summary.step, attempt)
-            if folders.reserve(self.store.child(name), folders.Marker(files, name, self.run, self.generation)):
+        for number in itertools.count(1):
+            name = folder_name(summary.step, number)
+            save = FolderTransaction(self.store.child(name), self.lock, self._marker(files, name))
+            if save.begin_if_empty():
                 break
         self._sequence += 1
         summary.run, summary.folder = self.run, name
         summary.generation, summary.sequence = self.generation, self._sequence
-        return name
+        return save
 
     def confirm(self) -> None:
+        """Raise BusyError if the run has passed to another process."""
         self.lock.check()
 
     def add(self, name: str) -> NativeReader:
         """Take note of a checkpoint that was just committed. The reader returned is the caller's own."""
         reader = NativeReader(self.store.child(name))
-        self.run_index.own.append(reader)
+        self.run_index.managed.append(reader)
         assert reader.step is not None
         self._at_step[reader.step] = name
         self._free_names_up_to(reader.step)
         return NativeReader(reader.store, reader.listing)
 
     def has_checkpoint_at(self, step: int) -> bool:
+        """Tell whether a step has a checkpoint from which this attempt descends, or that it saved."""
         return step in self._at_step
 
     def score(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -106,7 +112,7 @@ class RunDirectory:
             self._still_there(reader.name)
 
     def record_damage(self, name: str, cause: str | None) -> None:
-        """With None, withdraw the record: the checkpoint has been read whole since."""
+        """Record why a checkpoint is damaged. With None, withdraw the record, since it has been read whole since."""
         folder = self.store.child(name)
         if cause is None:
             folder.delete(folders.DAMAGED)
@@ -116,7 +122,7 @@ class RunDirectory:
 
     def prune(self, keep: Keep | Policy) -> list[RetentionDecision]:
         """Delete and strip what the rules do not keep, and return what was done to each checkpoint, oldest first."""
-        decisions = judge(keep, [candidate(reader) for reader in self.run_index.own])
+        decisions = judge(keep, [candidate(reader) for reader in self.run_index.managed])
         return [done for decision in decisions if (done := self._carry_out(decision)) is not None]
 
     def _carry_out(self, decision: RetentionDecision) -> RetentionDecision | None:
@@ -130,18 +136,20 @@ class RunDirectory:
         if reader is None:
             return None
         if kept := obstacle_to_pruning(self.store, reader):
-            self.run_index.own.remove(reader)
+            self.run_index.managed.remove(reader)
             return kept
-        files = reader.manifest.contents.files
         self.lock.check()
         if decision.action == RetentionAction.STRIP:
-            folders.strip(reader.store, (file.name for file in files if file.state))
+            transaction.strip(reader.store, reader.state_files)
             self._still_there(reader.name)
         else:
-            marker = folders.Marker([file.name for file in files], reader.name, self.run, self.generation)
-            folders.withdraw(reader.store, marker)
-            self.run_index.own.remove(reader)
+            files = [file.name for file in reader.manifest.contents.files]
+            transaction.withdraw(reader.store, self._marker(files, reader.name))
+            self.run_index.managed.remove(reader)
         return decision
+
+    def _marker(self, files: list[str], name: str) -> folders.Marker:
+        return folders.Marker.of_run(files, name, self.run, self.generation)
 
     def _still_there(self, name: str | None) -> NativeReader | None:
         """Read one of the run's checkpoints afresh, or stop counting it if it is gone or unreadable."""
@@ -156,7 +164,7 @@ class RunDirectory:
 
         Unless it is still the same checkpoint, it leaves the index.
         """
-        managed = self.run_index.own
+        managed = self.run_index.managed
         index = next((index for index in reversed(range(len(managed))) if managed[index].name == name), None)
         if index is None:
             return None
@@ -174,20 +182,25 @@ class RunDirectory:
         return None
 
     def _sweep(self) -> None:
-        for name, marker in list(self.run_index.unfinished.items()):
+        """Finish or undo what a crash left of this run's saves, deletes and strips."""
+        for name in list(self.run_index.unfinished):
             self.lock.check()
+            # A resume has come between the scan and now, and `save` or `copy` may have been aimed at an empty folder.
+            marker = leftover_of(folders.occupancy_of(self.store.child(name)), self.run_index.run, name)
+            if marker is None:
+                del self.run_index.unfinished[name]
+                continue
             # An owner that lost a lease may still write here. Its marker stays, so that we never use that name.
             stale_writer_possible = not self.lock.fenced and bool(marker.files)
-            folders.clear(self.store.child(name), marker, keep_marker=stale_writer_possible)
+            transaction.clear(self.store.child(name), marker, keep_marker=stale_writer_possible)
             if not stale_writer_possible:
                 del self.run_index.unfinished[name]
             log.info("Cleared away %s, which was left unfinished.", name)
-        for reader in self.run_index.own:
+        for reader in self.run_index.managed:
             if folders.MARKER in reader.listing.files:
                 reader.store.delete(folders.MARKER)
             if reader.stripped and "state" in reader.listing.folders:
-                files = NativeReader(reader.store, reader.listing).manifest.contents.files
-                folders.strip(reader.store, (file.name for file in files if file.state))
+                transaction.strip(reader.store, NativeReader(reader.store, reader.listing).state_files)
 
     def _free_names_up_to(self, step: int) -> None:
         """Drop the markers that `_sweep` kept, once the run is past the steps that they name."""
@@ -196,7 +209,7 @@ class RunDirectory:
                 self.lock.check()
                 folder = self.store.child(name)
                 if folders.read_marker(folder) == marker:
-                    folders.clear(folder, marker)
+                    transaction.clear(folder, marker)
                 del self.run_index.unfinished[name]
 
 
@@ -215,18 +228,3 @@ def obstacle_to_pruning(run: Store, reader: NativeReader) -> RetentionDecision |
 def _kept_unreadable(name: str, error: DamagedError) -> RetentionDecision:
     log.warning("%s It is kept, and no longer counted, since only its manifest says which files are ours.", error)
     return kept_because(name, ReasonKind.UNREADABLE, "its manifest is damaged, so its files are not known to be ours")
-
-
-def prune(
-    store: Store, keep: Keep, *, dry_run: bool = False, on_progress: ProgressCallback = no_progress
-) -> list[RetentionDecision]:
-    from restpoint._native import pruning
-
-    result = pruning.prune(store, keep, dry_run=dry_run, on_progress=on_progress)
-    names = {reader.name for reader in scan_run(store).user_owned}
-    alone = (ReasonKind.UNKNOWN_FOLDER,)
-    return [
-        d
-        for d in result.checkpoints
-        if d.name not in names and d.reasons[0].kind not in alone and not d.reasons[0].startswith("cannot be read")
-    ]

@@ -21,15 +21,15 @@ _SMALL = 256 << 10
 
 
 def read_metrics(store: Store) -> Rows:
-    """Every step's metrics, in order of step."""
+    """Read every step's metrics, in order of step."""
     return dict(sorted(_parse(_read_all(store, _segments(store)))[0].items()))
 
 
 class MetricsFile:
-    """Writes under the run's claim, from one thread."""
+    """Writes a run's metrics, under its lock and from one thread."""
 
     def __init__(self, store: Store, generation: int, step: int) -> None:
-        """Starts from `step`. Later rows are about to be redone, so they move to a file of their own."""
+        """Start from `step`. Later rows are about to be redone, so they move to a file of their own."""
         self._store = store
         self._generation = generation
         self._written = 0
@@ -98,7 +98,7 @@ def _read_all(store: Store, segments: Iterable[str]) -> bytes:
 
 
 def _parse(data: bytes) -> tuple[Rows, list[bytes]]:
-    """The rows, and the lines that are none: a kill can tear the last one."""
+    """Split a file into its rows and the lines that are not rows, such as a last one that a kill tore."""
     rows: Rows = {}
     odd = []
     decoder = msgspec.json.Decoder(dict[str, int | float])
@@ -126,7 +126,7 @@ def _parse_slowly(line: bytes) -> dict[str, float] | None:
 
 
 def _lines(rows: Mapping[int, Mapping[str, float]]) -> bytes:
-    """JSON has no NaN or Inf, so those are written as strings."""
+    """Encode rows as JSON lines. JSON has no NaN or Inf, so those are written as strings."""
     return msgspec.json.Encoder().encode_lines(
         {"step": step, **{name: x if math.isfinite(x) else json.dumps(x) for name, x in row.items()}}
         for step, row in rows.items()

@@ -1,7 +1,7 @@
 """Prunes a run from outside its training process, and reports what was done."""
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -11,6 +11,7 @@ from restpoint._format.integrity import Depth
 from restpoint._format.spans import load_spans, whole_file
 from restpoint._log import listed, log
 from restpoint._native.directory import RunDirectory, obstacle_to_pruning
+from restpoint._native.locks import preferring_busy
 from restpoint._native.reader import NativeReader
 from restpoint._native.retention import (
     Keep,
@@ -47,7 +48,8 @@ def prune(
     """Delete and strip the checkpoints that the rules do not keep, once the one to resume from is proven intact."""
     run_index = scan_run(store)
     if not run_index.checkpoints and not run_index.unreadable:
-        raise NotFoundError(f"{store.location} holds no checkpoint that restpoint wrote.")
+        with nullcontext() if dry_run else preferring_busy(store):
+            raise NotFoundError(f"{store.location} holds no checkpoint that restpoint wrote.")
     _warn_of_unknown_metrics(keep, run_index.managed)
     if dry_run or not run_index.managed:
         sizes = _sizes(run_index.managed)

@@ -1,14 +1,13 @@
-"""What lies in a run's folder, and whose it is. Reads only."""
+"""Finds what lies in a run's folder, and whose it is. It only reads."""
 
 import re
-from codecs import BOM_UTF8
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError
-from restpoint._format.manifest import MANIFEST, SIZE_LIMIT
+from restpoint._format.manifest import MANIFEST
 from restpoint._format.reader import Reader
 from restpoint._log import log
 from restpoint._native import folders
@@ -21,21 +20,24 @@ from restpoint._threads import for_each
 _NAME = re.compile(r"checkpoint-([0-9]+)(-[0-9]+)?")
 
 
-def folder_name(step: int, attempt: int) -> str:
-    return f"checkpoint-{step}" + (f"-{attempt}" if attempt > 1 else "")
+def folder_name(step: int, number: int) -> str:
+    """Name the folder of the Nth save at a step."""
+    return f"checkpoint-{step}" + (f"-{number}" if number > 1 else "")
 
 
 def step_in_name(name: str) -> int | None:
-    """The step, if this is a name that we give to checkpoints."""
+    """Give the step in a folder's name, or None if a run would not give a checkpoint that name."""
     return int(match[1]) if (match := _NAME.fullmatch(name)) else None
 
 
 @dataclass
 class RunIndex:
+    """The folders of a run, sorted by what they hold and whose they are."""
+
     store: Store
     run: str | None
     """None until a Run has started here."""
-    own: list[NativeReader] = field(default_factory=list)
+    managed: list[NativeReader] = field(default_factory=list)
     """This run's checkpoints, oldest first. Only these are ever deleted."""
     user_owned: list[NativeReader] = field(default_factory=list)
     """Renamed, copied in from another run, or saved outside any."""
@@ -49,25 +51,26 @@ class RunIndex:
     """Other folders."""
 
     @property
-    def managed(self) -> list[NativeReader]:
-        """The checkpoints that this run saved, oldest first. Only these are ever deleted."""
-        return self.own
+    def own(self) -> list[NativeReader]:
+        return self.managed
 
     @property
     def checkpoints(self) -> list[NativeReader]:
-        """Oldest first. Until the run has one of its own, those copied in under their own names stand in."""
-        if self.own:
-            return self.own
+        """The checkpoints to resume from, oldest first. Until the run has saved one, those copied in stand in."""
+        if self.managed:
+            return self.managed
         copied = [
             reader
             for reader in self.user_owned
-            if reader.kind == "checkpoint" and reader.summary.run and reader.name == reader.summary.folder
+            if reader.traits.restores_directly and reader.summary.run and reader.name == reader.summary.folder
         ]
         latest = max(copied, key=lambda reader: reader.summary.time).summary.run if copied else None
-        return sorted((reader for reader in copied if reader.summary.run == latest), key=lambda reader: reader.rank)
+        return sorted(
+            (reader for reader in copied if reader.summary.run == latest), key=lambda reader: reader.order_key
+        )
 
     def newest(self) -> NativeReader:
-        """Passes over those that are on record as damaged. Raises if one that cannot be read may be newer."""
+        """Give the newest checkpoint that is not on record as damaged. Raise if an unreadable one may be newer."""
         good = [reader for reader in self.checkpoints if reader.damage is None]
         floor = (good[-1].step or 0) if good else 0
         for name, error in sorted(self.unreadable.items(), key=lambda item: -(step_in_name(item[0]) or 0)):
@@ -82,6 +85,7 @@ class RunIndex:
         return good[-1]
 
     def advice(self, next_newest: NativeReader | None) -> str:
+        """Say what the user can do about a checkpoint that cannot be opened."""
         other = f"{next_newest.name} is the next newest. " if next_newest else ""
         return f"{other}To check the whole run: restpoint verify {self.store.location}"
 
@@ -106,11 +110,12 @@ def rank_checkpoints(readers: Sequence[Reader], metric: str, direction: MetricDi
 
 
 def scan_run(store: Store) -> RunIndex:
-    start = next(newest_first(store), None)
-    run_index = RunIndex(store, start.run if start else None)
+    """Read the manifests and markers of a run's folders."""
+    attempt = next(newest_first(store), None)
+    run_index = RunIndex(store, attempt.run if attempt else None)
     names = [name for name in store.list().folders if not name.startswith(".")]
     for_each(lambda name: _sort_in(run_index, name), names, threads=16 if store.remote else 1)
-    run_index.own.sort(key=lambda reader: reader.rank)
+    run_index.managed.sort(key=lambda reader: reader.order_key)
     run_index.user_owned.sort(key=lambda reader: reader.name)
     run_index.unknown_dirs.sort()
     return run_index
@@ -122,9 +127,9 @@ def _sort_in(run_index: RunIndex, name: str) -> None:
     if not ours_by_name and folder.size(MANIFEST) is None:  # Not listed: it may hold a million sample images.
         run_index.unknown_dirs.append(name)
         return
-    listing = folder.list()
-    marked = folders.MARKER in listing.files
-    if MANIFEST in listing.files and not (marked and _is_torn(folder)):
+    found = folders.occupancy_of(folder)
+    listing = found.listing
+    if found.manifest == MANIFEST:
         try:
             reader = NativeReader(folder, listing)
         except StorageError:
@@ -138,24 +143,20 @@ def _sort_in(run_index: RunIndex, name: str) -> None:
                     run_index.recorded_damaged.add(name)
             return
         summary = reader.summary
-        is_own = (
+        is_managed = (
             summary.kind == "checkpoint" and run_index.run and (summary.run, summary.folder) == (run_index.run, name)
         )
-        (run_index.own if is_own else run_index.user_owned).append(reader)
+        (run_index.managed if is_managed else run_index.user_owned).append(reader)
         return
-    marker = folders.read_marker(folder) if marked else folders.Marker([]) if folders.is_vacant(listing) else None
-    if ours_by_name and marker and (not marker.files or (marker.run, marker.folder) == (run_index.run, name)):
+    if ours_by_name and (marker := leftover_of(found, run_index.run, name)):
         run_index.unfinished[name] = marker
     else:
         run_index.unknown_dirs.append(name)
 
 
-def _is_torn(folder: Store) -> bool:
-    """Where there is no rename, a kill can cut the manifest short. Its marker is then still there."""
-    try:
-        msgspec.json.decode(folder.read(MANIFEST, 0, SIZE_LIMIT).removeprefix(BOM_UTF8), type=msgspec.Raw)
-    except NotFoundError:
-        return True
-    except (msgspec.DecodeError, RecursionError) as error:
-        return "truncated" in str(error)
-    return False
+def leftover_of(found: folders.Occupancy, run: str | None, name: str) -> folders.Marker | None:
+    """Give the marker by which a run may clear away one of its folders, or None if that folder is not its leftover."""
+    if found.marker is None:
+        return folders.Marker([]) if found.is_empty else None
+    is_torn = found.marker.owner is None and not found.has_lock_files
+    return found.marker if is_torn or found.marker.belongs_to(run, name) else None

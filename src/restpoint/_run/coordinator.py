@@ -10,6 +10,7 @@ from restpoint._native.directory import RunDirectory
 from restpoint._native.metrics import MetricsFile, Rows
 from restpoint._native.reader import NativeReader, metrics_as_text
 from restpoint._native.retention import Keep, Policy, metrics_needed
+from restpoint._native.transaction import FolderTransaction
 from restpoint._run import drilling
 from restpoint._run.resume import ResumePoint
 from restpoint._save.origin import training_code
@@ -63,7 +64,7 @@ class Coordinator:
         self._seen.update(name for own in directory.run_index.own for name in own.metrics)
         training_code()  # As it is now, not after the user has gone on editing.
 
-    def reserve(self, summary: Summary, files: list[str]) -> str:
+    def reserve(self, summary: Summary, files: list[str]) -> FolderTransaction:
         summary.metrics = metrics_as_text(self._latest.get(summary.step or 0, {}))
         return self._claimed.reserve(summary, files)
 

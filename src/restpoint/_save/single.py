@@ -1,67 +1,60 @@
-"""One checkpoint outside any run, and the proof that ranks share a location."""
+"""Saves one checkpoint outside any run, and proves that ranks share a location."""
 
 import uuid
-from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from contextlib import ExitStack, closing
 
-from restpoint._dist.group import ProcessGroup, join_group
+from restpoint._dist.group import ProcessGroup
+from restpoint._dist.join import join_group
 from restpoint._errors import CheckpointError
 from restpoint._format.manifest import MANIFEST, Summary
 from restpoint._log import listed, log
-from restpoint._native import folders
+from restpoint._native.folders import Marker, WriterKind, occupancy_of
+from restpoint._native.locks import FolderLock, lock_folder
+from restpoint._native.transaction import FolderTransaction
 from restpoint._save.saver import Saver
 from restpoint._state.app_state import AppState
-from restpoint._stores import Store, WriterLock
-
-_LOCK = ".restpoint.lock"
+from restpoint._stores import Store
 
 
 class _SingleTarget:
+    """The folder of a checkpoint that belongs to no run."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._claim: WriterLock | None = None
+        self._lock: FolderLock | None = None
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        self._refuse_if_taken()
-        self._claim = self.store.acquire_lock(_LOCK, self.store.location)
-        try:
-            yield
-        finally:
-            self._claim.release(remove=True)
+    def lock(self, held: ExitStack) -> None:
+        """Lock the folder until `held` is closed."""
+        self._lock = held.enter_context(lock_folder(self.store, self._refuse_if_taken))
 
-    def reserve(self, summary: Summary, files: list[str]) -> str:
-        self._refuse_if_taken()
-        if (leftover := folders.read_marker(self.store)) is not None:
-            folders.clear(self.store, leftover, keep_marker=True)
+    def reserve(self, summary: Summary, files: list[str]) -> FolderTransaction:
+        assert self._lock is not None
         summary.folder = self.store.split()[1]
-        folders.mark(self.store, folders.Marker(files, summary.folder))
-        return ""
+        transaction = FolderTransaction(self.store, self._lock, Marker.of_save(files, summary.folder))
+        transaction.begin()
+        return transaction
 
     def confirm(self) -> None:
-        assert self._claim is not None
-        self._claim.check()
+        """Do nothing: there are no metrics that must be durable before the commit."""
 
     def _refuse_if_taken(self) -> None:
-        listing, where = self.store.list(), self.store.location
-        if MANIFEST in listing.files:
+        found, where = occupancy_of(self.store), self.store.location
+        if found.manifest == MANIFEST:
             raise CheckpointError(f"{where} is already a checkpoint, and stays as it is. Save to another location.")
-        marker = folders.read_marker(self.store) if folders.MARKER in listing.files else None
-        ours = {key.partition("/")[0] for key in (folders.MARKER, *marker.files)} if marker and not marker.run else ()
-        others = [name for name in (*listing.files, *listing.folders) if name not in ours and not name.startswith(".")]
-        if others:
-            raise CheckpointError(f"{where} already holds {listed(others)}. Save to a new or empty folder.")
+        if not found.is_free_for(WriterKind.SAVE):
+            raise CheckpointError(f"{where} already holds {found.obstacle()}. Save to a new or empty folder.")
 
 
-def save_alone(store: Store, state: MutableMapping[str, Any]) -> None:
+def save_alone(store: Store, app_state: AppState) -> None:
+    """Save a state as one checkpoint in a folder of its own, and return once it is durable."""
     with ExitStack() as stack:
         group = stack.enter_context(closing(join_group()))
-        app_state = stack.enter_context(closing(AppState(state, rng=True)))
+        # The stack unwinds backwards, so the lock goes only once the background thread has stopped writing under it.
+        held = stack.enter_context(ExitStack())
         saver = stack.enter_context(closing(Saver(group)))
-        saver.rehearse(app_state)
+        saver.validate(app_state)
         folder = _SingleTarget(store)
-        group.channel().on_rank0(lambda: stack.enter_context(folder.claimed()))
+        group.channel().on_rank0(lambda: folder.lock(held))
         require_shared(store, group)
         saver.save(
             app_state, folder, Summary(kind="checkpoint"), lambda outcome: _warn(store, group, outcome.not_finite)
@@ -70,7 +63,7 @@ def save_alone(store: Store, state: MutableMapping[str, Any]) -> None:
 
 
 def require_shared(store: Store, group: ProcessGroup) -> None:
-    """Every rank must find a file that rank 0 has just written."""
+    """Raise unless every rank finds a file that rank 0 has just written to the store."""
     if group.size == 1:
         return
     channel = group.channel()

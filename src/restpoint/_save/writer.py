@@ -6,11 +6,10 @@ from concurrent.futures import Future, wait
 from typing import NamedTuple, Protocol, TypeVar
 
 from restpoint._dist.group import Channel, ProcessGroup
-from restpoint._errors import BusyError, CheckpointError, StorageError
+from restpoint._errors import BusyError, StorageError
 from restpoint._format.blobs import checksums_of
-from restpoint._format.manifest import EntryRecord, FileRecord, Manifest, Summary
-from restpoint._log import log
-from restpoint._native import folders
+from restpoint._format.manifest import EntryRecord, FileRecord, Manifest, Summary, encode_manifest
+from restpoint._native.transaction import FolderTransaction
 from restpoint._save.assembly import RankPart, assemble
 from restpoint._save.names import STATE
 from restpoint._save.origin import training_code, versions
@@ -24,18 +23,20 @@ _T = TypeVar("_T")
 
 
 class SaveTarget(Protocol):
-    """Where a checkpoint goes. Only `store` is used on ranks other than 0."""
+    """The place where checkpoints go. Only `store` is used on ranks other than 0."""
 
     store: Store
 
-    def reserve(self, summary: Summary, files: list[str]) -> str:
-        """Mark a folder of `store` for these files, complete the summary, and return the folder's name."""
+    def reserve(self, summary: Summary, files: list[str]) -> FolderTransaction:
+        """Complete the summary, and begin the transaction for these files, in `store` or a folder directly in it."""
 
     def confirm(self) -> None:
-        """Raise if we may no longer commit there."""
+        """Do what must come just before the commit, and raise if it may not go ahead."""
 
 
 class SaveResult(NamedTuple):
+    """What a committed save reports."""
+
     name: str
     not_finite: list[str]
     seconds: float
@@ -43,6 +44,8 @@ class SaveResult(NamedTuple):
 
 
 class Save:
+    """One save in flight, on one rank."""
+
     def __init__(
         self,
         group: ProcessGroup,
@@ -57,7 +60,7 @@ class Save:
         self.entries: list[EntryRecord] = []
         self.tree_files: dict[str, bytes] = {}
         self.late_files: dict[str, bytes] = {}
-        """What makes a folder load in `from_pretrained`, and so must not be there before the weights."""
+        """Configs, indexes and tokenizer files, which rank 0 writes once all ranks have written their weights."""
         self.stall = 0.0
         self._group = group
         self._channel = channel
@@ -67,19 +70,22 @@ class Save:
         self._started = started
         self._later: tuple[Sequence[int], OverlapGuard] | None = None
         self._helpers: list[Future[object]] = []
-        self._marker: folders.Marker | None = None
+        self._transaction: FolderTransaction | None = None
+        """Only rank 0 has one."""
 
     def copy_later(self, sources: Sequence[int], guard: OverlapGuard) -> None:
+        """Leave these tensors for the background to copy, while the guard keeps the optimizer from changing them."""
         self._later = sources, guard
 
     def write(self) -> SaveResult:
+        """Write this rank's files, and return once rank 0 has committed the checkpoint."""
         try:
             with self._channel.propagate_errors():
                 return self._write()
         except BaseException as error:
             self._snapshot.abandon(error)
-            wait(self._helpers)  # The arena is used again.
-            self._clear_away(error)
+            wait(self._helpers)  # The staging buffer is used again.
+            self._abort(error)
             if isinstance(error, StorageError):
                 raise StorageError(f"{error} This save may be lost; the earlier checkpoints are whole.") from error
             raise
@@ -113,13 +119,8 @@ class Save:
             FileRecord(file.key, file.size, findings.checksums[file.blocks.start : file.blocks.stop], state=file.state)
             for file in files
         ]
-        placements = [
-            (item.entry, item.name, item.own, number, start, item.region.offsets, item.region.shape)
-            for number, file in enumerate(files)
-            for item, start in file.placed
-        ]
-        part = RankPart([*records, *written], self.entries, placements, findings.not_finite)
-        not_finite = self._channel.gather_broadcast(part, lambda parts: self._commit(folder, parts))
+        part = RankPart([*records, *written], self.entries, self.plan.placements(), findings.not_finite)
+        not_finite = self._channel.gather_broadcast(part, self._commit)
         return SaveResult(name, not_finite, time.perf_counter() - self._started)
 
     def _copy_rest(self) -> None:
@@ -146,14 +147,20 @@ class Save:
         return self._destination.store.child(name) if name else self._destination.store
 
     def _reserve(self, keys: list[list[str]]) -> str:
-        files = [key for own in keys for key in own]
-        name = self._destination.reserve(self._summary, files)
-        self._marker = folders.Marker(files, name)
-        return name
+        """Begin the transaction for all ranks' files, and give its folder's name in the target's store."""
+        self._transaction = self._destination.reserve(self._summary, [key for of_rank in keys for key in of_rank])
+        folder = self._transaction.store
+        return "" if folder.location == self._destination.store.location else folder.split()[1]
 
-    def _commit(self, folder: Store, parts: list[RankPart]) -> list[str]:
+    def _commit(self, parts: list[RankPart]) -> list[str]:
+        transaction, late = self._transaction, self.late_files
+        assert transaction is not None
+        folder = transaction.store
         contents = assemble(parts)
-        contents.files += _write_small(folder, self.late_files)
+        transaction.write_files(
+            late, lambda key: folder.write(key, len(late[key]), [late[key]]), threads=8 if folder.remote else 1
+        )
+        contents.files += _records_of(late)
         not_finite = list(dict.fromkeys(name for part in parts for name in part.not_finite))
         summary = self._summary
         summary.finite = not not_finite
@@ -163,25 +170,26 @@ class Save:
         summary.seconds = {"stall": f"{self.stall:.4f}", "write": f"{time.perf_counter() - self._started:.4f}"}
         self._snapshot.raise_if_abandoned()
         self._destination.confirm()
-        self._marker = None  # From here a failure may hide a success, so the folder is left for the next start.
-        folders.commit(folder, Manifest(summary, contents))
+        transaction.commit(encode_manifest(Manifest(summary, contents)))
         return not_finite
 
-    def _clear_away(self, error: BaseException) -> None:
-        """Give the space back now, if no other rank can still be writing there."""
-        if self._marker is not None and self._group.size == 1 and not isinstance(error, BusyError):
-            folder = self._folder(self._marker.folder)
-            try:
-                if not folder.remote:  # In an outage, every delete would wait out its retries.
-                    folders.clear(folder, self._marker)
-            except CheckpointError as second:
-                log.warning("%s is left unfinished, and the next start clears it away: %s", folder.location, second)
+    def _abort(self, error: BaseException) -> None:
+        """Give the space back at once, if no other rank can still be writing there."""
+        transaction = self._transaction
+        if transaction is None or self._group.size > 1 or isinstance(error, BusyError):
+            return
+        if not transaction.store.remote:  # In an outage, every delete would wait out its retries.
+            transaction.abort()
 
 
 def _write_small(folder: Store, files: Mapping[str, bytes]) -> list[FileRecord]:
     for_each(
         lambda key: folder.write(key, len(files[key]), [files[key]]), list(files), threads=8 if folder.remote else 1
     )
+    return _records_of(files)
+
+
+def _records_of(files: Mapping[str, bytes]) -> list[FileRecord]:
     return [
         FileRecord(key, len(data), checksums_of(data), state=key.startswith(f"{STATE}/")) for key, data in files.items()
     ]

@@ -1,4 +1,4 @@
-"""Bytes by key. Nothing outside this package touches storage."""
+"""Reads and writes bytes by key, on disks, buckets and the Hub. Nothing outside this package touches storage."""
 
 import os
 import re
@@ -26,7 +26,7 @@ Location = str | os.PathLike[str] | Store
 
 
 def store_at(location: Location) -> Store:
-    """The store rooted at a path or URL. Nothing is read or created."""
+    """Make the store rooted at a path or URL. Nothing is read or created."""
     if isinstance(location, Store):
         return location
     text = os.fspath(location)
@@ -47,7 +47,7 @@ def store_at(location: Location) -> Store:
 
 
 def source_at(spec: Location, revision: str | None = None) -> Store:
-    """The store to read from: a URL or an existing path, or else a model on the Hub. It may be rooted at a file."""
+    """Make the store to read from: a URL or existing path, or else a model on the Hub. It may be rooted at a file."""
     store = store_at(spec)
     if isinstance(spec, Store) or not isinstance(store, LocalStore) or store.exists():
         if revision:

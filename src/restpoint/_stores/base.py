@@ -5,7 +5,7 @@ failure raises StorageError, so that an outage is never taken for an empty or da
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -28,17 +28,19 @@ class WriterLock(Protocol):
         """Whether earlier owners are surely gone. After a lease, one may wake and finish a write."""
 
     def check(self, *, confirm: bool = True) -> None:
-        """Raise BusyError if the claim has passed to another process. Cheap, and safe from any thread.
+        """Raise BusyError if the lock has passed to another process. Cheap, and safe from any thread.
 
-        A claim that is in doubt asks the storage, which can block and raise StorageError in an outage.
+        A lock that is in doubt asks the storage, which can block and raise StorageError in an outage.
         Without `confirm` it never asks: that is for steps that write nothing.
         """
 
     def release(self, *, remove: bool = False) -> None:
-        """With `remove`, the lock's file goes too."""
+        """Give the lock up. With `remove`, its file goes too."""
 
 
 class Store(ABC):
+    """A folder on a disk, a prefix in a bucket, or a model on the Hub."""
+
     location: str
     """The root: an absolute path, or a URL. It holds no secret."""
 
@@ -52,26 +54,26 @@ class Store(ABC):
 
     @abstractmethod
     def child(self, key: str) -> "Store":
-        """The store whose root is the folder `key` of this one."""
+        """Give the store whose root is the folder `key` of this one."""
 
     @abstractmethod
     def split(self) -> tuple["Store", str]:
-        """The store above this one, and this one's name in it. The name is empty at the top."""
+        """Give the store above this one, and this one's name in it. The name is empty at the top."""
 
     def resolved(self) -> "Store":
-        """The same store with symlinks followed, so that two locations can be compared."""
+        """Give the same store with symlinks followed, so that two locations can be compared."""
         return self
 
     def locate(self, key: str) -> str:
-        """Where a key lies, for messages."""
+        """Give the path or URL of a key, for messages."""
         return f"{self.location.rstrip('/')}/{key}" if key else self.location
 
     @abstractmethod
     def list(self, folder: str = "") -> Listing:
-        """What the folder holds; nothing, if it is not there."""
+        """List what the folder holds. One that is not there holds nothing."""
 
     def walk(self, folder: str = "") -> dict[str, int]:
-        """The size of every file below the folder, by its key from there."""
+        """Give the size of every file below the folder, by its key from there."""
         listing = self.list(folder)
         sizes = dict(listing.files)
         for name in listing.folders:
@@ -80,11 +82,11 @@ class Store(ABC):
 
     @abstractmethod
     def size(self, key: str) -> int | None:
-        """The size of a file; None if there is no such file."""
+        """Give the size of a file, or None if there is no such file."""
 
     @abstractmethod
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
-        """Up to `length` bytes from `start`; fewer only where the file ends."""
+        """Read up to `length` bytes from `start`; fewer only where the file ends."""
 
     def read_into(self, key: str, start: int, buffer: memoryview) -> int:
         """Fill the buffer from `start`, and return the count; less only where the file ends. Thread-safe."""
@@ -96,8 +98,8 @@ class Store(ABC):
     def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         """Write a file of `size` bytes, in order. It is durable after the next `sync`; a crash may leave a part.
 
-        A piece stays valid until this returns, or, if `transient`, only until the next is asked for.
-        An exception from `pieces` passes through unchanged.
+        A chunk stays valid until this returns, or, if `transient`, only until the next is asked for.
+        An exception from `chunks` passes through unchanged.
         """
 
     @abstractmethod
@@ -108,6 +110,7 @@ class Store(ABC):
         """
 
     def append(self, key: str, data: bytes, *, durable: bool) -> None:
+        """Add to the end of a file, on a store that is `appendable`."""
         raise NotImplementedError(f"{self.location} cannot append")
 
     @abstractmethod
@@ -122,8 +125,12 @@ class Store(ABC):
     def remove_folder(self, folder: str) -> None:
         """Remove a folder if it is there and empty."""
 
+    def may_move_folder(self, name: str) -> bool:
+        """Tell, without trying it, whether `folder_moves` could be other than "none"."""
+        return False
+
     def folder_moves(self, name: str) -> FolderMoves:
-        """How the folder `name`, which need not exist, can be replaced by a sibling in one step.
+        """Find out how the folder `name`, which need not exist, can be replaced by a sibling in one step.
 
         The next three methods work only where this is not "none".
         """
@@ -142,18 +149,24 @@ class Store(ABC):
         raise NotImplementedError(f"{self.location} cannot remove folders")
 
     @abstractmethod
-    def acquire_lock(self, key: str, subject: str) -> WriterLock:
+    def acquire_lock(self, key: str, subject: str, *, also: Sequence[str] = ()) -> WriterLock:
         """Become the one writer of `subject` (named in messages), by way of a lock or lease at `key`.
 
+        It takes those at `also` too, or none, with no further wait. Their files always go when it is released.
         Raises BusyError with the owner's host and PID.
         """
 
+    @abstractmethod
+    def refuse_if_locked(self, keys: Sequence[str], subject: str) -> None:
+        """Raise BusyError if a live process holds a lock or lease at any of these keys. It changes nothing."""
+
 
 def join(*parts: str) -> str:
+    """Join the parts of a key, leaving out empty ones."""
     return "/".join(part for part in parts if part)
 
 
 def folders_of(keys: Iterable[str]) -> list[str]:
-    """Every folder on the way to these keys, the deepest first, without the root."""
+    """List every folder on the way to these keys, the deepest first, without the root."""
     found = {key.rsplit("/", cut)[0] for key in keys for cut in range(1, key.count("/") + 1)}
     return sorted(found, key=lambda folder: (-folder.count("/"), folder))

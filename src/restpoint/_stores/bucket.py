@@ -27,6 +27,8 @@ Version = dict[str, str]
 
 
 class Stamped(NamedTuple):
+    """An object's content and version."""
+
     data: bytes
     version: Version
     stamp: str | None
@@ -34,6 +36,8 @@ class Stamped(NamedTuple):
 
 
 class Bucket:
+    """Makes the requests to one bucket."""
+
     def __init__(self, scheme: str, name: str, root: str) -> None:
         self.url = f"{scheme}://{name}"
         self.conditional = True
@@ -53,7 +57,7 @@ class Bucket:
             return {item["path"]: item["size"] for item in client.list(folder or None).collect()}
 
     def size(self, path: str) -> int:
-        """By a GET, since the answer to a HEAD does not tell a missing key from a missing bucket."""
+        """Give an object's size. It uses a GET, since a HEAD does not tell a missing key from a missing bucket."""
         with self._request("read", path) as client:
             try:
                 result = client.get(path, options={"range": (0, 1)})
@@ -120,9 +124,9 @@ class Bucket:
         raise StorageError(f"Could not write {self._locate(path)}: the server says both that it exists and not.")
 
     def upload(self, path: str, size: int, chunks: Iterable[bytes | memoryview]) -> None:
-        """In parallel parts that refer to the pieces' own memory. If `pieces` fails, the upload is aborted.
+        """Upload in parallel parts that refer to the chunks' own memory. If `chunks` fails, the upload is aborted.
 
-        obstore runs on a thread of its own, as it cannot be called again from inside `pieces`, and a copy does that.
+        obstore runs on a thread of its own, as it cannot be called again from inside `chunks`, and a copy does that.
         """
         handover: queue.Queue[bytes | memoryview | BaseException | None] = queue.Queue(1)
         errors: list[BaseException] = []
@@ -174,7 +178,7 @@ class Bucket:
 
     @contextmanager
     def _request(self, action: str, path: str, *, brief: bool = False) -> Iterator[Client]:
-        """With `brief`, an outage is not waited out."""
+        """Give a client for one request, and translate its errors. With `brief`, an outage is not waited out."""
         try:
             yield self._client(brief)
         except Exception as error:  # obstore, and botocore behind it, raise built-in errors too.
@@ -195,7 +199,7 @@ class Bucket:
         return self._clients[brief]
 
     def _connect(self) -> None:
-        """A wrong endpoint fails here in seconds. Only a server that has once answered is waited for."""
+        """Make the clients. A wrong endpoint fails in seconds: only a server that has once answered is waited for."""
         settings = find_settings(self._scheme)
         brief = make_client(self._scheme, self._name, settings, patience=min(2, self._patience), silence=15)
         with suppress(FileNotFoundError, exceptions.PermissionDeniedError):  # The next request reports these.
@@ -217,7 +221,7 @@ def _is_past_end(error: Exception) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    """The gist of an error, without what a URL or an answer can hold of secrets."""
+    """Give the gist of an error, without what a URL or an answer can hold of secrets."""
     text = str(error)
     summary = text.partition("\n\nDebug source")[0]
     server = re.search(r"(https?://)(?:[^/\s]*@)?([^/\s?]+)", summary)

@@ -13,12 +13,12 @@ _KINDS: dict[str, Any] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
 
 
 def find_settings(scheme: str) -> dict[str, Any]:
-    """What obstore does not find in the environment by itself."""
+    """Gather the settings that obstore does not find in the environment by itself."""
     return _aws_settings() if scheme == "s3" else {}
 
 
 def make_client(scheme: str, bucket: str, settings: dict[str, Any], *, patience: float, silence: float) -> Client:
-    """A request is tried again for `patience` seconds, and one try ends after `silence` seconds with no answer."""
+    """Make a client that retries a request for `patience` seconds, and ends a try after `silence` with no answer."""
     # The default limit of 30 s on a whole request would fail large parts on a slow line.
     options: dict[str, Any] = {"timeout": timedelta(hours=1), "read_timeout": timedelta(seconds=silence)}
     options["allow_http"] = True  # Only an endpoint that the user has named can be plain HTTP.
@@ -53,7 +53,7 @@ def _aws_settings() -> dict[str, Any]:
 
 
 def _from_aws_profile(*, with_keys: bool) -> dict[str, Any]:
-    """obstore reads no profiles. botocore does, and knows single sign-on, roles and instance credentials too."""
+    """Read the AWS profile through botocore, which knows single sign-on, roles and instance credentials too."""
     try:
         import botocore.session
     except ModuleNotFoundError as error:

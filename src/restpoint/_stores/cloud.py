@@ -1,17 +1,18 @@
-"""S3, Google Cloud Storage and Azure. There are no folders here, and a write is whole and durable when it returns."""
+"""The store for S3, Google Cloud Storage and Azure. It has no folders, and a write is whole and durable on return."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from restpoint._errors import NotFoundError, StorageError, UsageError
 from restpoint._stores.base import Listing, Store, WriterLock, folders_of, join
 from restpoint._stores.bucket import PART, Bucket
-from restpoint._stores.lease import Lease
+from restpoint._stores.lease import Lease, wait_until_free
 
 _TRIES = 5
 
 
 def cloud_store(url: str) -> "CloudStore":
+    """Make the store for an s3://, gs:// or az:// URL."""
     scheme, _, rest = url.partition("://")
     name, _, path = rest.partition("/")
     if ("@" in rest and ":" in name) or "?" in rest or "@" in name:  # Not quoted: it may hold a secret.
@@ -23,6 +24,8 @@ def cloud_store(url: str) -> "CloudStore":
 
 
 class CloudStore(Store):
+    """A prefix in a bucket."""
+
     remote = True
 
     def __init__(self, bucket: Bucket, root: str, leases: dict[str, Lease]) -> None:
@@ -65,7 +68,7 @@ class CloudStore(Store):
         return len(data)
 
     def lend(self, key: str, start: int, length: int) -> memoryview:
-        """The range in the memory that it arrived in."""
+        """Read a range without a copy, in the memory that it arrived in."""
         return self._get(key, start, length)
 
     def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
@@ -93,18 +96,21 @@ class CloudStore(Store):
         raise StorageError(f"Could not write {self.locate(key)}: something else keeps changing it.")
 
     def sync(self, folders: Iterable[str]) -> None:
-        """There is nothing to do."""
+        """Do nothing, since each write was durable when it returned."""
 
     def delete(self, key: str) -> None:
         self._check_leases(self._path(key))
         self._bucket.delete(self._path(key))
 
     def remove_folder(self, folder: str) -> None:
-        """A folder is gone with its last file."""
+        """Do nothing, since a folder is gone with its last file."""
 
-    def acquire_lock(self, key: str, subject: str) -> WriterLock:
-        lease = self._leases[self._root] = Lease(self._bucket, self._path(key), subject)
+    def acquire_lock(self, key: str, subject: str, *, also: Sequence[str] = ()) -> WriterLock:
+        lease = self._leases[self._root] = Lease(self._bucket, self._path(key), subject, [*map(self._path, also)])
         return lease
+
+    def refuse_if_locked(self, keys: Sequence[str], subject: str) -> None:
+        wait_until_free(self._bucket, [*map(self._path, keys)], subject)
 
     def _leases_over(self, path: str) -> tuple[Lease, ...]:
         held = self._leases.copy().items()

@@ -103,7 +103,7 @@ def write_file(path: str, chunks: Iterable[bytes | memoryview], *, new: bool = F
 
 
 def rename_over(source: str, target: str) -> bool:
-    """False if the mount cannot rename."""
+    """Rename a file over another, or return False if the mount cannot rename."""
     try:
         os.replace(source, target)
     except OSError as error:

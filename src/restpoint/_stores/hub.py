@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from restpoint._errors import CheckpointError, NotFoundError, StorageError, UsageError
@@ -20,7 +20,7 @@ _CHECKPOINT_NAME = re.compile(r".*(\.(safetensors|bin|pt|pth|ckpt|json)|(^|/)che
 
 
 def hub_store(spec: str, revision: str | None = None) -> "HubStore":
-    """The store for `org/name[@revision][:subfolder]`. It asks the Hub, or else the cache, for the list of files."""
+    """Make the store for `org/name[@revision][:subfolder]`, asking the Hub, or else the cache, for its files."""
     parts = SPEC.fullmatch(spec)
     if parts is None:
         raise UsageError(f"{spec!r} is not a Hub id of the form org/name[@revision][:subfolder].")
@@ -41,7 +41,7 @@ def hub_store(spec: str, revision: str | None = None) -> "HubStore":
 
 
 def find_on_hub(text: str, revision: str | None) -> "HubStore":
-    """The model that a name means, given that no such path exists. What reads like a path is never sent to the Hub."""
+    """Find the model that a name means when no such path exists. What reads like a path is never sent to the Hub."""
     parts = SPEC.fullmatch(text)
     missing = f"There is no file or folder {os.path.abspath(os.path.expanduser(text))}."
     if parts is None or _CHECKPOINT_NAME.fullmatch(parts["repo"]):
@@ -57,6 +57,8 @@ def find_on_hub(text: str, revision: str | None) -> "HubStore":
 
 
 class HubStore(Store):
+    """A folder of one commit of a model on the Hub."""
+
     remote = True
 
     def __init__(self, repo: "HubRepo", subfolder: str) -> None:
@@ -127,7 +129,10 @@ class HubStore(Store):
     def remove_folder(self, folder: str) -> None:
         self._refuse()
 
-    def acquire_lock(self, key: str, subject: str) -> WriterLock:
+    def acquire_lock(self, key: str, subject: str, *, also: Sequence[str] = ()) -> WriterLock:
+        self._refuse()
+
+    def refuse_if_locked(self, keys: Sequence[str], subject: str) -> None:
         self._refuse()
 
     def _refuse(self) -> NoReturn:

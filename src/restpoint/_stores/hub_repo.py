@@ -133,12 +133,12 @@ class HubRepo:
         return {}
 
     def _remember_revision(self) -> None:
-        """Downloads by commit leave no note of the branch in the cache, and offline use needs one."""
+        """Note the branch in the cache for offline use, since a download by commit does not."""
         if self._revision != self.commit:
             with suppress(StorageError):  # Another process may be writing the same note.
                 self._cache.publish(f"refs/{self._revision}", self.commit.encode(), replace=True)
 
 
 def _cause(error: Exception) -> str:
-    """The first line, without a query string: download links are signed."""
+    """Give an error's first line without any query string, since download links are signed."""
     return re.sub(r"\?\S+", "", (str(error).strip() or type(error).__name__).splitlines()[0])

@@ -1,4 +1,4 @@
-"""Disks and mounts. Rename, locks, links, direct I/O and folder fsync are used where they work, and needed nowhere."""
+"""The store for disks and mounts. It uses rename, locks, links, direct I/O and folder fsync, and needs none of them."""
 
 import copy
 import errno
@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -19,6 +19,8 @@ from restpoint._stores.mounts import Mount, mount_of
 
 
 class LocalStore(Store):
+    """A folder on a disk or a mount."""
+
     def __init__(self, path: str) -> None:
         self.location = os.path.abspath(os.path.expanduser(path))
         self._mount: Mount | None = None
@@ -44,13 +46,13 @@ class LocalStore(Store):
         return self._at(os.path.realpath(self.location))
 
     def _at(self, path: str) -> Self:
-        """A store of the same kind and settings, at another root."""
+        """Make a store of the same kind and settings, at another root."""
         other = copy.copy(self)
         other.location, other._mount = path, None
         return other
 
     def exists(self) -> bool:
-        """Whether the root is there, as a folder or a file."""
+        """Tell whether the root is there, as a folder or a file."""
         with reporting("look at", self.location), suppress(FileNotFoundError, NotADirectoryError):
             os.stat(self.location)
             return True
@@ -147,9 +149,14 @@ class LocalStore(Store):
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                     raise
 
-    def folder_moves(self, name: str) -> FolderMoves:
+    def may_move_folder(self, name: str) -> bool:
         path = self.locate(name)
-        if not self.mount.posix or os.path.ismount(path) or os.path.islink(path):
+        if os.path.ismount(path) or os.path.islink(path) or not self.mount.posix:
+            return False
+        return not os.path.isdir(self.location) or os.access(self.location, os.W_OK)
+
+    def folder_moves(self, name: str) -> FolderMoves:
+        if not self.may_move_folder(name):
             return "none"
         with reporting("write to", self.location):
             files.make_folder(self.location)
@@ -171,23 +178,21 @@ class LocalStore(Store):
             elif os.path.lexists(path):
                 shutil.rmtree(path)
 
-    def acquire_lock(self, key: str, subject: str) -> WriterLock:
-        from restpoint._stores.lock import HostLock, KernelLock  # Readers are spared filelock's import time.
+    def acquire_lock(self, key: str, subject: str, *, also: Sequence[str] = ()) -> WriterLock:
+        from restpoint._stores.lock import lock_on_disk  # Readers are spared filelock's import time.
 
-        path = self.locate(key)
         with reporting("write to", subject):
-            files.make_folder(os.path.dirname(path))
-            if self.mount.shares_locks:
-                try:
-                    return KernelLock(path, subject)
-                except OSError as error:
-                    if error.errno not in UNSUPPORTED and error.errno != errno.ENOLCK:
-                        raise
-            return HostLock(self, key, subject)
+            return lock_on_disk(self, key, subject, also, shares_locks=self.mount.shares_locks)
+
+    def refuse_if_locked(self, keys: Sequence[str], subject: str) -> None:
+        from restpoint._stores.lock import refuse_if_held
+
+        for key in keys:
+            refuse_if_held(self, key, subject)
 
 
 def draft_name(name: str) -> str:
-    """How the name starts under which `publish` first writes a file. A crash can leave one behind."""
+    """Give the start of the name under which `publish` first writes a file. A crash can leave one behind."""
     return f".{name}.draft"
 
 

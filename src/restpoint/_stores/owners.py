@@ -1,4 +1,4 @@
-"""What every kind of claim writes down, and says."""
+"""The record of its owner that every lock and lease holds, and the messages about it."""
 
 import functools
 import os
@@ -13,10 +13,12 @@ from restpoint._log import log
 
 
 class Owner(msgspec.Struct):
+    """The process that holds a lock or lease."""
+
     host: str
     pid: int
     token: str = ""
-    """Tells one claim from another, where host and PID repeat, as they do in containers."""
+    """Tells one lock from another, where host and PID repeat, as they do in containers."""
     period: float = 0
     """Of a lease: how many seconds without a renewal end it. 0 once it is released."""
     renewals: int = 0
@@ -70,7 +72,7 @@ def lease_period() -> float:
 
 
 class Stopwatch:
-    """Runs on two clocks: the monotonic one stops while a machine is suspended, and the other can be set back."""
+    """Measures time on two clocks, since the monotonic one stops during a suspend, and the other can be set back."""
 
     def __init__(self) -> None:
         self._started = time.monotonic(), time.time()

@@ -1,7 +1,7 @@
 """A mount whose writes last only once they are committed, and that shows others' writes only after a reload."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -12,12 +12,14 @@ from restpoint._stores.mounts import Mount
 
 
 class Volume(Protocol):
+    """What restpoint needs of a Modal Volume."""
+
     def commit(self) -> object: ...
     def reload(self) -> object: ...
 
 
 class _Gate:
-    """Many threads may use files, or one may commit or reload: those fail while a file is open, and hide the rest."""
+    """Lets many threads use files, or one commit or reload. Those two fail while a file is open, and hide the rest."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -46,6 +48,8 @@ _gate = _Gate()
 
 
 class VolumeStore(LocalStore):
+    """A folder on a volume, which it commits and reloads as needed."""
+
     def __init__(self, volume: Volume, path: str) -> None:
         super().__init__(path)
         self._volume = volume
@@ -100,9 +104,9 @@ class VolumeStore(LocalStore):
         with _gate.shared():
             super().remove_folder(folder)
 
-    def acquire_lock(self, key: str, subject: str) -> WriterLock:
+    def acquire_lock(self, key: str, subject: str, *, also: Sequence[str] = ()) -> WriterLock:
         self._call("reload", self._volume.reload)
-        return _CommittingClaim(super().acquire_lock(key, subject), self)
+        return _CommittingLock(super().acquire_lock(key, subject, also=also), self)
 
     def _call(self, action: str, call: Callable[[], object]) -> None:
         with _gate.alone():
@@ -115,17 +119,17 @@ class VolumeStore(LocalStore):
                 ) from error
 
 
-class _CommittingClaim:
-    """Deletes are not committed one by one, so the last of them go with the claim."""
+class _CommittingLock:
+    """A lock that commits the volume when it is released, since deletes are not committed one by one."""
 
     fenced = False
 
     def __init__(self, lock: WriterLock, store: VolumeStore) -> None:
-        self._claim, self._store = lock, store
+        self._lock, self._store = lock, store
 
     def check(self, *, confirm: bool = True) -> None:
-        self._claim.check(confirm=confirm)
+        self._lock.check(confirm=confirm)
 
     def release(self, *, remove: bool = False) -> None:
-        self._claim.release(remove=remove)
+        self._lock.release(remove=remove)
         self._store.sync([])

@@ -1,34 +1,23 @@
-"""One file's copy: checked as it is read, and read back once it is written."""
-
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+"""Copies single files. Each is checked as it is read, and read back once it is written."""
 
 from restpoint._errors import DamagedError, StorageError
 from restpoint._format.blobs import Blob, aligned_buffer, checksum
 from restpoint._format.spans import load_spans, whole_file
-from restpoint._log import ProgressCallback, no_progress
+from restpoint._native.stream import StreamWriter, copy_parts
+from restpoint._progress import ProgressCallback, no_progress
 from restpoint._stores import Store
-
-_BLOCKS_AHEAD = 8
+from restpoint._threads import map_ahead
 
 
 def copy_file(blob: Blob, target: Store, on_progress: ProgressCallback) -> int:
-    """How many bytes were written: none, if an earlier try left the file whole."""
+    """Copy a file, and return how many bytes were written: none, if an earlier try left it whole."""
     if holds_same(blob, target, on_progress):
         if target.appendable:  # That try may have been killed before its fsync.
             target.append(blob.key, b"", durable=True)
         return 0
-    checksums: list[str] = []
-
-    def chunks() -> Iterator[memoryview]:
-        for block in _blocks(blob):
-            checksums.append(checksum(block))
-            yield block
-            on_progress(len(block))
-
-    target.write(blob.key, blob.size, chunks())
-    if not _matches(Blob(target, blob.key, blob.size, checksums, blob.block), on_progress):
+    with StreamWriter(target, on_progress, sha256=False) as writer:
+        record = writer.write(blob.key, copy_parts(blob))
+    if not _matches(Blob(target, blob.key, blob.size, record.xxh3), on_progress):
         raise StorageError(
             f"{target.locate(blob.key)} reads back other than it was written, so the copy was not committed. "
             "The source is untouched."
@@ -37,10 +26,10 @@ def copy_file(blob: Blob, target: Store, on_progress: ProgressCallback) -> int:
 
 
 def holds_same(blob: Blob, target: Store, on_progress: ProgressCallback) -> bool:
+    """Tell whether the target already has this file, by reading every byte of it there."""
     if target.size(blob.key) != blob.size:
         return False
-    checksums = blob.checksums or [checksum(block) for block in _blocks(blob)]
-    same = _matches(Blob(target, blob.key, blob.size, checksums, blob.block), no_progress)
+    same = _matches(Blob(target, blob.key, blob.size, blob.checksums or _checksums(blob), blob.block), no_progress)
     on_progress(2 * blob.size if same else 0)
     return same
 
@@ -54,19 +43,10 @@ def _matches(blob: Blob, on_progress: ProgressCallback) -> bool:
     return True
 
 
-def _blocks(blob: Blob) -> Iterator[memoryview]:
-    """In order, each in memory of its own, which is freed when its last user lets go."""
-
-    def fetch(start: int) -> memoryview:
+def _checksums(blob: Blob) -> list[str]:
+    def of_block(start: int) -> str:
         buffer = aligned_buffer(min(blob.block, blob.size - start))
         blob.fetch(start, buffer)
-        return buffer
+        return checksum(buffer)
 
-    ahead: deque[Future[memoryview]] = deque()
-    with ThreadPoolExecutor(_BLOCKS_AHEAD) as pool:
-        for start in range(0, blob.size, blob.block):
-            ahead.append(pool.submit(fetch, start))
-            if len(ahead) == _BLOCKS_AHEAD:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+    return list(map_ahead(of_block, range(0, blob.size, blob.block), ahead=8))

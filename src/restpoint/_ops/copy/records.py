@@ -1,4 +1,4 @@
-"""What a run keeps beside its checkpoints: its starts, which give it its identity, and its metrics."""
+"""Copies what a run keeps beside its checkpoints: its attempts, which give it its identity, and its metrics."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,7 +11,7 @@ from restpoint._stores import Store
 
 
 def read_records(store: Store) -> dict[str, bytes]:
-    """metrics.jsonl is read last: a segment that a live run merges meanwhile is then in it."""
+    """Read a run's records. metrics.jsonl comes last, so that it holds any segment that a live run has just merged."""
     records = {}
     for key in (*generations(store).values(), *_metrics_keys(store), METRICS):
         with suppress(NotFoundError):
@@ -20,12 +20,12 @@ def read_records(store: Store) -> dict[str, bytes]:
 
 
 def refuse_other_run(records: Mapping[str, bytes], source: Store, target: Store) -> None:
-    """The target may hold an earlier copy of this run, but not one that has been trained on since."""
-    starts = [*generations(target).values()]
-    telling = starts or [key for key in (METRICS, MANIFEST) if target.size(key) is not None]
-    for key in telling:
+    """Raise if the target holds other work. An earlier copy of this run may be there, unless it was trained on."""
+    attempts = [*generations(target).values()]
+    identifying = attempts or [key for key in (METRICS, MANIFEST) if target.size(key) is not None]
+    for key in identifying:
         data, ours = target.read(key), records.get(key)
-        if ours is None or not ours.startswith(data):  # A start that a crash tore is still ours.
+        if ours is None or not ours.startswith(data):  # A record that a crash tore is still ours.
             raise CheckpointError(
                 f"{target.location} holds other work, or has been trained on since it was copied from "
                 f"{source.location}. Nothing there was changed. Copy to a new folder."
@@ -33,6 +33,7 @@ def refuse_other_run(records: Mapping[str, bytes], source: Store, target: Store)
 
 
 def copy_records(records: Mapping[str, bytes], target: Store) -> None:
+    """Write the records that the target lacks or has in an older form, and read each back."""
     for key, data in records.items():
         if target.size(key) != len(data) or target.read(key) != data:
             target.publish(key, data, replace=True)
