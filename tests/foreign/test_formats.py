@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from restpoint import NotFoundError
-from restpoint._foreign.locate import find, list_readers, name_of, open_reader
+from restpoint._foreign.locate import find, list_readers, open_reader
 from support import foreign as made
 from support import processes
 from support.checks import assert_every_file_opens_it, opened, outcomes, roles, verify
@@ -111,7 +111,7 @@ def test_trainer_run(tmp_path, said):
     reader = opened(tmp_path, "trainer", step=10)
     assert_holds(reader.weight_set(), trainer.model.state_dict(), but=["lm_head.weight"])
     assert [reader.step for reader in list_readers(tmp_path)] == [2, 4, 6, 8, 10]
-    assert [name_of(other) for other in find(tmp_path).others] == ["checkpoint-best", tmp_path.name]
+    assert [other.name for other in find(tmp_path).others] == ["checkpoint-best", tmp_path.name]
     assert reader.details["lr_scheduler_type"] == "linear"
     losses = {row["step"]: row["loss"] for row in trainer.state.log_history if "loss" in row and row["step"] % 2 == 0}
     assert open_reader(tmp_path, step="highest:loss").step == max(losses, key=losses.get)

@@ -5,7 +5,7 @@ import torch
 
 import restpoint
 from restpoint import DamagedError, NotFoundError
-from restpoint._foreign.locate import name_of, open_reader
+from restpoint._foreign.locate import open_reader
 from support import foreign as made
 from support.checks import opened
 from support.comparing import assert_holds
@@ -54,7 +54,7 @@ def test_files_are_ordered_by_number_and_never_by_a_guess(tmp_path):
     for name in ("epoch_9.pt", "epoch_10.pt"):
         torch.save(Net().state_dict(), tmp_path / name)
     reader = opened(tmp_path, "torch")
-    assert name_of(reader) == "epoch_10.pt"
+    assert reader.name == "epoch_10.pt"
     (tmp_path / "epoch_9.pt").rename(tmp_path / "generator.pt")
     (tmp_path / "epoch_10.pt").rename(tmp_path / "critic.pt")
     with pytest.raises(NotFoundError, match=r"Nothing says which.*critic.pt, generator.pt"):

@@ -110,7 +110,8 @@ class ForeignReader(Reader):
         if not self.whole_folder:
             return []
         folders = dict.fromkeys(["", *(entry.folder for entry in self.entries.values()), *self.other_folders()])
-        return [join(at, name) for at in folders for name in self.folder.list(at).files if not name.startswith(".")]
+        names = ((at, name) for at in folders for name in self.folder.list(at).files)
+        return [join(at, name) for at, name in names if name == ".metadata" or not name.startswith(".")]
 
     def _check_headers(self) -> None:
         for entry in self.entries.values():

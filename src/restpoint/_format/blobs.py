@@ -87,10 +87,11 @@ class Blob:
         return bool(getattr(self.source, "remote", False))
 
     def damaged(self, cause: str) -> DamagedError:
-        """The error for this file. `cause` goes on from the file's name: "is missing"."""
+        """Make the error for this file. `cause` goes on from the file's name, as "is missing" does."""
         return DamagedError(f"{self.source.locate('')} is damaged: {self.key} {cause}.")
 
     def check_size(self, found: int | None) -> None:
+        """Raise DamagedError unless the size found is the recorded one. None means that the file is missing."""
         if found is None:
             raise self.damaged("is missing")
         if found < self.size:
@@ -99,7 +100,7 @@ class Blob:
             raise self.damaged(f"has {found:,} bytes, where {self.size:,} were written")
 
     def window(self, start: int, stop: int) -> tuple[int, int]:
-        """The range to `fetch` for these bytes: whole blocks if they must be checked, else whole pages."""
+        """Give the range to `fetch` for these bytes: whole blocks if they must be checked, or else whole pages."""
         unit = mmap.PAGESIZE if self.checksums is None else self.block
         return start - start % unit, min(self.size, stop + -stop % unit)
 
@@ -112,7 +113,7 @@ class Blob:
         self._check(start, len(buffer), buffer[:count])
 
     def borrow(self, start: int, length: int) -> memoryview | None:
-        """The same without a copy, read-only, from a source that has a `lend` method. Else None."""
+        """Do as `fetch` does, but read-only and without a copy. Give None if the source has no `lend` method."""
         if (lend := getattr(self.source, "lend", None)) is None:
             return None
         try:
@@ -144,7 +145,7 @@ class Blob:
         return bytes(buffer[start - first : stop - first])
 
     def json(self) -> Any:
-        """The file as JSON, however an editor has saved it."""
+        """Parse the file as JSON, in any encoding that an editor may have saved it in."""
         if self.size > JSON_LIMIT:
             raise self.damaged(f"has {self.size:,} bytes, past the limit of {JSON_LIMIT:,} for a JSON file")
         data = self.read()
@@ -155,7 +156,7 @@ class Blob:
 
 
 def blob_at(source: ByteSource, key: str) -> Blob:
-    """A file for which there are no checksums."""
+    """Give a file for which there are no checksums, or raise NotFoundError."""
     size = source.size(key)
     if size is None:
         raise NotFoundError(f"There is no file {source.locate(key)}.")
@@ -163,7 +164,7 @@ def blob_at(source: ByteSource, key: str) -> Blob:
 
 
 def sniff_failed_download(head: bytes) -> str | None:
-    """What a file is instead, if its first bytes show one of the usual failed downloads."""
+    """Say what a file really is, if its first bytes show one of the usual failed downloads."""
     text = head[:256].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:
         return "is empty"
@@ -175,16 +176,18 @@ def sniff_failed_download(head: bytes) -> str | None:
 
 
 def checksum(data: bytes | memoryview) -> str:
+    """Hash one block with XXH3-64."""
     return xxhash.xxh3_64_hexdigest(data)
 
 
 def checksums_of(data: bytes | memoryview) -> list[str]:
+    """Hash each block of a file's content."""
     view = memoryview(data)
     return [checksum(view[start : start + BLOCK]) for start in range(0, len(view), BLOCK)]
 
 
 def aligned_buffer(size: int) -> memoryview:
-    """Page-aligned memory, as direct I/O needs, that costs nothing until it is touched."""
+    """Allocate page-aligned memory, as direct I/O needs. It costs nothing until it is touched."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # If forked loader workers shared these pages, the next write to each would fault and copy it.
     for advice in (mmap.MADV_HUGEPAGE, _WIPE_ON_FORK) if sys.platform == "linux" else ():
@@ -194,5 +197,5 @@ def aligned_buffer(size: int) -> memoryview:
 
 
 def is_safe_key(key: str) -> bool:
-    """Whether a name from a file stays inside its folder."""
+    """Tell whether a name that was read from a file stays inside its folder."""
     return "\\" not in key and "\0" not in key and all(part not in ("", ".", "..") for part in key.split("/"))

@@ -11,9 +11,11 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class DType:
+    """An element type, with its safetensors code and its size in bytes."""
+
     code: str
     name: str
-    """As torch and NumPy (with ml_dtypes) spell it."""
+    """The name that torch and NumPy (with ml_dtypes) give it."""
     size: int
     kind: str
     """"float", "complex", "int", "bool", or "packed" for two 4-bit floats in a byte."""
@@ -74,7 +76,7 @@ _ONLY_NAN = {"F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80, "F8_E8M0": 0xFF}
 
 
 def all_finite(data: Array, dtype: DType, *, allow_infinity: bool = False) -> bool:
-    """Whether contiguous data holds no NaN or Inf. Two integer maxima are several times faster than `isfinite`."""
+    """Tell whether contiguous data holds no NaN or Inf. Two integer maxima are several times faster than isfinite."""
     dtype = COMPONENT.get(dtype.code, dtype)
     if dtype.kind != "float" or not data.size:
         return True

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 from restpoint._errors import DamagedError
 from restpoint._format.blobs import Blob
 from restpoint._format.spans import Span, load_spans, whole_file
-from restpoint._log import ProgressCallback
+from restpoint._progress import ProgressCallback
 
 
 @dataclass(frozen=True)

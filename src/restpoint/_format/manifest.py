@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 
 
 def now() -> str:
+    """Give the current time as a manifest records it."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
@@ -36,6 +37,8 @@ class Code(msgspec.Struct):
 
 
 class Summary(msgspec.Struct, kw_only=True):
+    """What a listing needs to know of a checkpoint."""
+
     kind: Literal["checkpoint", "export"]
     run: str | None = None
     folder: str = ""
@@ -51,7 +54,7 @@ class Summary(msgspec.Struct, kw_only=True):
     tensors: int = 0
     bytes: int = 0
     metrics: dict[str, str] = {}
-    """As text, since JSON has no NaN."""
+    """The metrics as text, since JSON has no NaN."""
     seconds: dict[str, str] = {}
     """How long the save took: "stall", and "write" up to this manifest."""
     skipped: list[str] = []
@@ -61,34 +64,42 @@ class Summary(msgspec.Struct, kw_only=True):
 
 
 class FileRecord(msgspec.Struct, omit_defaults=True):
+    """One file of the checkpoint, with a checksum for each block."""
+
     name: str
     size: int
     xxh3: list[str]
     sha256: str | None = None
     state: bool = False
-    """Training state, which thinning deletes."""
+    """Whether it holds training state, which stripping deletes."""
 
 
 class ChunkRecord(msgspec.Struct, array_like=True, gc=False):
+    """One region of a tensor, and where its bytes start."""
+
     file: int
-    """An index into the list of files."""
+    """The index of its file in `Contents.files`."""
     start: int
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
 
 
 class TensorRecord(msgspec.Struct, omit_defaults=True):
+    """One tensor, or with `same_as`, a further name for a tied one."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     chunks: msgspec.Raw = msgspec.Raw(b"[]")
-    """A list of Chunk, decoded when the tensor is read: at a thousand ranks, these are most of the manifest."""
+    """A list of ChunkRecord, decoded when the tensor is read: at a thousand ranks, most of the manifest."""
     same_as: str | None = None
     buffer: bool = False
     device: str = "cpu"
 
 
 class EntryRecord(msgspec.Struct, omit_defaults=True):
+    """One entry of the saved state."""
+
     name: str
     role: Role
     tensors: list[TensorRecord] = []
@@ -102,20 +113,24 @@ class EntryRecord(msgspec.Struct, omit_defaults=True):
 
 
 class Contents(msgspec.Struct, kw_only=True):
+    """The files and entries of a checkpoint."""
+
     block: int = BLOCK
     files: list[FileRecord]
     entries: list[EntryRecord]
     provenance: dict[str, Any] = {}
-    """Of an export."""
+    """For an export, what it was made from."""
 
 
 class Manifest(msgspec.Struct):
+    """All that restpoint.json says."""
+
     summary: Summary
     contents: Contents
 
 
 class _Envelope(msgspec.Struct):
-    """These fields, and the way that they are checksummed, are the same in every version of the format."""
+    """The outer object of a manifest. Its fields, and how they are checksummed, are the same in every version."""
 
     format: str
     version: int
@@ -126,10 +141,11 @@ class _Envelope(msgspec.Struct):
 
 
 class ForeignManifestError(CheckpointError):
-    """A file with our manifest's name that is not one."""
+    """A file has our manifest's name, but another program wrote it."""
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
+    """Give the bytes of restpoint.json, with its two checksums."""
     summary, contents = _canonical(manifest.summary), _canonical(manifest.contents)
     return msgspec.json.encode(
         _Envelope(
@@ -144,6 +160,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def read_summary(blob: Blob) -> Summary:
+    """Read and check the summary. Of a large manifest, only the head is read."""
     if blob.size > _HEAD:
         head, found, _ = blob.read(0, _HEAD).rpartition(b',"contents_xxh3":')
         if found and head.startswith(b'{"format":"restpoint",'):
@@ -155,6 +172,7 @@ def read_summary(blob: Blob) -> Summary:
 
 
 def read_manifest(blob: Blob) -> Manifest:
+    """Read and check the whole manifest."""
     envelope = _envelope(blob, _whole(blob))
     summary = _summary(blob, envelope)
     contents = _decode(blob, _unseal(blob, envelope.version, envelope.contents, envelope.contents_xxh3), Contents)
@@ -163,6 +181,7 @@ def read_manifest(blob: Blob) -> Manifest:
 
 
 def read_chunks(blob: Blob, record: TensorRecord) -> list[ChunkRecord]:
+    """Decode the chunks of one tensor."""
     return _decode(blob, record.chunks, list[ChunkRecord])
 
 

@@ -11,7 +11,8 @@ from restpoint._format.integrity import ChecksumPass, Inspection, raise_failures
 from restpoint._format.integrity import Depth as Depth
 from restpoint._format.spans import load_spans
 from restpoint._format.tensors import StoredTensor
-from restpoint._log import ProgressCallback, listed, no_progress
+from restpoint._log import listed
+from restpoint._progress import ProgressCallback, no_progress
 
 if TYPE_CHECKING:
     from restpoint._format.manifest import Summary

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from restpoint._format.blobs import Blob, aligned_buffer
-from restpoint._log import ProgressCallback, no_progress
+from restpoint._progress import ProgressCallback, no_progress
 from restpoint._threads import for_each
 
 _WINDOW = 4 << 20
@@ -35,7 +35,7 @@ def load_spans(
     on_progress: ProgressCallback = no_progress,
     allocate: Callable[[int], memoryview] | None = None,
 ) -> None:
-    """With `allocate`, the bytes are delivered from memory that it gives."""
+    """Read the spans and deliver each. With `allocate`, the bytes are delivered from memory that it gives."""
     windows = list(_windows(spans))
     room = max((window.stop - window.start for window in windows), default=0)
     scratch = threading.local()
@@ -56,19 +56,20 @@ def load_spans(
 
 
 def whole_file(blob: Blob) -> Iterator[Span]:
-    """Spans that read, and so check, every byte of a file."""
+    """Yield spans that read, and so check, every byte of a file."""
     for start in range(0, blob.size, blob.block):
         yield Span(blob, start, min(blob.size, start + blob.block), lambda data: None)
 
 
 def _windows(spans: Iterable[Span]) -> Iterator[_Window]:
+    """Group the spans of each file into reads of a few megabytes, bridging small gaps."""
     by_blob: dict[Blob, list[Span]] = defaultdict(list)
     for span in spans:
         by_blob[span.blob].append(span)
-    for blob, own in by_blob.items():
+    for blob, its_spans in by_blob.items():
         most = _REMOTE_WINDOW if blob.remote else _WINDOW
         current: _Window | None = None
-        for span in sorted(own, key=lambda span: span.start):
+        for span in sorted(its_spans, key=lambda span: span.start):
             if span.stop > blob.size:
                 raise blob.damaged(f"is cut off: it has {blob.size:,} bytes, and needs at least {span.stop:,}")
             start, stop = blob.window(span.start, span.stop)

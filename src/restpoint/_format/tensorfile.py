@@ -23,6 +23,8 @@ TensorSpec = tuple[DType, Shape]
 
 
 class FileLayout(NamedTuple):
+    """The header of a safetensors file that is to be written, and where each tensor goes."""
+
     header: bytes
     starts: dict[str, int]
     """Each tensor's first byte in the file, in file order."""
@@ -30,6 +32,8 @@ class FileLayout(NamedTuple):
 
 
 class TensorFile(NamedTuple):
+    """What the header of a safetensors file says."""
+
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
 
@@ -41,6 +45,7 @@ class _Record(msgspec.Struct):
 
 
 def nbytes(spec: TensorSpec) -> int:
+    """Count the bytes of a tensor's values."""
     return spec[0].size * math.prod(spec[1])
 
 
@@ -86,7 +91,7 @@ def shard(key: str, sizes: Mapping[str, int], limit: int) -> dict[str, list[str]
 
 
 def index_file(key: str, shards: Mapping[str, list[str]], total: int) -> tuple[str, bytes]:
-    """The name and content of the index over what `shard` gave."""
+    """Make the name and the content of the index over what `shard` gave."""
     homes = {name: file.rpartition("/")[2] for file, names in shards.items() for name in names}
     content = json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2, sort_keys=True)
     return f"{key}.index.json", content.encode() + b"\n"
@@ -124,7 +129,7 @@ def read_tensor_file(blob: Blob) -> TensorFile:
 
 
 def is_sane_shape(shape: Shape) -> bool:
-    """Whether NumPy and torch could hold this shape. An empty tensor can name any size for its other axes."""
+    """Tell whether NumPy and torch could hold this shape. An empty tensor can name any size for its other axes."""
     return len(shape) <= MAX_DIMENSIONS and min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < 1 << 56
 
 

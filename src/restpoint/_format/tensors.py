@@ -1,4 +1,4 @@
-"""Tensors at rest: a dtype, a shape, and the byte ranges that hold the values."""
+"""Describes stored tensors, each a dtype, a shape and the byte ranges of its values, and reads regions of them."""
 
 import math
 from collections import Counter
@@ -35,18 +35,22 @@ class Region(NamedTuple):
         return tuple(slice(first, first + size) for first, size in zip(self.offsets, self.shape, strict=True))
 
     def overlap(self, other: "Region") -> "Region | None":
+        """Give the part that both regions have, or None."""
         firsts = tuple(map(max, self.offsets, other.offsets))
         stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
         shape = tuple(stop - first for first, stop in zip(firsts, stops, strict=True))
         return Region(firsts, shape) if all(size > 0 for size in shape) else None
 
     def within(self, outer: "Region") -> "Region":
-        """This box as seen from the corner of another."""
+        """Give this region with its offsets counted from the corner of another."""
         return Region(tuple(a - b for a, b in zip(self.offsets, outer.offsets, strict=True)), self.shape)
 
 
 class StoredChunk(NamedTuple):
-    """A box of a tensor, and where its values lie: from byte `start`, row by row unless `strides` (in elements)."""
+    """A region of a tensor, and where its values lie. They are row-major from byte `start`, unless `strides` is given.
+
+    Strides count elements, not bytes.
+    """
 
     region: Region
     blob: Blob
@@ -55,7 +59,7 @@ class StoredChunk(NamedTuple):
 
 
 class LazyChunks(Sequence[StoredChunk]):
-    """Pieces that cost something to find, so that listing a checkpoint does not."""
+    """Chunks that are found on first use, so that listing a checkpoint does not pay for that."""
 
     def __init__(self, find: Callable[[], Sequence[StoredChunk]]) -> None:
         self._find = find
@@ -77,7 +81,7 @@ class LazyChunks(Sequence[StoredChunk]):
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """Tied names share one StoredTensor. Its pieces cover it exactly once."""
+    """A tensor in a checkpoint, whose chunks cover it exactly once. Tied names share one StoredTensor."""
 
     dtype: DType
     shape: Shape
@@ -99,16 +103,17 @@ class StoredTensor:
         return f"<tensor {self.dtype.name} {list(self.shape)}>"
 
     def read_bits(self, region: Region | None = None) -> Array:
-        """The tensor, or a box of it, as `dtype.bits`."""
+        """Read the tensor, or a region of it, as `dtype.bits`."""
         target = np.empty(self.shape if region is None else region.shape, self.dtype.bits)
         load_spans(self.spans_into(target, region))
         return target
 
     def read(self, region: Region | None = None) -> Array:
+        """Read the tensor, or a region of it, as `dtype.numpy`."""
         return self.read_bits(region).view(self.dtype.numpy)
 
     def spans_into(self, target: Array, region: Region | None = None) -> Iterator[Span]:
-        """The reads that fill an array of `dtype.bits`. Hand those of many tensors to `load_spans` at once."""
+        """Yield the reads that fill an array of `dtype.bits`. Hand those of many tensors to `load_spans` at once."""
         region = region or Region.whole(self.shape)
         for chunk in self.chunks:
             if part := chunk.region.overlap(region):
@@ -116,10 +121,10 @@ class StoredTensor:
 
 
 class Sink:
-    """Where the values of a box go."""
+    """Receives the values of a region as they are read."""
 
     flat: bool
-    """Whether `put` can take a range of the flattened box."""
+    """Whether `put` can take a range of the flattened region."""
 
     def put(self, where: slice | tuple[slice, ...], bits: Array) -> None:
         """Take checked values, which are valid only during the call. Called from several threads."""
@@ -127,6 +132,8 @@ class Sink:
 
 
 class ArraySink(Sink):
+    """Puts the values into a NumPy array."""
+
     def __init__(self, target: Array) -> None:
         self._target = target
         self.flat = target.flags.c_contiguous
@@ -139,13 +146,13 @@ class ArraySink(Sink):
 
 
 def view_of(array: Any, slices: tuple[slice, ...]) -> Array:
-    """A view even of an array with no axes, which plain indexing turns into a scalar."""
+    """Take a view of an array, even of one with no axes, which plain indexing turns into a scalar."""
     view: Array = array[(*slices, ...)]
     return view
 
 
 def chunk_spans(chunk: StoredChunk, dtype: DType, part: Region, sink: Sink) -> Iterator[Span]:
-    """The reads, each of a bounded size, that bring one part of a piece to a sink of that part's shape."""
+    """Yield the reads, each of a bounded size, that bring one part of a chunk to a sink of that part's shape."""
     strides = chunk.strides or row_major(chunk.region.shape)
     size = dtype.size
 
@@ -184,7 +191,7 @@ def chunk_spans(chunk: StoredChunk, dtype: DType, part: Region, sink: Sink) -> I
 
 
 def tiles(shape: Sequence[int], itemsize: int, limit: int = TILE) -> Iterator[Region]:
-    """Boxes of at most `limit` bytes that, one after another, give a tensor's values in row-major order."""
+    """Yield regions of at most `limit` bytes that, one after another, give a tensor's values in row-major order."""
     if math.prod(shape) * itemsize <= limit or not shape:
         yield Region.whole(shape)
         return
@@ -236,6 +243,7 @@ def covers_exactly(regions: Iterable[Region], shape: Sequence[int]) -> bool:
 
 
 def row_major(shape: Sequence[int]) -> Shape:
+    """Give the strides, in elements, of a contiguous tensor."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

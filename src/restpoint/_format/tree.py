@@ -1,4 +1,4 @@
-"""Plain data to JSON and back, with its types. Decoding builds only the types listed here, and runs no code.
+"""Encodes plain data as JSON and back, with its types. Decoding builds only the types listed here, and runs no code.
 
 JSON's own types stand for themselves. Any other value is an object with its tag under "$" and its content
 under "v". Tensors and NumPy arrays are stored apart, and the tree holds their names.
@@ -78,7 +78,7 @@ _TAGS = {row[0]: tag for tag, row in _SCALARS.items()} | {kind: tag for tag, kin
 
 
 class Encoder:
-    """Subclasses say where arrays go, and encode the types that this module does not know."""
+    """Encodes a value as a JSON tree. Subclasses say where arrays go, and add the types that it does not know."""
 
     def __init__(self, label: str) -> None:
         self.label = label
@@ -88,6 +88,7 @@ class Encoder:
         raise NotImplementedError
 
     def encode_other(self, value: object, path: str, depth: int) -> Any:
+        """Encode a value of a type that this module does not know, or refuse it."""
         raise self.refusal(
             path,
             f"a {type(value).__module__}.{type(value).__qualname__} is not plain data. Convert it to numbers, "
@@ -95,10 +96,12 @@ class Encoder:
         )
 
     def refusal(self, path: str, cause: str) -> TypeError:
+        """Make the error for a value that cannot be saved."""
         where = f" at {path.lstrip('/')}" if path else ""
         return TypeError(f"state[{self.label!r}] cannot be saved{where}: {cause}.")
 
     def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
+        """Encode one value. `path` says where it lies, for names and messages."""
         kind = type(value)
         if (
             value is None
@@ -157,12 +160,12 @@ class Encoder:
 
 
 def _is_plain_text(value: Any) -> bool:
-    """A string with no lone surrogates, which UTF-8 cannot hold."""
+    """Tell whether a value is a string that UTF-8 can hold, which rules out lone surrogates."""
     return type(value) is str and (value.isascii() or value == value.encode(errors="replace").decode())
 
 
 def decode_tree(tree: Any, tensors: Mapping[str, StoredTensor]) -> Any:
-    """The value, with a StoredTensor for each tensor. Raises ValueError if the tree is not one of ours."""
+    """Decode a JSON tree, with a StoredTensor for each tensor. Raises ValueError if the tree is not one of ours."""
     try:
         return _decode(tree, tensors)
     except (LookupError, TypeError, SyntaxError, ArithmeticError, RecursionError, struct.error) as error:

@@ -1,4 +1,4 @@
-"""One torch.save file, with whatever its author put in it."""
+"""Reads one torch.save file, with whatever its author put in it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

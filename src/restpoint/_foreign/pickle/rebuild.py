@@ -1,4 +1,4 @@
-"""What a pickle's calls become: tensors, NumPy values and plain containers by our own code, all else a Placeholder."""
+"""Rebuilds what a pickle calls for: tensors, NumPy values and plain containers. All else becomes a Placeholder."""
 
 import math
 import re
@@ -29,9 +29,9 @@ class Placeholder:
         self.arguments = arguments
         self.state: Any = None
         self.items: dict[Any, Any] = {}
-        """Of a dict's subclass."""
+        """The items, if it is a subclass of dict."""
         self.elements: list[Any] = []
-        """Of a list's subclass."""
+        """The elements, if it is a subclass of list."""
 
     @property
     def fields(self) -> dict[Any, Any]:
@@ -41,7 +41,7 @@ class Placeholder:
 
     @property
     def is_tensor(self) -> bool:
-        """A kind of tensor that we do not read: sparse, quantised, nested, or a subclass that wraps others."""
+        """Whether it is a tensor that we do not read: sparse, quantised, nested, or a subclass that wraps others."""
         return (
             self.name.startswith(("torch._utils._rebuild_", "torch._tensor._rebuild_")) or "ShardedTensor" in self.name
         )
@@ -63,6 +63,7 @@ class Storage:
 
 
 def dtype_named(value: object) -> DType | None:
+    """Give the element type that a pickled `torch.dtype` names, or None."""
     return BY_NAME.get(value.name.removeprefix("torch.")) if isinstance(value, Placeholder) else None
 
 
@@ -80,6 +81,7 @@ def check_key(key: Any) -> Any:
 
 
 def set_items(target: Any, items: list[Any]) -> None:
+    """Carry out SETITEMS, whose keys and values alternate."""
     if isinstance(target, Placeholder):
         target = target.items
     if not isinstance(target, dict):
@@ -89,11 +91,12 @@ def set_items(target: Any, items: list[Any]) -> None:
 
 
 def add_to_set(target: Any, items: Iterable[Any]) -> None:
+    """Carry out ADDITEMS."""
     set.update(target, map(check_key, items))
 
 
 def with_state(target: Any, state: Any) -> Any:
-    """BUILD. Attributes of what we rebuilt, such as a state dict's `_metadata`, are dropped."""
+    """Carry out BUILD. Attributes of what we rebuilt, such as a state dict's `_metadata`, are dropped."""
     if not isinstance(target, Placeholder):
         return target
     target.state = state
@@ -105,7 +108,7 @@ def with_state(target: Any, state: Any) -> Any:
 
 
 def call(name: str, arguments: tuple[Any, ...], spend: Callable[[int], None]) -> object:
-    """`spend` is told how many items are copied."""
+    """Give the result of a pickled call, without making it. `spend` is told how many items are copied."""
     rebuild = _REBUILDERS.get(name)
     if rebuild is None:
         return Placeholder(name, arguments)
@@ -154,7 +157,7 @@ def _parameter(data: object, *rest: object) -> object:
 
 
 def _array(data: Any, dtype: Any, shape: Any, order: Any = "C") -> Any:
-    """None for objects, records and dates. The array shares the pickle's bytes."""
+    """Rebuild a NumPy array on the pickle's own bytes. Give None for objects, records and dates."""
     if _name_of(dtype) != "numpy.dtype" or type(data) not in (bytes, bytearray):
         return None
     code, byte_order = dtype.arguments[0], dtype.state[1]

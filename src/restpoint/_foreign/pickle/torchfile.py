@@ -1,4 +1,4 @@
-"""What torch.save writes: a zip with a pickle and a member for each storage, or the legacy stream."""
+"""Reads what torch.save writes: a zip with a pickle and a member for each storage, or the legacy stream."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -25,19 +25,23 @@ _VIEW_LIMIT = 4 << 30
 
 @dataclass
 class TorchFile:
+    """A torch.save file whose pickle has been read."""
+
     blob: Blob
     value: Any
     """What was saved, with a StoredTensor for each tensor and a Placeholder for each other object."""
     archive: Archive | None
-    """None for the legacy stream."""
+    """The zip, or None for the legacy stream."""
     storages: dict[str, Storage]
 
 
 def is_torch_file(head: bytes) -> bool:
+    """Tell whether a file's first bytes are those of a zip or of the legacy stream."""
     return head.startswith(MAGIC) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32])
 
 
 def read_torch_file(blob: Blob) -> TorchFile:
+    """Read a file's pickle, in either of torch.save's containers."""
     head = blob.read(0, min(blob.size, 256))
     if not is_torch_file(head):
         raise blob.damaged(
@@ -52,6 +56,7 @@ def read_torch_file(blob: Blob) -> TorchFile:
 
 
 def read_zip(blob: Blob, start: int, size: int) -> TorchFile:
+    """Read the pickle of the zip that lies in a range of a file."""
     archive = Archive(blob, start, size)
     root = next((name.removesuffix("data.pkl") for name in archive.members if name.endswith("/data.pkl")), None)
     if root is None:
@@ -82,7 +87,7 @@ def read_zip(blob: Blob, start: int, size: int) -> TorchFile:
 
 
 def _identify(identity: Any) -> tuple[DType | None, str, int, str]:
-    """A storage's dtype (None if it is quantised), key, size in bytes and kind of device."""
+    """Give a storage's dtype (None if it is quantised), key, size in bytes and kind of device."""
     _, kind, key, device, count = identity[:5]
     if type(key) is not str or type(device) is not str or type(count) is not int or count < 0:
         raise ValueError("a storage has no valid id")
@@ -93,7 +98,7 @@ def _identify(identity: Any) -> tuple[DType | None, str, int, str]:
 
 
 def _read_legacy(blob: Blob) -> TorchFile:
-    """Five pickles, of which nothing gives the length, and then each storage after its count of elements."""
+    """Read the legacy stream: five pickles of unknown length, and then each storage after its count of elements."""
     length = 1 << 20
     while True:
         length = min(length, blob.size, SIZE_LIMIT)
@@ -139,7 +144,7 @@ def _parse_legacy(blob: Blob, data: bytes) -> TorchFile:
 
 
 def _bounded(file: TorchFile, size: int) -> TorchFile:
-    """Strides can show a few bytes as a tensor that would take years to read."""
+    """Refuse a file whose strides show a few bytes as tensors that would take years to read."""
     total = sum(tensor.nbytes for storage in file.storages.values() for tensor in storage.views.values())
     if total > 16 * size + _VIEW_LIMIT:
         raise file.blob.damaged(f"shows {size:,} bytes as {total:,}, past the limit of 16 times its size plus 4 GiB")

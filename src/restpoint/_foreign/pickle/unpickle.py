@@ -23,11 +23,11 @@ _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 
 
 class PickleError(Exception):
-    """Its message goes on from a file's name."""
+    """A pickle is invalid or past a limit. The message goes on from a file's name."""
 
 
 class CutOffError(PickleError):
-    pass
+    """The data ends before the pickle does."""
 
 
 def _utf8(data: bytes) -> str:
@@ -75,7 +75,7 @@ _LINES: dict[int, Callable[[bytes], object]] = {
 def unpickle(
     data: bytes, start: int = 0, *, storage: Callable[[Any], object] | None = None, limit: int = OPCODE_LIMIT
 ) -> tuple[Any, int]:
-    """The value pickled at `start`, and where it ends. `storage` stands in for each persistent id.
+    """Give the value pickled at `start`, and where it ends. `storage` stands in for each persistent id.
 
     Plain containers and a Placeholder's `items` are checked for depth and size, so callers may walk them freely.
     Its other contents are not.
@@ -92,7 +92,7 @@ def unpickle(
 
 
 def _check_extent(value: object, limit: int) -> None:
-    """Shared containers count once for each place that holds them, so a small pickle cannot unfold without end."""
+    """Refuse a value that nests too deep or unfolds too far. A shared container counts for each place that holds it."""
     level, left = [value], limit
     for _ in range(DEPTH_LIMIT + 1):
         level = [item.items if type(item) is Placeholder else item for item in level]
@@ -107,6 +107,8 @@ def _check_extent(value: object, limit: int) -> None:
 
 
 class _Machine:
+    """The stack machine that runs the opcodes."""
+
     def __init__(self, data: bytes, start: int, storage: Callable[[Any], object] | None) -> None:
         self.position = start
         self._data = data
@@ -117,7 +119,7 @@ class _Machine:
         self._copies_left = 4 * len(data) + 1_000_000
 
     def run(self, limit: int) -> Any:
-        """The commonest opcodes are here, on local variables, since a large job's DCP metadata has millions."""
+        """Run up to STOP. The commonest opcodes are inlined, since a large job's DCP metadata has millions."""
         data, stack, memo, marks, at = self._data, self._stack, self._memo, self._marks, self.position
         push, slot_at = stack.append, struct.Struct("<I").unpack_from
         try:
@@ -252,7 +254,7 @@ class _Machine:
         return call(maker.name, arguments, self._spend)
 
     def _build(self, state: object) -> None:
-        """A NumPy array gets its values after it is memoized, so the memo's last few slots may need the result."""
+        """Carry out BUILD. A NumPy array gets its values after it is memoized, so the memo may need the result."""
         target = self._stack[-1]
         built = self._stack[-1] = with_state(target, state)
         if built is not target:
