@@ -6,7 +6,7 @@ from restpoint._errors import MismatchError, UsageError
 from restpoint._export.bases import check_fingerprint, origin_of_base
 from restpoint._export.bundles import Bundle, inlined_tensors
 from restpoint._export.configs import cleaned, cleaned_file, with_dtype
-from restpoint._export.folder import CONFIG, PIPELINE_INDEX, ModelFolder
+from restpoint._export.folder import CONFIG, ModelFolder
 from restpoint._export.merging import adapters_to_merge, merged_spec
 from restpoint._export.model import add_model
 from restpoint._export.options import ExportOptions, cast_dtype, shard_limit
@@ -15,6 +15,7 @@ from restpoint._export.processors import ChosenProcessor, ProcessorSource
 from restpoint._export.provenance import Origins
 from restpoint._export.source import ExportSource
 from restpoint._export.spec import ModelSpec, apply_edits, whole_spec
+from restpoint._foreign.formats.pipeline import PIPELINE_INDEX, components
 from restpoint._format.computed import AnyTensor, is_castable
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
@@ -43,19 +44,19 @@ def plan_pipeline(
         raise UsageError(f"{option('without', [main])} would leave out the very component that is exported.")
     log.info(f"{entry.name} is the pipeline's {main}.")
     inlined = inlined_tensors(bundles, options, specs[main].tensors)
-    specs[main] = apply_edits(specs[main], inlined, options, {*options["bundle"], *base.components()})
+    specs[main] = apply_edits(specs[main], inlined, options, {*options["bundle"], *components(base)})
     package = Package()
     for name, spec in specs.items():
         add_model(package, spec, name, options)
-    components = dict.fromkeys(specs, entry.name)
+    trained = dict.fromkeys(specs, entry.name)
     is_own = base is source.top  # The checkpoint is a pipeline, and its other components are copied below.
     if not is_own:
-        components |= _add_other_models(package, source, base, options)
+        trained |= _add_other_models(package, source, base, options)
     _add_stock_components(package, base, options)
     return package, Origins(
         base=None if is_own else origin_of_base(base, bundled=True, fingerprint=fingerprint),
         processor=None if options["no_processor"] else ChosenProcessor(ProcessorSource.BASE, base).origin,
-        components=components,
+        components=trained,
     )
 
 
@@ -79,10 +80,10 @@ def _add_other_models(
     package: Package, source: ExportSource, base: ModelFolder, options: ExportOptions
 ) -> dict[str, str]:
     """Add what else the run trained, such as a text encoder beside its UNet. Returns each component's entry name."""
-    components = _model_components(base)
+    models = _model_components(base)
     added = {}
     for entry in source.other_models:
-        named = entry.name in components
+        named = entry.name in models
         likely = [entry.name] if named else _likely_components(base, entry.name, _shapes(entry))
         free = [name for name in likely if name not in {model.folder for model in package.models}]
         if len(free) == 1 and free[0] in options["without"]:
@@ -94,10 +95,10 @@ def _add_other_models(
             reason = f"it fits {'more than one' if free else 'none'} of the pipeline's other components"
         else:
             try:
-                spec = whole_spec(entry, source.config_of(entry), None, components[free[0]], {}, must_fit_base=True)
+                spec = whole_spec(entry, source.config_of(entry), None, models[free[0]], {}, must_fit_base=True)
                 add_model(package, spec, free[0], options)
             except MismatchError as mismatch:
-                reason, error = f"it does not fit {components[free[0]]}", mismatch
+                reason, error = f"it does not fit {models[free[0]]}", mismatch
         if reason is None:
             log.info(f"The checkpoint also holds the pipeline's {free[0]}, as {entry.name}, and that is exported too.")
             added[free[0]] = entry.name
@@ -115,7 +116,7 @@ def _shapes(entry: StoredEntry) -> dict[str, Shape | None]:
 
 
 def _model_components(base: ModelFolder) -> dict[str, ModelFolder]:
-    return {name: part for name in base.components() if (part := base.child(name)).has_weights}
+    return {name: part for name in components(base) if (part := base.child(name)).has_weights}
 
 
 def _likely_components(base: ModelFolder, name: str, shapes: Mapping[str, Shape | None]) -> list[str]:
@@ -152,7 +153,7 @@ def _add_stock_components(package: Package, base: ModelFolder, options: ExportOp
     """Add the index, and each of the base's components that is neither in the package already nor left out."""
     index = base.config(PIPELINE_INDEX) or {}
     done = {model.folder for model in package.models}
-    for name in base.components():
+    for name in components(base):
         part = base.child(name)
         if name in options["without"] or (options["no_processor"] and _is_processor(index[name][1])):
             index[name] = [None, None]

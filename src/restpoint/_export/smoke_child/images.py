@@ -11,6 +11,7 @@ import numpy as np
 from restpoint._export.folder import ModelFolder
 from restpoint._export.package import main_dtype
 from restpoint._export.smoke_child.findings import CannotCheckError, SmokeFindings, SmokeRequest, loading_fault, picture
+from restpoint._foreign.formats.pipeline import components
 from restpoint._format.dtypes import Array
 from restpoint._stores import LocalStore
 
@@ -54,7 +55,7 @@ def try_pipeline(request: SmokeRequest, findings: SmokeFindings) -> None:
     elif not hasattr(diffusers, index["_class_name"]):
         raise CannotCheckError(f"Diffusers {diffusers.__version__} has no {index['_class_name']}")
     device = request.chosen_device()
-    parts = {name: folder.child(name) for name in folder.components()}
+    parts = {name: folder.child(name) for name in components(folder)}
     models = {name: part for name, part in parts.items() if part.has_weights}
     specs = {f"{name}.{key}": (t.dtype, t.shape) for name, part in models.items() for key, t in part.tensors.items()}
     # Diffusers would load float32, and so hide activations that overflow the type that was shipped.
