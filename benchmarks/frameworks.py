@@ -92,7 +92,7 @@ def with_lightning(folder: Path, report: Report, *, ours: bool) -> None:
             super().on_train_batch_end(trainer, *args)
             stall = time.perf_counter() - start
             if ours:
-                trainer.strategy.checkpoint_io._wait()
+                trainer.strategy.checkpoint_io._saves.wait()
             report(stall)
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}

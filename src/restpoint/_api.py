@@ -1,4 +1,4 @@
-"""Checkpoints as users hold them. Nothing here imports torch until a tensor is needed."""
+"""`Checkpoint`, and the functions that open, list and save one. Nothing here imports torch until a tensor is needed."""
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Checkpoint:
-    """One checkpoint, ours or another tool's. Get one from `open` or `checkpoints`."""
+    """One checkpoint, written by restpoint or by another tool. Get one from `open` or `checkpoints`."""
 
     __module__ = "restpoint"
 
@@ -38,45 +38,54 @@ class Checkpoint:
 
     @property
     def step(self) -> int | None:
-        """Completed optimizer steps; None where the checkpoint does not say."""
+        """The number of completed optimizer steps, or None if the checkpoint does not record it."""
         return self._reader.step
 
     @property
     def location(self) -> str:
+        """The absolute path or URL of its folder or file."""
         return self._reader.location
 
     @property
     def metrics(self) -> dict[str, float]:
-        """What was logged for its step."""
+        """The metrics that were logged for its step."""
         return dict(self._reader.metrics)
 
     def restore(self, state: MutableMapping[str, Any], *, skip: Iterable[str] = ()) -> None:
-        """Fill these entries, strictly, and leave the global RNGs alone. `skip` names tensors to leave as they are.
+        """Load the saved values into the objects of `state`, strictly. The global RNGs are left alone.
 
-        With sharded tensors in `state`, every rank must call this. Otherwise any one may.
+        `skip` names entries or tensors to leave as they are. If `state` has sharded tensors, every rank must call this.
         """
-        from restpoint._dist.group import local_group
+        from restpoint._binders import bind_state
+        from restpoint._dist.join import local_group
         from restpoint._restore.restore import restore
-        from restpoint._state.app_state import AppState
+        from restpoint._state.terms import CallerTerms
 
-        with closing(AppState(state, rng=False)) as app_state:
-            restore(self._reader, app_state.entries(), local_group(), scope="given", skip=skip_patterns(skip))
+        terms = CallerTerms(
+            on_mismatch="Build the objects as they were saved, or pass the entries or tensors to leave as they are, "
+            "as skip=[...].",
+            on_weights_only="To load its weights, restore only the modules.",
+        )
+        with closing(bind_state(state, rng=False)) as app_state:
+            entries, patterns = app_state.entries(), skip_patterns(skip)
+            restore(self._reader, entries, local_group(), scope="given", skip=patterns, terms=terms)
 
     def weights(self, entry: str | None = None) -> Mapping[str, "torch.Tensor"]:
-        """A model's tensors by name. Each is read, and checked, when it is looked up."""
+        """Return a model's tensors by name. Each is read, and checked, when it is looked up."""
         return _LazyWeights(self._reader.weight_set(entry).tensors)
 
     def verify(self) -> list[Check]:
-        """Read and check everything. Raises DamagedError if a check fails.
+        """Read and check the whole checkpoint, and return the checks.
 
-        Each result has a `name`, an `outcome` ("passed" or "not checked") and a `detail`.
+        Each has a `name`, an `outcome` ("passed" or "not checked") and a `detail`. Raises DamagedError if data is
+        missing, corrupt or not finite, and CheckpointError if another check fails, as an untrained adapter's does.
         """
         from restpoint._ops.verify import verify_or_raise
 
         return verify_or_raise(self._reader)
 
     def export(self, destination: Location, **options: Unpack["ExportOptions"]) -> str:
-        """Write a folder that is ready to ship, and return its location. The options are `restpoint export`'s."""
+        """Write a self-contained model folder, and return its location. The options are `restpoint export`'s flags."""
         from restpoint._export import export
 
         return export(self._reader, destination, **options).location
@@ -105,12 +114,15 @@ class _LazyWeights(Mapping[str, "torch.Tensor"]):
 
 
 def open(location: Location, *, step: int | str | None = None) -> Checkpoint:
-    """The checkpoint at a path, or a run's newest. `step`: a number, "latest", "lowest:METRIC" or "highest:METRIC"."""
+    """Open the checkpoint at a path, or the newest checkpoint of a run.
+
+    `step` chooses another one of a run: a number, "latest", "lowest:METRIC" or "highest:METRIC".
+    """
     return Checkpoint(open_reader(location, step=step))
 
 
 def checkpoints(location: Location) -> list[Checkpoint]:
-    """A run's committed checkpoints, oldest first; none if the run has not started."""
+    """List a run's committed checkpoints, oldest first. The list is empty if the run has not started."""
     try:
         return [Checkpoint(reader) for reader in list_readers(store_at(location))]
     except NotFoundError:
@@ -130,10 +142,12 @@ def save(location: Location, state: MutableMapping[str, Any]) -> Checkpoint:
 
 
 def reader_of(source: Checkpoint | Location) -> Reader:
+    """Return the reader of a checkpoint, or open one at a location."""
     return source._reader if isinstance(source, Checkpoint) else open_reader(source)
 
 
 def skip_patterns(skip: Iterable[str]) -> tuple[str, ...]:
+    """Check a `skip` argument, which may be one pattern or several."""
     patterns = (skip,) if isinstance(skip, str) else tuple(skip)
     if not all(isinstance(pattern, str) and pattern for pattern in patterns):
         raise TypeError(f"skip takes names of entries or tensors; got {patterns!r}.")

@@ -63,7 +63,7 @@ def third_step(location, faults, keep=KEEP, **options):
                     run.log(loss=train_step(state))
                 run.wait()
             finally:
-                run._saver.background.submit(lambda: setattr(faults, "armed", False)).result()
+                run._checkpointer._saver.background.submit(lambda: setattr(faults, "armed", False)).result()
     except StorageError as error:
         return bool(committed), error
     return bool(committed), None
@@ -112,7 +112,7 @@ def test_a_failed_save_is_raised_at_the_next_call_and_made_up_for_on_leaving(tmp
     with restpoint.Run(tmp_path, tiny_state(), every=1) as run:
         faults.armed = True
         run.advance()
-        run._saver.background.submit(list).result()
+        run._checkpointer._saver.background.submit(list).result()
         with pytest.raises(StorageError):
             run.log(loss=1)
     assert names(tmp_path) == ["checkpoint-1"]

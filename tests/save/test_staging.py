@@ -144,7 +144,7 @@ def test_a_state_past_the_budget_streams(tmp_path, said, device, memory, overlap
     state = {"model": model, "optimizer": torch.optim.Adagrad(model.parameters())}
     with restpoint.Run(tmp_path, state, every=1, snapshot_memory=memory, overlap=overlap) as run:
         list(run.steps(2))
-        assert run._saver._staging._slots <= 5
+        assert run._checkpointer._saver._staging._slots <= 5
     assert same(dict(restpoint.open(tmp_path).weights()), {k: v.cpu() for k, v in model.state_dict().items()})
     assert restpoint.open(tmp_path).verify()
     assert said().count("streams through") == 1

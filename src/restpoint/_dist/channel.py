@@ -13,20 +13,33 @@ from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from restpoint import _errors
 from restpoint._dist.group import Channel
-from restpoint._errors import CheckpointError
+from restpoint._errors import (
+    BusyError,
+    CheckpointError,
+    DamagedError,
+    MismatchError,
+    NotFoundError,
+    StorageError,
+    UsageError,
+)
 from restpoint._log import listed
 
 _M = TypeVar("_M")
 _R = TypeVar("_R")
 _FAILED = "failed"
-_BEAT = "beat"
+_HEARTBEAT = "heartbeat"
+_KINDS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (BusyError, DamagedError, MismatchError, NotFoundError, StorageError, UsageError, TypeError, ValueError)
+}
+"""The errors that keep their type on the way to another rank. Any other arrives as a CheckpointError."""
 
 
 class StoreChannel(Channel):
+    """A channel under one prefix of the store. `timeout` is how long to wait while no rank shows any progress."""
+
     def __init__(self, store: Any, prefix: str, rank: int, size: int, timeout: float) -> None:
-        """`timeout` is how long to wait while no rank shows any progress."""
         self._store = under(prefix, store)
         self._shared = store
         self._rank = rank
@@ -57,7 +70,7 @@ class StoreChannel(Channel):
     def heartbeat(self, count: int = 0) -> None:
         if time.monotonic() - self._last_beat > min(1.0, self._timeout / 10):
             self._last_beat = time.monotonic()
-            self._shared.add(_BEAT, 1)
+            self._shared.add(_HEARTBEAT, 1)
             self._raise_if_failed()
 
     @contextmanager
@@ -74,10 +87,11 @@ class StoreChannel(Channel):
             raise
 
     def fail(self, error: BaseException) -> None:
-        self._post(type(error).__name__, f"On rank {self._rank}: {str(error) or type(error).__name__}")
+        name = next((kind.__name__ for kind in type(error).__mro__ if _KINDS.get(kind.__name__) is kind), "")
+        self._post(name, f"On rank {self._rank}: {str(error) or type(error).__name__}")
 
     def _post(self, kind: str, text: str) -> None:
-        """The first failure stands. If the store is gone, the others find that out by themselves."""
+        """Publish a failure, unless one is there already. If the store is gone, the others notice that."""
         with suppress(dist.DistError):
             self._store.compare_set(_FAILED, "", f"{kind}\n{text}")
 
@@ -85,7 +99,7 @@ class StoreChannel(Channel):
         pause, beats, since = 0.0001, None, time.monotonic()
         while not self._store.check(keys):
             self._raise_if_failed(unless=keys)
-            if pause > 0.005 and beats != (beats := self._shared.add(_BEAT, 0)):
+            if pause > 0.005 and beats != (beats := self._shared.add(_HEARTBEAT, 0)):
                 since = time.monotonic()
             if time.monotonic() - since > self._timeout:
                 self._give_up([rank for rank, key in enumerate(asks, 1) if not self._store.check([key])] or [0])
@@ -107,9 +121,7 @@ class StoreChannel(Channel):
         # A rank may fail after it has answered; that failure belongs to a later exchange.
         if self._store.check([_FAILED]) and not (unless and self._store.check(unless)):
             name, _, text = self._store.get(_FAILED).decode(errors="replace").partition("\n")
-            kinds = {"TypeError": TypeError, "ValueError": ValueError}
-            kind = kinds.get(name) or getattr(_errors, name if name.endswith("Error") else "", CheckpointError)
-            raise kind(text)
+            raise _KINDS.get(name, CheckpointError)(text)
 
 
 def under(prefix: str, store: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A team of torch.distributed ranks."""
+"""The process group of a torch.distributed job."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ _ROLL_CALL = 5.0
 
 
 class DistributedGroup(ProcessGroup):
-    """Has a gloo group of its own, so that nothing here can come between the training group's collectives."""
+    """The default group's ranks, on a gloo group of our own that cannot come between the training's collectives."""
 
     def __init__(self, timeout: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -31,7 +31,7 @@ class DistributedGroup(ProcessGroup):
         meeting = under("gloo", self._store)
         self._group: Any = dist.ProcessGroupGloo(meeting, self.rank, self.size, timedelta(seconds=timeout))
         self._channels = 0
-        self._ballot: tuple[Any, torch.Tensor] | None = None
+        self._reduction: tuple[Any, torch.Tensor] | None = None
         self._granted = ControlFlags()
         host = socket.gethostname()
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or self.channel().scatter(host, _neighbours)
@@ -41,14 +41,14 @@ class DistributedGroup(ProcessGroup):
         return StoreChannel(self._store, str(self._channels), self.rank, self.size, self._timeout)
 
     def all_reduce_flags(self, flags: ControlFlags) -> ControlFlags:
-        """Each step casts a ballot without waiting, and reads the last step's, which has long been counted.
+        """Start this step's all-reduce without waiting, and read the last step's, which has long finished.
 
-        So one rank's wish is granted a step later, on all ranks at the same step. Only a rank that asks to
-        save or stop waits for this step's count: if all asked, as they usually do, it is granted at once.
+        So one rank's flag takes effect a step later, on all ranks at the same step. Only a rank that asks to
+        save or stop waits for this step's result: if all asked, as they usually do, it is granted at once.
         """
-        granted = ControlFlags() if self._ballot is None else _wishes(self._count(), 1, self._granted)
-        ballot = torch.zeros(4 + _SIGNALS, dtype=torch.int32, device="cpu")
-        marks = ballot.numpy()
+        granted = ControlFlags() if self._reduction is None else _flags_from(self._await_counts(), 1, self._granted)
+        counts = torch.zeros(4 + _SIGNALS, dtype=torch.int32, device="cpu")
+        marks = counts.numpy()
         marks[:4] = [
             flags.save and not granted.save,
             flags.stop and not granted.stop,
@@ -56,10 +56,10 @@ class DistributedGroup(ProcessGroup):
             flags.failed,
         ]
         marks[4 + flags.signal] = flags.signal > 0
-        self._ballot = self._group.allreduce([ballot]), ballot
+        self._reduction = self._group.allreduce([counts]), counts
         self._granted = ControlFlags()
         if flags.save or flags.stop:
-            self._granted = _wishes(self._count(), self.size, ControlFlags())._replace(
+            self._granted = _flags_from(self._await_counts(), self.size, ControlFlags())._replace(
                 due=False, signal=0, failed=False
             )
         return granted._replace(save=granted.save or self._granted.save, stop=granted.stop or self._granted.stop)
@@ -68,25 +68,25 @@ class DistributedGroup(ProcessGroup):
         self._granted = self._granted._replace(stop=True)
 
     def close(self) -> None:
-        if self._ballot is not None and not self._ballot[0].is_completed():
-            # After a failure a ballot may stay open. The group's destructor would wait for it, so never run that.
+        if self._reduction is not None and not self._reduction[0].is_completed():
+            # After a failure an all-reduce may stay open. The group's destructor would wait for it, so never run that.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-        self._group = self._ballot = None
+        self._group = self._reduction = None
 
-    def _count(self) -> list[int]:
-        assert self._ballot is not None
-        work, ballot = self._ballot
+    def _await_counts(self) -> list[int]:
+        assert self._reduction is not None
+        work, counts = self._reduction
         try:
             work.wait()
         except RuntimeError as error:
             # A connection broke or timed out. Those who are left find out who is not.
             StoreChannel(self._store, "roll call", self.rank, self.size, min(self._timeout, _ROLL_CALL)).on_rank0(list)
             raise CheckpointError(f"The ranks lost contact: {error}") from error
-        return ballot.tolist()
+        return counts.tolist()
 
 
 def _meet(store: Any, rank: int, size: int, timeout: float) -> str:
-    """A token that is new, and the same on all ranks.
+    """Agree with the other ranks on a token that is new.
 
     A restarted job may find the store of its last attempt, keys and all. So each rank leaves a fresh
     token of its own, and trusts only the answer that is addressed to that.
@@ -108,13 +108,13 @@ def _meet(store: Any, rank: int, size: int, timeout: float) -> str:
         if absent and time.monotonic() > deadline:
             raise CheckpointError(
                 f"Rank {listed(absent, 10)} did not come within {timeout:g} s. Under torch.distributed, every rank "
-                "must enter the Run, or call restpoint.save; restpoint itself lets only rank 0 lead."
+                "must enter the Run, or call restpoint.save; restpoint itself lets only rank 0 commit."
             )
         time.sleep(0.005)
     return own
 
 
-def _wishes(counts: list[int], quorum: int, done: ControlFlags) -> ControlFlags:
+def _flags_from(counts: list[int], quorum: int, done: ControlFlags) -> ControlFlags:
     save, stop, due, failed = (count >= quorum for count in counts[:4])
     signal = next((number for number, count in enumerate(counts[4:]) if count), 0)
     return ControlFlags(save and not done.save, stop and not done.stop, due, signal, failed)

@@ -53,9 +53,9 @@ def _require_count(name: str, value: object, hint: str = "") -> None:
         raise UsageError(f"Keep's {name} must be at least 1; got {value}.{hint}")
 
 
-def as_keep(keep: "Keep | Policy | int | None") -> "Keep | Policy | None":
+def as_keep(keep: Keep | int | None) -> Keep | None:
     """Turn a `keep` argument into its rules: a number N means the last N."""
-    return keep if keep is None or isinstance(keep, Keep) or callable(keep) else Keep(last=keep)
+    return keep if keep is None or isinstance(keep, Keep) else Keep(last=keep)
 
 
 def metric_rules(keep: Keep) -> list[tuple[MetricDirection, str, int]]:

@@ -1,1 +1,1 @@
-"""The life of a training loop."""
+"""Checkpointing for a training job: the Checkpointer, and `Run`, which adds the loop."""

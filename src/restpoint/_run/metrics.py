@@ -1,4 +1,4 @@
-"""What was logged, until it is passed on. Tensors are read in batches, as each read waits for the device."""
+"""Buffers logged metrics, so that tensors are read in batches: each read waits for the device."""
 
 import numbers
 import time
@@ -25,9 +25,11 @@ class MetricsBuffer:
             self._rows[step].update(held)
 
     def is_due(self) -> bool:
+        """Tell whether it is time to empty the buffer again."""
         return time.monotonic() >= self._next
 
     def take(self) -> Rows:
+        """Empty the buffer, and return its metrics as plain numbers by step."""
         rows, self._rows = dict(sorted(self._rows.items())), defaultdict(dict)
         self._next = time.monotonic() + _PAUSE
         waiting: dict[tuple[torch.device, torch.dtype], list[tuple[dict[str, Any], str]]] = defaultdict(list)
@@ -42,6 +44,7 @@ class MetricsBuffer:
 
 
 def _hold(name: object, value: Any) -> Any:
+    """Check one metric, and return a number, or a copy of its tensor that stays on the device."""
     if not isinstance(name, str) or name == "step":
         raise ValueError(f"A metric cannot be called {name!r}. To log for another step, pass step=.")
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -57,28 +60,3 @@ def _hold(name: object, value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(f"The metric {name!r} must be a number; got a {type(value).__name__}.")
-
-
-class Trackers:
-    """TensorBoard writers, and anything with `log(metrics, step=)`."""
-
-    def __init__(self, trackers: Any) -> None:
-        self._trackers = [trackers] if _is_tracker(trackers) else list(trackers)
-        for tracker in self._trackers:
-            if not _is_tracker(tracker):
-                raise TypeError(f"A tracker needs log(metrics, step=) or add_scalar(); got a {type(tracker).__name__}.")
-
-    def send(self, rows: Rows, *, flush: bool) -> None:
-        for tracker in self._trackers:
-            for step, metrics in rows.items():
-                if hasattr(tracker, "add_scalar"):
-                    for name, value in metrics.items():
-                        tracker.add_scalar(name, value, step)
-                else:
-                    tracker.log(dict(metrics), step=step)
-            if flush and hasattr(tracker, "add_scalar") and hasattr(tracker, "flush"):
-                tracker.flush()
-
-
-def _is_tracker(value: object) -> bool:
-    return hasattr(value, "add_scalar") or callable(getattr(value, "log", None))

@@ -1,4 +1,4 @@
-"""Shows training as it goes: a bar on a terminal, and plain lines at a calm pace in a log file."""
+"""Shows training progress: as a bar on a terminal, and as occasional plain lines in a log file."""
 
 import sys
 import time
@@ -21,7 +21,7 @@ class Progress:
         self._pause = _FIRST_PAUSE
         self._next_line = 0.0
 
-    def aim(self, total: int | None) -> None:
+    def set_total(self, total: int | None) -> None:
         if self._terminal and self._bar is None:
             from tqdm import tqdm
 
@@ -30,13 +30,13 @@ class Progress:
             self._bar.total = total
 
     def advance(self, step: int) -> None:
-        self.aim(None)
+        self.set_total(None)
         if self._bar is not None:
             self._bar.update(step - self._step)
         self._step = step
 
     def show(self, step: int, figures: Mapping[str, float], rate: float | None) -> None:
-        """Give the latest figures, and the optimizer's learning rate in case they lack one."""
+        """Show the latest metrics. `rate` is the optimizer's learning rate, which is shown if they have no `lr`."""
         self._figures |= figures
         self._figures_step = step
         if rate is not None and "lr" not in figures:

@@ -1,6 +1,7 @@
-"""Finds where a run goes on from, and restores it on every rank."""
+"""Chooses the checkpoint that a run goes on from, and restores it on every rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from restpoint._api import Checkpoint, reader_of
@@ -12,135 +13,152 @@ from restpoint._format.reader import Reader
 from restpoint._log import listed, log
 from restpoint._native.reader import NativeReader
 from restpoint._native.scan import RunIndex, step_in_name
-from restpoint._restore.restore import cause_of, is_partial, restore
+from restpoint._restore.restore import PARTLY_OVERWRITTEN, DamagedMidRestoreError, restore
+from restpoint._state.app_state import AppState
 from restpoint._state.entry import Entry
-from restpoint._state.plan import RESERVED
+from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
 from restpoint._stores import Location, Store, store_at
 
-ResumeSource = Checkpoint | Location
+
+class ResumeOptions(NamedTuple):
+    """Where a run starts. `init`, `resume_from` and `skip` are those of `Run`."""
+
+    init: Checkpoint | Location | None = None
+    resume_from: Checkpoint | Location | None = None
+    skip: tuple[str, ...] = ()
+    go_back: bool = False
+    """Go on from `resume_from` even if the run has checkpoints of its own, as the Trainer does."""
+    resume_option: str = "resume_from"
+    """What the caller calls `resume_from`, for messages."""
+    terms: CallerTerms = RUN_TERMS
 
 
 class ResumePoint(NamedTuple):
+    """Where a run has started."""
+
     step: int
     reader: Reader | None
-    """What was restored in full."""
-    skipped: list[str]
+    """The checkpoint that was restored in full, or None for a fresh start."""
     damage: dict[str, str]
     """The cause, for each of the run's folders that was proven damaged on the way."""
 
 
-class _Choices(NamedTuple):
+class _ResumeCandidates(NamedTuple):
     keys: list[str]
-    """Newest first, from the run's folder."""
+    """Their paths from the run's folder, newest first."""
     native: bool
     damage: dict[str, str]
 
 
-def begin(
-    store: Store,
-    run_index: RunIndex | None,
-    entries: Mapping[str, Entry],
-    group: ProcessGroup,
-    *,
-    init: ResumeSource | None,
-    resume_from: ResumeSource | None,
-    skip: Sequence[str],
+def resume(
+    store: Store, run_index: RunIndex | None, app_state: AppState, group: ProcessGroup, options: ResumeOptions
 ) -> ResumePoint:
-    """`catalog` is rank 0's. Changes nothing in the run's folder."""
-    source = resume_from if init is None else init
-    choices = group.channel().on_rank0(lambda: _choose(run_index, source_is_here=_lies_in(source, store)))
-    if choices.keys:
+    """Restore the newest intact checkpoint of the run, or else the source that the options name.
+
+    `run_index` is rank 0's. Nothing in the run's folder changes.
+    """
+    entries = app_state.entries()
+    source = options.resume_from if options.init is None else options.init
+    candidates = group.channel().on_rank0(lambda: _candidates(run_index, _lies_in(source, store), options))
+    if candidates.keys:
         if source is not None and group.is_rank0:
-            log.info("%s is not used, since the run has checkpoints.", "resume_from" if init is None else "init")
-        return _resume(store, choices, entries, group, skip)
+            unused = options.resume_option if options.init is None else "init"
+            log.info("%s is not used, since the run has checkpoints.", unused)
+        return _restore_newest(store, candidates, entries, group, options)
     if source is None:
-        return ResumePoint(0, None, list(skip), {})
-    with group.channel().propagate_errors():
-        reader = reader_of(source)
-    if init is not None:
-        restore(reader, entries, group, scope="weights", skip=skip)
+        return ResumePoint(0, None, {})
+    reader = group.channel().on_every_rank(partial(reader_of, source))
+    if options.init is not None:
+        restore(reader, entries, group, scope="weights", skip=options.skip, terms=options.terms)
         if group.is_rank0:
             log.info("Starting from the weights of %s.", reader.location)
-        return ResumePoint(0, None, list(skip), {})
+        return ResumePoint(0, None, {})
     if reader.step is None:
         raise CheckpointError(
-            f"{reader.location} does not record its step, so a run cannot go on from it. To start from its weights, "
-            "pass it as init; to take its other entries too, call restpoint.open(...).restore(state) before the Run."
+            f"{reader.location} does not record its step, so a run cannot go on from it. "
+            f"{options.terms.on_weights_only} To load its entries yourself, use restpoint.open(...).restore(...) first."
         )
-    restore(reader, entries, group, scope="everything", skip=skip)
-    return ResumePoint(reader.step, reader, list(skip), {})
+    restore(reader, entries, group, scope="everything", skip=options.skip, terms=options.terms)
+    return ResumePoint(reader.step, reader, {})
 
 
-def _lies_in(source: ResumeSource | None, store: Store) -> bool:
-    where = source.location if isinstance(source, Checkpoint) else None if source is None else store_at(source).location
-    return where is not None and where.startswith(f"{store.location}/")
+def _lies_in(source: Checkpoint | Location | None, store: Store) -> bool:
+    if source is None:
+        return False
+    where = source.location if isinstance(source, Checkpoint) else store_at(source).location
+    return where.startswith(f"{store.location}/")
 
 
-def _choose(run_index: RunIndex | None, *, source_is_here: bool) -> _Choices:
-    """A source in the run's folder is the user's choice among what lies there. The run's own still come first."""
+def _candidates(run_index: RunIndex | None, source_is_here: bool, options: ResumeOptions) -> _ResumeCandidates:
+    """List the checkpoints in the run's folder that it may go on from, and raise if it must not start from zero.
+
+    A source in that folder is the user's choice among what lies there, but the run's own checkpoints still come first.
+    """
     assert run_index is not None
+    if options.go_back:
+        run_index = RunIndex(run_index.store, run_index.run)
     where = run_index.store.location
     for error in run_index.unreadable.values():
         if not isinstance(error, DamagedError):  # A newer format is no damage: going back past it would lose work.
             raise error
-    readers = run_index.own or ([] if source_is_here else run_index.checkpoints)
+    readers = run_index.managed or ([] if source_is_here else run_index.checkpoints)
     full = [reader for reader in reversed(readers) if not reader.stripped]
     damage = {name: str(error) for name, error in run_index.unreadable.items()}
     if full:
         for name, cause in damage.items():
             if name not in run_index.recorded_damaged or (step_in_name(name) or 0) >= (full[0].step or 0):
                 log.warning("%s It is kept, and passed over.", cause)
-        return _Choices([reader.name for reader in full], True, damage)
+        return _ResumeCandidates([reader.name for reader in full], True, damage)
     if readers or damage:
         causes = [*damage.values(), *(f"{reader.name} keeps only weights." for reader in readers)]
-        raise _no_way_on(where, causes, partial=False)
+        raise _cannot_resume(where, causes, overwritten=False)
     if not source_is_here and (lost := [reader.name for reader in run_index.user_owned if reader.step is not None]):
         raise CheckpointError(
             f"{where} has no checkpoint under its own name, but holds {listed(lost)}. To go on from one, pass it as "
-            "resume_from. To start from zero, use another location."
+            f"{options.resume_option}. To start from zero, use another location."
         )
     others = [] if source_is_here else continuable(run_index.store)
-    return _Choices([reader.location.removeprefix(where).strip("/") for reader in reversed(others)], False, {})
+    return _ResumeCandidates([reader.location.removeprefix(where).strip("/") for reader in reversed(others)], False, {})
 
 
-def _resume(
-    store: Store, choices: _Choices, entries: Mapping[str, Entry], group: ProcessGroup, skip: Sequence[str]
+def _restore_newest(
+    store: Store,
+    candidates: _ResumeCandidates,
+    entries: Mapping[str, Entry],
+    group: ProcessGroup,
+    options: ResumeOptions,
 ) -> ResumePoint:
-    damage, partial = dict(choices.damage), False
-    for key in choices.keys:
+    """Restore the first candidate that is intact. Damage that one rank finds makes all of them fall back."""
+    damage, overwritten = dict(candidates.damage), False
+    open_folder = NativeReader if candidates.native else open_reader
+    for key in candidates.keys:
         try:
-            reader = _open(store, key, choices.native, group)
+            reader: Reader = group.channel().on_every_rank(partial(open_folder, store.child(key) if key else store))
             # The same script is started again after every kill, and what it skipped once has been trained since.
-            done = reader.summary.skipped if isinstance(reader, NativeReader) else []
-            anew = [pattern for pattern in skip if pattern not in done or pattern == RESERVED[1]]
-            restore(reader, entries, group, scope="everything", skip=anew)
+            done = reader.summary.skipped if reader.summary else []
+            skip = [pattern for pattern in options.skip if pattern not in done or pattern == BASE_CHECK]
+            restore(reader, entries, group, scope="everything", skip=skip, terms=options.terms)
         except DamagedError as error:
-            damage[key] = cause_of(error)
-            partial = partial or is_partial(error)
-            if group.is_rank0 and key != choices.keys[-1]:
+            damage[key] = error.cause if isinstance(error, DamagedMidRestoreError) else str(error)
+            overwritten |= isinstance(error, DamagedMidRestoreError)
+            if group.is_rank0 and key != candidates.keys[-1]:
                 log.warning(
                     "%s\nIt is kept. Falling back to an older checkpoint; the steps after that are redone.", damage[key]
                 )
             continue
         assert reader.step is not None
-        if anew and group.is_rank0:
-            caveat = " Some of it may hold values that were read from the damaged checkpoint." if partial else ""
-            log.warning("As skip asks, this starts fresh: %s.%s", listed(anew), caveat)
-        return ResumePoint(reader.step, reader, list(skip), damage if choices.native else {})
-    raise _no_way_on(store.location, list(damage.values()), partial=partial)
+        if skip and group.is_rank0:
+            caveat = " Some of it may hold values that were read from the damaged checkpoint." if overwritten else ""
+            log.warning("As skip asks, this starts fresh: %s.%s", listed(skip), caveat)
+        return ResumePoint(reader.step, reader, damage if candidates.native else {})
+    raise _cannot_resume(store.location, list(damage.values()), overwritten=overwritten)
 
 
-def _open(store: Store, key: str, native: bool, group: ProcessGroup) -> Reader:
-    with group.channel().propagate_errors():
-        folder = store.child(key) if key else store
-        return NativeReader(folder) if native else open_reader(folder)
-
-
-def _no_way_on(where: str, causes: list[str], *, partial: bool) -> DamagedError:
+def _cannot_resume(where: str, causes: list[str], *, overwritten: bool) -> DamagedError:
     return DamagedError(
         f"{where} has checkpoints, but can resume from none of them:\n"
         + "".join(f"  {cause}\n" for cause in causes[:20])
-        + ("The state is now partly overwritten; do not train on it. " if partial else "")
+        + (f"{PARTLY_OVERWRITTEN} " if overwritten else "")
         + f"Nothing was deleted. To check the whole run: restpoint verify {where}\n"
         + "To start from zero, use another location."
     )

@@ -1,4 +1,4 @@
-"""When to save, apart from what to keep; and what saving has cost."""
+"""Decides when a Run saves. What it keeps is decided apart from this, in `_native.retention`."""
 
 import math
 import numbers
@@ -12,6 +12,8 @@ _NOTICEABLE = 0.05
 
 
 class Schedule:
+    """The `every` option: a number of steps, a duration, or None for no scheduled saves."""
+
     def __init__(self, every: int | str | timedelta | None) -> None:
         self._steps: int | None = None
         self._seconds: float | None = None
@@ -23,15 +25,12 @@ class Schedule:
             self._seconds = seconds_in("every", every)
         elif every is not None:
             raise TypeError(f"every must be a number of steps, or a duration such as '15m'; got {every!r}.")
-        self.saves = 0
-        self.stalled = 0.0
-        """Seconds that training has waited for checkpoints."""
-        self._said_too_often = False
-        self.start(0)
+        self._warned = False
+        self.restart(0)
 
-    def start(self, step: int) -> None:
-        self._began = self._last_time = time.monotonic()
-        self._last_step = step
+    def restart(self, step: int) -> None:
+        """Start the next interval here, at a resume or after a save."""
+        self._last_time, self._last_step = time.monotonic(), step
 
     def step_is_due(self, step: int) -> bool:
         return self._steps is not None and step % self._steps == 0
@@ -39,25 +38,16 @@ class Schedule:
     def time_is_due(self) -> bool:
         return self._seconds is not None and time.monotonic() - self._last_time >= self._seconds
 
-    def saved(self, step: int) -> None:
-        self.saves += 1
-        self._last_time, self._last_step = time.monotonic(), step
-
-    def waited(self, step: int, seconds: float, save_seconds: float) -> None:
-        """A save that was due had to wait this long for the one before it."""
-        training = time.monotonic() - self._last_time - seconds
-        if seconds > _NOTICEABLE and step > self._last_step and not self._said_too_often:
-            self._said_too_often = True
+    def warn_if_too_often(self, step: int, waited: float, save_seconds: float) -> None:
+        """Suggest a longer interval, once, if a scheduled save had to wait for the one before it."""
+        training = time.monotonic() - self._last_time - waited
+        if waited > _NOTICEABLE and step > self._last_step and not self._warned:
+            self._warned = True
             steps = math.ceil(1.2 * save_seconds / max(training / (step - self._last_step), 1e-6))
             log.warning(
                 "Saves come faster than the storage takes them: one takes %.2f s, and training waited %.2f s for it. "
                 "An interval of every=%s would fit.",
                 save_seconds,
-                seconds,
+                waited,
                 f"'{math.ceil(1.2 * save_seconds)}s'" if self._seconds else steps,
             )
-
-    def report(self, held: float) -> None:
-        total, cost = time.monotonic() - self._began, self.stalled + held
-        saves = "1 checkpoint" if self.saves == 1 else f"{self.saves:,} checkpoints"
-        log.info("%s took %.2f s of this run's %.1f s: %.1f%% of its time.", saves, cost, total, 100 * cost / total)

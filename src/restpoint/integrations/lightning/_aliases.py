@@ -1,89 +1,61 @@
-"""A folder of checkpoints, and the `.ckpt` files that name them.
+"""A folder of checkpoints, and the `.ckpt` pointer files that name them.
 
-Lightning gives one state several names (the best, and the last), and replaces `last.ckpt` again and again. So a
-name is a small file, written whole once its checkpoint is durable, and a checkpoint goes with its last name.
+Lightning gives one state several names (the best and the last), and replaces `last.ckpt` again and again. So each name
+is a small pointer file, written once its checkpoint is durable, and a checkpoint is deleted with its last pointer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-import msgspec
-
+from restpoint._api import Checkpoint
 from restpoint._errors import DamagedError, NotFoundError
-from restpoint._native.directory import RunDirectory
-from restpoint._native.retention import Candidate, RetentionDecision
-from restpoint._native.scan import step_in_name
-from restpoint._run import drilling
+from restpoint._native.pointer import POINTER_LIMIT, encode_pointer, read_pointer
+from restpoint._native.retention import Candidate, RetentionAction, RetentionDecision
+from restpoint._run.checkpointer import Checkpointer
 from restpoint._stores import Store
-
-_START = b'{"restpoint":'
-_MOST_BYTES = 4096
-
-
-class Pointer(msgspec.Struct, omit_defaults=True):
-    restpoint: str
-    """The checkpoint's folder, beside this file."""
-    note: str = ""
-    last_of: str | None = None
-    """The ModelCheckpoint whose `last_model_path` this is. It set that only after the checkpoint was taken."""
-
-
-def read_name(store: Store, key: str) -> Pointer | None:
-    """None for a file of any other kind."""
-    data = store.read(key, 0, _MOST_BYTES)
-    if not data.startswith(_START):
-        return None
-    with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        name = msgspec.json.decode(data, type=Pointer)
-        if step_in_name(name.restpoint) is not None:
-            return name
-    raise DamagedError(
-        f"{store.locate(key)} is damaged: it should name a checkpoint-N folder beside it. Those are not affected, and "
-        f"can be loaded by their own paths. To list them: restpoint ls {store.location}"
-    )
 
 
 class AliasDirectory:
-    """Holds the folder's claim until it is closed."""
+    """Holds the Checkpointer of one folder. `link` and `unlink` run on its background thread."""
 
-    def __init__(self, store: Store, step: int, resumed_from: str | None) -> None:
+    def __init__(self, store: Store, on_commit: Callable[[Checkpoint], None]) -> None:
         self.store = store
-        self.directory = RunDirectory(store)
-        self._let_go: set[str] = set()
-        try:
-            self.directory.begin(step, resumed_from, None, 1)
-        except BaseException:
-            self.directory.close()
-            raise
+        self.checkpointer = Checkpointer(store, on_commit=on_commit)
+        self._unlinked: set[str] = set()
+        """The checkpoints that have lost a pointer."""
 
-    def name(self, key: str, folder: str, last_of: str | None = None) -> None:
-        self._note_old(key)
-        note = f"The checkpoint is the folder {folder}, beside this file. Copy that, not this."
-        self.directory.confirm()
-        self.store.publish(key, msgspec.json.encode(Pointer(folder, note, last_of)) + b"\n", replace=True)
-        self._tidy()
+    def link(self, key: str, folder: str, last_of: str | None = None) -> None:
+        """Point the file `key` at a checkpoint, and delete the one that it named if no other pointer does."""
+        self._note_target(key)
+        self.checkpointer.confirm_lock()
+        self.store.publish(key, encode_pointer(folder, last_of), replace=True)
+        self._delete_unlinked()
 
-    def unname(self, key: str) -> None:
-        self._note_old(key)
-        self.directory.confirm()
+    def unlink(self, key: str) -> None:
+        """Delete the file `key`, and its checkpoint if no other pointer names it."""
+        self._note_target(key)
+        self.checkpointer.confirm_lock()
         self.store.delete(key)
         self.store.sync([""])
-        self._tidy()
+        self._delete_unlinked()
 
-    def _note_old(self, key: str) -> None:
+    def _note_target(self, key: str) -> None:
+        if (folder := self._target_of(key)) is not None:
+            self._unlinked.add(folder)
+
+    def _target_of(self, key: str) -> str | None:
         with suppress(NotFoundError, DamagedError):
-            if name := read_name(self.store, key):
-                self._let_go.add(name.restpoint)
+            if pointer := read_pointer(self.store, key):
+                return pointer.folder
+        return None
 
-    def _tidy(self) -> None:
-        """Only a checkpoint whose name we took away can go: one that never had a name may be the user's own."""
-        if not self._let_go or drilling.keeps_everything():
-            return
-        for key, size in self.store.list().files.items():
-            with suppress(NotFoundError, DamagedError):
-                if size <= _MOST_BYTES and (name := read_name(self.store, key)):
-                    self._let_go.discard(name.restpoint)
-        self._let_go &= {verdict.name for verdict in self.directory.prune(self._judge) if verdict.action == "keep"}
+    def _delete_unlinked(self) -> None:
+        """Delete only checkpoints whose pointer we took away: one that never had a pointer may be the user's own."""
+        if self._unlinked:
+            small = [key for key, size in self.store.list().files.items() if size <= POINTER_LIMIT]
+            self._unlinked -= set(map(self._target_of, small))
+            self._unlinked &= set(self.checkpointer.prune(self._retention))
 
-    def _judge(self, candidates: Sequence[Candidate]) -> list[RetentionDecision]:
-        return [RetentionDecision(c.name, "delete" if c.name in self._let_go else "keep", ()) for c in candidates]
+    def _retention(self, candidates: Sequence[Candidate]) -> list[RetentionDecision]:
+        actions = dict.fromkeys(self._unlinked, RetentionAction.DELETE)
+        return [RetentionDecision(c.name, actions.get(c.name, RetentionAction.KEEP), ()) for c in candidates]

@@ -1,4 +1,4 @@
-"""What a Lightning checkpoint lacks for an exact resume: the data position and the random numbers."""
+"""The callback that adds what a Lightning checkpoint lacks for an exact resume: data position and random numbers."""
 
 from functools import partial
 from typing import Any
@@ -8,16 +8,16 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
-from restpoint._data import Resumable, resumable
+from restpoint._data import Resumable, resumable, stop_reading
 from restpoint._data.seeds import derive, seed_globals
 from restpoint._log import log
-from restpoint._run import drilling
 from restpoint.integrations.lightning._loader import FitLoader
-from restpoint.integrations.lightning._plugin import CheckpointIO
+from restpoint.integrations.lightning._plugin import CheckpointIO, attach
+from restpoint.integrations.lightning._saves import PluginSaves
 
 
 class ExactResume(Callback):  # type: ignore[misc]
-    """Makes the training loaders resumable, and lets `CheckpointIO` save behind the training.
+    """Makes the training loaders resumable, and lets `CheckpointIO` save asynchronously.
 
     Lightning does not run the validation or the epoch hooks that were due just after a checkpoint, and those draw
     random numbers. So the global generators are seeded for every batch and epoch, rather than saved.
@@ -31,6 +31,7 @@ class ExactResume(Callback):  # type: ignore[misc]
         self._loaders: list[FitLoader] = []
         self._saved: list[dict[str, Any]] | None = None
         self._trainer: Any = None
+        self._saves: PluginSaves | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -41,18 +42,18 @@ class ExactResume(Callback):  # type: ignore[misc]
         # By here Lightning has put in its DistributedSampler.
         trainer.strategy.process_dataloader = partial(self._wrap, trainer.strategy.process_dataloader)
         if isinstance(trainer.strategy.checkpoint_io, CheckpointIO):
-            trainer.strategy.checkpoint_io._serve(trainer)
+            self._saves = attach(trainer.strategy.checkpoint_io, trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         vars(trainer.strategy).pop("process_dataloader", None)
         for loader in self._loaders:
-            loader.data._stop_reading()
+            stop_reading(loader.data)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaders": [], "_trainer": None}
+        return vars(self) | {"_loaders": [], "_trainer": None, "_saves": None}
 
     def state_dict(self) -> dict[str, Any]:
         if self._trainer is None:
@@ -106,11 +107,8 @@ class ExactResume(Callback):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._started += 1
         self._saved = None
-        plugin = trainer.strategy.checkpoint_io
-        latest = plugin._latest if isinstance(plugin, CheckpointIO) else None
-        if latest is not None and drilling.pauses(self._first_step, latest.step):
-            plugin._wait()
-            drilling.await_kill()
+        if self._saves is not None:
+            self._saves.pause_for_drill(self._first_step)
 
     def _is_accumulating(self) -> bool:
         trainer = self._trainer

@@ -1,24 +1,31 @@
-"""Lightning's checkpoint, which is one dict, as entries: its weights where every tool finds them, and the rest."""
+"""Splits Lightning's checkpoint, which is one dict, into entries: weights where every tool finds them, and the rest."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
+from restpoint._binders import bind_state
 from restpoint._dist.group import ProcessGroup
 from restpoint._errors import MismatchError
-from restpoint._format.reader import StoredEntry
-from restpoint._native.reader import NativeReader
+from restpoint._format.layouts import Layout
+from restpoint._format.reader import Reader, StoredEntry
 from restpoint._restore.restore import restore
-from restpoint._state.entry import MAIN, Entry, EntryState, WeightFile
+from restpoint._state.app_state import AppState
+from restpoint._state.entry import MAIN, Entry, EntryState
 from restpoint._state.objects import ValueEntry
 from restpoint._state.plan import RestorePlan
-from restpoint._torch.tensors import TiedTensorIndex, unsavable
+from restpoint._state.terms import CallerTerms
+from restpoint._state.weights import find_aliases, weights_state
+from restpoint._torch.tensors import unsavable
 from restpoint._torch.trees import encode_tree
 
 _REST = "lightning"
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 _SETTINGS_TYPES = ("hparams_type", "datamodule_hparams_type")
+_TERMS = CallerTerms(
+    target="what Lightning loads", entry="the checkpoint's {name}", on_mismatch="", on_other_base="", on_weights_only=""
+)
 
 
 class _StateDictEntry(Entry):
@@ -32,21 +39,14 @@ class _StateDictEntry(Entry):
 
     def capture(self) -> EntryState:
         tensors = {name: x for name, x in self.values.items() if isinstance(x, torch.Tensor) and not unsavable(x)}
-        firsts = TiedTensorIndex()
-        ties = {name: first for name, x in tensors.items() if (first := firsts.first_name(x, name)) != name}
-        extra = {name: value for name, value in self.values.items() if name not in tensors}
-        tree, inner = encode_tree(extra, self.key, prefix="/") if extra else (None, {})
-        file = WeightFile(f"{self.folder}/model.safetensors".lstrip("/"), {n: n for n in tensors if n not in ties})
-        return EntryState(
-            self.name,
-            self.role,
-            tensors | inner,
-            tree,
-            [file],
-            ties=ties,
-            buffers={name for name in tensors if name in self._buffers} | set(inner),
-            layout="module",
-            folder=self.folder,
+        return weights_state(
+            self,
+            tensors,
+            {name: value for name, value in self.values.items() if name not in tensors},
+            layout=Layout.MODULE,
+            weight_files="model.safetensors",
+            aliases=find_aliases(tensors),
+            buffers={name for name in tensors if name in self._buffers},
             # A module reads its version from there, to tell an old state_dict from a new one.
             details={"key": self.key, "versions": dict(getattr(self.values, "_metadata", {}))},
         )
@@ -61,24 +61,24 @@ class _StateDict(dict[str, Any]):
     """A dict that can carry `_metadata`."""
 
 
-def as_state(checkpoint: Mapping[str, Any], buffers: Collection[str]) -> tuple[dict[str, Any], list[str]]:
-    """The state to save, and the hyperparameters that are left out because they are not plain data."""
-    state: dict[str, Any] = {}
+def bind_checkpoint(checkpoint: Mapping[str, Any], buffers: Collection[str]) -> tuple[AppState, list[str]]:
+    """Return the state to save, and the hyperparameters that are left out because they are not plain data."""
+    weights = []
     rest, left_out = {}, []
     for key, value in checkpoint.items():
         name = MAIN if key == "state_dict" and MAIN not in checkpoint else key
         if _are_weights(key, value):
-            state[name] = _StateDictEntry(name, key, value, buffers)
+            weights.append(_StateDictEntry(name, key, value, buffers))
         elif key in _SETTINGS:
             rest[key] = {name: _plain(setting) for name, setting in value.items() if _is_plain(_plain(setting))}
             left_out += [name for name in value if name not in rest[key]]
         elif key not in _SETTINGS_TYPES:
             rest[key] = value
-    return state | {_REST: rest}, left_out
+    return bind_state({_REST: rest}, rng=False, extra=weights), left_out
 
 
-def read_checkpoint(reader: NativeReader) -> dict[str, Any]:
-    """Every byte is checked."""
+def read_checkpoint(reader: Reader) -> dict[str, Any]:
+    """Read a checkpoint back into the dict that Lightning saved, checking every byte."""
     if _REST not in reader.entries:
         raise MismatchError(
             f"{reader.location} was not saved through Lightning, or keeps only weights. To load it: "
@@ -86,7 +86,7 @@ def read_checkpoint(reader: NativeReader) -> dict[str, Any]:
         )
     state: dict[str, Any] = {_REST: None}
     weights = {name: _StateDictEntry(name, saved.details["key"], {}) for name, saved in reader.weight_sets().items()}
-    restore(reader, {**weights, _REST: ValueEntry(_REST, state)}, ProcessGroup(), scope="everything")
+    restore(reader, {**weights, _REST: ValueEntry(_REST, state)}, ProcessGroup(), scope="everything", terms=_TERMS)
     return {**state[_REST], **{entry.key: entry.values for entry in weights.values()}}
 
 
@@ -99,7 +99,7 @@ def _are_weights(key: object, value: object) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """Lightning's AttributeDict and OmegaConf's containers become dicts and lists."""
+    """Turn Lightning's AttributeDict and OmegaConf's containers into dicts and lists."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if type(value).__name__ in ("list", "ListConfig") else value

@@ -8,7 +8,10 @@ from restpoint._data import Resumable
 
 
 class FitLoader:
-    """Lightning ends an epoch by counting, not by reading to the end. Where it cannot count, it reads one ahead."""
+    """Keeps a resumable loader's position in step with Lightning's fit loop.
+
+    Lightning ends an epoch by counting, not by reading to the end. Where it cannot count, it reads one batch ahead.
+    """
 
     def __init__(self, data: Resumable, trainer: Any, on_fetch: Callable[[], None]) -> None:
         self.data = data

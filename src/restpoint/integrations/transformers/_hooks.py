@@ -1,4 +1,4 @@
-"""Every use of the Trainer's private methods."""
+"""The Trainer mixin. Every use of the Trainer's private methods is in this file."""
 
 import inspect
 import math
@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from restpoint import _api
-from restpoint._data import Resumable, adopt, resumable
+from restpoint._data import Resumable, adopt, resumable, stop_reading
 from restpoint._data.seeds import ForkedRng
 from restpoint._errors import CheckpointError
 from restpoint._log import listed, log
-from restpoint.integrations.transformers._run import TrainerRun, listed_in
+from restpoint.integrations.transformers._checkpoints import TrainerCheckpoints, listed_in
 
 TESTED = "5.27"
 
@@ -56,11 +56,14 @@ def _require_hooks() -> None:
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
-    """Put it first among the bases of another Trainer subclass: `class Mine(TrainerMixin, Seq2SeqTrainer)`."""
+    """Gives a Trainer subclass asynchronous saves and exact resumes.
+
+    Put it first among the bases: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
+    """
 
     __module__ = "restpoint.integrations.transformers"
 
-    __run: TrainerRun | None = None
+    __checkpoints: TrainerCheckpoints | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -72,7 +75,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As the Trainer's, but `resume_from_checkpoint=True` also starts a run that has no checkpoint yet."""
+        """Train as the Trainer does, but `resume_from_checkpoint=True` also starts a run that has no checkpoint yet."""
         if self.is_deepspeed_enabled:
             raise CheckpointError("restpoint cannot save DeepSpeed's state. Use transformers.Trainer with it.")
         self.__request = resume_from_checkpoint
@@ -84,11 +87,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             with ExitStack() as self.__stack:
                 return super()._inner_training_loop(*args, **kwargs)
         finally:
-            self.__run = None
+            self.__checkpoints = None
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self.__data: Resumable = resumable(dataloader)
-        self.__stack.callback(self.__data._stop_reading)
+        self.__stack.callback(stop_reading, self.__data)
         # A prepared loader now iterates its Resumable; a plain one is replaced by it.
         self.__loader = self.__data if adopt(dataloader) is None else dataloader
         values = super().set_initial_training_values(args, dataloader)
@@ -98,19 +101,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _init_training_state(
         self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int, _: None, trial: Any
     ) -> tuple[int, int]:
-        """The position comes with the restore, which needs the optimizer: so all is prepared here, a call early."""
+        """Resume, and return the position in the data. The restore needs the optimizer, so that is prepared early."""
         super()._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, None, trial)
         self.__prepared = super()._prepare_for_training(max_steps, self.__loader, None)
         self.__until_first_epoch: ExitStack | None = None
         self.__step_seen = 0
-        if (run := self.__open(self._get_output_dir(trial))) is None or run.resumed_from is None:
+        if (checkpoints := self.__open(self._get_output_dir(trial))) is None or checkpoints.resumed_from is None:
             return 0, 0
-        self.state = run.saved_state()
+        self.state = checkpoints.saved_state()
         self.state.compute_steps(self.args, max_steps)
         self.state.init_training_references(self, max_steps, num_train_epochs, trial)
         self._load_callback_state()
         self.control.should_save = False
-        self.__step_seen = run.step
+        self.__step_seen = checkpoints.step
         # What callbacks and eval_on_start draw before the first epoch, the unbroken run did not draw here.
         device = self.args.device
         self.__until_first_epoch = self.__stack.enter_context(ExitStack())
@@ -146,31 +149,31 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.__data.set_epoch(epoch + 1)
         self.__step_seen = self.state.global_step
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
-        self.__count_step()
+        self.__end_step()
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().log(logs, *args, **kwargs)
-        if self.__run is not None:
+        if self.__checkpoints is not None:
             metrics = {name: x for name, x in logs.items() if isinstance(x, numbers.Real) and name != "step"}
-            self.__run.log(metrics, step=self.state.global_step)
+            self.__checkpoints.record(metrics)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.__run is None:
+        if self.__checkpoints is None:
             raise CheckpointError("A checkpoint was asked for outside train(), or with save_strategy='no'.")
         self.store_flos()
-        self.__count_step()
-        self.__run.save()
+        self.__end_step()
+        self.__checkpoints.save()
         callbacks = self.callback_handler.callbacks
         if self.args.push_to_hub or any(type(c).on_save is not transformers.TrainerCallback.on_save for c in callbacks):
-            self.__run.wait()  # They count on finding the files.
+            self.__checkpoints.wait()  # They count on finding the files.
         if self.args.push_to_hub:
             self._push_from_checkpoint(_api.open(self._get_output_dir(trial)).location)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        run, self.__run = self.__run, None
+        checkpoints, self.__checkpoints = self.__checkpoints, None
         self.__stack.close()
-        if run is not None:
-            self.state.best_model_checkpoint = run.find_best(self.state.best_model_checkpoint)
+        if checkpoints is not None:
+            self.state.best_model_checkpoint = checkpoints.find_best(self.state.best_model_checkpoint)
         # With a limit of 1, the Trainer would remove every folder with a checkpoint's name but the best.
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
@@ -181,7 +184,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         _api.open(self.state.best_model_checkpoint).restore({"model": self.model})
 
-    def __open(self, folder: str) -> TrainerRun | None:
+    def __open(self, folder: str) -> TrainerCheckpoints | None:
         # auto_find_batch_size comes here again after running out of memory, and then goes on from what is saved.
         again, self.__started = self.__started, True
         request = True if again and listed_in(folder) else self.__request
@@ -193,15 +196,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "on from it, call train(resume_from_checkpoint=True). To start from zero, use another output_dir."
             )
         named = None if isinstance(request, bool | None) else os.fspath(request)
-        self.__run = self.__stack.enter_context(TrainerRun(self, self.__data, folder, named))
-        return self.__run
+        self.__checkpoints = self.__stack.enter_context(TrainerCheckpoints(self, self.__data, folder, named))
+        return self.__checkpoints
 
-    def __count_step(self) -> None:
-        if self.__run is not None and self.__run.step < self.state.global_step:
-            self.__run.advance()
+    def __end_step(self) -> None:
+        if self.__checkpoints is not None:
+            self.__checkpoints.end_step()
 
     def __position(self) -> tuple[int, int]:
-        """The epoch, and the batches of it that the Trainer is to count as done."""
+        """Return the epoch, and the batches of it that the Trainer is to count as done."""
         data, total = self.__data, self.__batches_in_epoch
         if self.args.ignore_data_skip:
             data.load_state_dict(data.state_at(int(self.state.epoch), 0))

@@ -1,0 +1,62 @@
+"""Loads a checkpoint as the dict that Lightning expects, or as a model."""
+
+import os
+from typing import Any, TypeVar, cast
+
+import torch
+from lightning.fabric import plugins
+
+from restpoint._errors import NotFoundError
+from restpoint._foreign.locate import open_reader
+from restpoint._format.reader import Reader
+from restpoint._native.pointer import read_pointer
+from restpoint._native.reader import NativeReader
+from restpoint._stores import store_at
+from restpoint.integrations.lightning._entries import read_checkpoint
+
+_Module = TypeVar("_Module")
+
+
+def load_from_checkpoint(
+    cls: type[_Module],
+    path: str | os.PathLike[str],
+    /,
+    *,
+    map_location: Any = "cpu",
+    strict: bool | None = None,
+    **settings: Any,
+) -> _Module:
+    """Build a model from a checkpoint. Use it in place of `cls.load_from_checkpoint`, which bypasses plugins.
+
+    `settings` override the saved hyperparameters.
+    """
+    from lightning.pytorch.core.saving import _load_state
+
+    checkpoint = load_checkpoint(os.fspath(path), weights_only=True)
+    module: Any = _load_state(cls, checkpoint, strict=strict, **settings)
+    if isinstance(module, torch.nn.Module):
+        module.to(map_location)
+    return cast(_Module, module)
+
+
+def load_checkpoint(path: str, weights_only: bool | None) -> dict[str, Any]:
+    """Load from a pointer file, a checkpoint's folder, a folder of those, or a file that Lightning wrote itself."""
+    store, key = store_at(path).split()
+    reader: Reader
+    if store.size(key) is None:
+        reader, pointer = open_reader(path), None
+    elif (pointer := read_pointer(store, key)) is None:
+        stock: dict[str, Any] = plugins.TorchCheckpointIO().load_checkpoint(
+            path, weights_only=weights_only is not False
+        )
+        return stock
+    elif store.child(pointer.folder).list().files:
+        reader = NativeReader(store.child(pointer.folder))
+    else:
+        raise NotFoundError(f"{path} only names its checkpoint, the folder {pointer.folder}, which is not beside it.")
+    if not reader.traits.declares_entries:
+        raise NotFoundError(f"{path} is a folder that restpoint did not write. Name a .ckpt file.")
+    checkpoint = read_checkpoint(reader)
+    if pointer is not None and pointer.last_of in checkpoint.get("callbacks", {}):
+        checkpoint["callbacks"][pointer.last_of]["last_model_path"] = path
+    return checkpoint

@@ -1,0 +1,116 @@
+"""The plugin's saves and removals, in the order in which Lightning asked for them."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+from restpoint._api import Checkpoint, reader_of
+from restpoint._dist.group import ProcessGroup
+from restpoint._errors import CheckpointError
+from restpoint._save.saver import Saver
+from restpoint._state.app_state import AppState
+from restpoint._stores import Store, store_at
+from restpoint.integrations.lightning._aliases import AliasDirectory
+
+_MOST_DIRECTORIES = 8
+
+
+@dataclass
+class LatestSave:
+    path: str
+    step: int
+    directory: AliasDirectory
+    folder: str | None = None
+    """The checkpoint's folder, once it is durable and `path` points at it."""
+
+
+class PluginSaves:
+    """Saves to `.ckpt` paths in any number of folders, one save at a time, through one staging buffer.
+
+    Lightning has gathered the state by now, so this process saves alone, even under torch.distributed.
+    """
+
+    def __init__(self) -> None:
+        self.latest: LatestSave | None = None
+        self.resumed_from: str | None = None
+        """The name of the file that the fit has resumed from, for the run's records."""
+        self._saver: Saver | None = None
+        self._directories: dict[str, AliasDirectory] = {}
+
+    def save(self, app_state: AppState, path: str, step: int, metrics: Mapping[str, float]) -> None:
+        """Stage the state, and in the background write it and point `path` at it."""
+        self.wait()
+        store, key = store_at(path).split()
+        if key in store.list().folders:
+            raise CheckpointError(f"{path} is a folder, and stays as it is. Give the checkpoint a file's name.")
+        directory = self._open(store, step)
+        self.latest = LatestSave(path, max(step, 0), directory)
+        directory.checkpointer.step = self.latest.step
+        directory.checkpointer.save(app_state, metrics=metrics)
+
+    def can_link_latest(self, path: str) -> bool:
+        """Tell whether `path` lies beside the latest save, in a folder that is still locked."""
+        directory = self._directories.get(store_at(path).split()[0].location)
+        return self.latest is not None and self.latest.directory is directory
+
+    def link_latest(self, path: str, last_of: str) -> None:
+        """Give the latest save one more name, once it is durable."""
+        latest, key = self.latest, store_at(path).split()[1]
+        assert latest is not None
+        self._once_durable(latest.directory, lambda: latest.directory.link(key, latest.folder or "", last_of))
+
+    def remove(self, path: str) -> None:
+        """Remove a name once the latest save is durable. It stays if that save fails."""
+        store, key = store_at(path).split()
+        directory = self._open(store, self.latest.step if self.latest else 0)
+        self._once_durable(directory, lambda: directory.unlink(key))
+
+    def pause_for_drill(self, first_step: int) -> None:
+        if self.latest is not None and self._is_open(self.latest.directory):
+            self.latest.directory.checkpointer.pause_for_drill(first_step)
+
+    def wait(self) -> None:
+        """Block until every save and removal is durable, and raise the first failure."""
+        for directory in self._directories.values():
+            directory.checkpointer.wait()
+
+    def close(self) -> None:
+        """Wait, and then release the locks and the staging buffer. A later save takes them again."""
+        directories, self._directories = self._directories, {}
+        with ExitStack() as stack:
+            if self._saver is not None:
+                stack.enter_context(closing(self._saver))
+                self._saver = None
+            for directory in directories.values():
+                stack.push(_closer(directory))
+
+    def _committed(self, checkpoint: Checkpoint) -> None:
+        assert self.latest is not None
+        folder = reader_of(checkpoint).name
+        self.latest.directory.link(store_at(self.latest.path).split()[1], folder)
+        self.latest.folder = folder
+
+    def _once_durable(self, directory: AliasDirectory, task: Callable[[], None]) -> None:
+        latest = self.latest
+        # All tasks since a save queue behind that save, so that a failure of one skips the rest.
+        queue = latest.directory if latest is not None and self._is_open(latest.directory) else directory
+        queue.checkpointer.after_save(lambda: task() if latest is None or latest.folder is not None else None)
+
+    def _is_open(self, directory: AliasDirectory) -> bool:
+        return self._directories.get(directory.store.location) is directory
+
+    def _open(self, store: Store, step: int) -> AliasDirectory:
+        if store.location not in self._directories:
+            if len(self._directories) >= _MOST_DIRECTORIES:  # A slash in a metric's name makes a folder for each save.
+                self.wait()
+                self._directories.pop(next(iter(self._directories))).checkpointer.close()
+            self._saver = self._saver or Saver(ProcessGroup())
+            directory = AliasDirectory(store, self._committed)
+            directory.checkpointer.start(self._saver, step, self.resumed_from)
+            self._directories[store.location] = directory
+        return self._directories[store.location]
+
+
+def _closer(directory: AliasDirectory) -> Callable[[Any, BaseException | None, Any], None]:
+    return lambda kind, error, traceback: directory.checkpointer.close(error)
