@@ -38,8 +38,7 @@ from restpoint._format.manifest import (
     encode_manifest,
 )
 from restpoint._save.assembly import RankPart, assemble
-from restpoint._save.balance import assign
-from restpoint._save.write_items import WriteItem
+from restpoint._save.balance import WriteItem, assign
 from restpoint._stores import store_at
 
 RANKS, TENSORS = 1024, 1000
@@ -108,32 +107,32 @@ def rank_main(rank: int, folder: Path) -> None:
 
 
 def plan(names: list[str], shards: int) -> float:
-    """With fewer shards than ranks, the rest are replicas."""
+    """Time rank 0's planning of a save. With fewer shards than ranks, the rest are replicas."""
     rows, widths = 4096 // shards, (1024, 4096, 11008)
-    offers = [
+    items = [
         [
-            WriteItem(name, (4096, width), (rank % shards * rows, 0), (rows, width), 4)
+            WriteItem(("model", name), (4096, width), (rank % shards * rows, 0), (rows, width), 4)
             for name, width in zip(names, cycle(widths))
         ]
         for rank in range(RANKS)
     ]
-    return timed(lambda: assign(offers))
+    return timed(lambda: assign(items))
 
 
 def simulate(folder: Path) -> None:
-    """Rank 0's own work, on the messages that 1,024 ranks would send. No tensor data is written."""
+    """Time rank 0's work on the messages that 1,024 ranks would send. No tensor data is written."""
     shape, rows, names = (4 * RANKS, 256), 4, [f"layers.{number}.weight" for number in range(TENSORS)]
-    boxes = [((rank * rows, 0), (rows, 256)) for rank in range(RANKS)]
+    regions = [((rank * rows, 0), (rows, 256)) for rank in range(RANKS)]
     figures = {f"plan, {shards} shards s": plan(names, shards) for shards in (RANKS, RANKS // 8, 1)}
     record = EntryRecord("model", "weights", [TensorRecord(name, "F32", shape) for name in names], layout="module")
     parts = [
         RankPart(
             [FileRecord(f"model.rank-{rank:05d}.safetensors", 4096 * TENSORS, ["0" * 16])],
             [record] if rank == 0 else [],
-            [("model", name, False, 0, 4096 * number, *box) for number, name in enumerate(names)],
+            [("model", name, False, 0, 4096 * number, *region) for number, name in enumerate(names)],
             [],
         )
-        for rank, box in enumerate(boxes)
+        for rank, region in enumerate(regions)
     ]
     summary = Summary(kind="checkpoint", run="simulated", folder="checkpoint-1", step=1, ranks=RANKS)
     store = store_at(folder / "checkpoint-1")

@@ -18,7 +18,7 @@ _SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable",
 
 @dataclass(frozen=True)
 class Reduction:
-    """What `reduce` did, of "gradient checkpointing", "input gradients" and "no KV cache"."""
+    """The result of `reduce`: which of "gradient checkpointing", "input gradients" and "no KV cache" are in effect."""
 
     done: tuple[str, ...]
     not_done: dict[str, str]
@@ -46,7 +46,7 @@ def reduce(model: nn.Module) -> Reduction:
 def offload(model: nn.Module, names: Iterable[str]) -> list[str]:
     """Move the named submodules to the CPU, and return the names of those that are there now.
 
-    A name that the model lacks is passed over, so one list can serve several architectures. A submodule that
+    A name that the model lacks is ignored, so one list can serve several architectures. A submodule that
     shares a tensor with a part that stays is refused, before anything moves.
     """
     from restpoint._torch.wrappers import unwrap
@@ -56,9 +56,11 @@ def offload(model: nn.Module, names: Iterable[str]) -> list[str]:
     found = {name: _find(unwrap(model), name) for name in ([names] if isinstance(names, str) else names)}
     parts = {name: module for name, module in found.items() if module is not None}
     leaving = {id(inner) for module in parts.values() for inner in module.modules()}
-    staying = {id(tensor) for module in model.modules() if id(module) not in leaving for tensor in _own(module)}
+    staying = {
+        id(tensor) for module in model.modules() if id(module) not in leaving for tensor in _direct_tensors(module)
+    }
     for name, module in parts.items():
-        if any(id(tensor) in staying for inner in module.modules() for tensor in _own(inner)):
+        if any(id(tensor) in staying for inner in module.modules() for tensor in _direct_tensors(inner)):
             raise ValueError(f"{name} shares a tensor with a part of the model that stays. Nothing was moved.")
     for module in parts.values():
         module.to("cpu")
@@ -67,19 +69,19 @@ def offload(model: nn.Module, names: Iterable[str]) -> list[str]:
     return list(parts)
 
 
-def _own(module: nn.Module) -> list[torch.Tensor]:
+def _direct_tensors(module: nn.Module) -> list[torch.Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
 def _find(module: Any, path: str) -> nn.Module | None:
-    """By attribute, since PEFT's wrappers hand those on to the model inside."""
+    """Find a submodule by attribute lookups, which PEFT's wrappers hand on to the model inside."""
     for part in path.split("."):
         module = getattr(module, part, None)
     return module if isinstance(module, nn.Module) else None
 
 
 def _owners(module: nn.Module, methods: tuple[str, ...]) -> Iterator[nn.Module]:
-    """The outermost modules whose own class has one of the methods. Wrappers only forward them, if that."""
+    """Yield the outermost modules whose own class has one of the methods. A wrapper at most forwards them."""
     if any(hasattr(type(module), name) for name in methods) and not type(module).__module__.startswith("peft."):
         yield module
     else:
@@ -88,7 +90,7 @@ def _owners(module: nn.Module, methods: tuple[str, ...]) -> Iterator[nn.Module]:
 
 
 def _turn_on(model: nn.Module, switch: Callable[[Any], None], *methods: str) -> str | None:
-    """Why it could not be done, if so."""
+    """Call `switch` on each module that has one of the methods. Return why that failed, or None if it worked."""
     owners = list(_owners(model, methods))
     reasons = [] if owners else [f"no module in {type(model).__name__} has a switch for it."]
     for owner in owners:

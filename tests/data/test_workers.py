@@ -6,7 +6,7 @@ import multiprocessing
 import pytest
 from torch.utils.data import get_worker_info
 
-from restpoint._data import shield
+from restpoint._data import signal_safe
 from support.datasets import Noisy, Stream, wrapped
 
 
@@ -48,7 +48,7 @@ def test_workers_end_with_the_loader(dataset, persistent):
 
 def test_workers_are_asked_to_end_when_their_loader_is_collected_in_a_cycle(monkeypatch):
     terminated = []
-    monkeypatch.setattr(shield._Worker, "terminate", lambda worker: (terminated.append(worker), worker.kill()))
+    monkeypatch.setattr(signal_safe._Worker, "terminate", lambda worker: (terminated.append(worker), worker.kill()))
     before = set(multiprocessing.active_children())
     cycle = [wrapped(Noisy(), num_workers=1)]
     cycle.append(cycle)

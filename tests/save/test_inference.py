@@ -9,7 +9,7 @@ import transformers as tf
 from tokenizers import Tokenizer, models
 
 import restpoint
-from restpoint._save import plan as arrangement
+from restpoint._save import plan
 from restpoint._stores import LocalStore
 from support.comparing import same
 
@@ -64,7 +64,7 @@ def test_large_weights_are_sharded_and_what_makes_them_load_comes_last(tmp_path,
         block_out_channels=(8,), down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",), norm_num_groups=4
     )
     model, written, write = MODELS["gpt2"](), [], LocalStore.write
-    monkeypatch.setattr(arrangement, "SHARD_LIMIT", 5000)
+    monkeypatch.setattr(plan, "SHARD_LIMIT", 5000)
     monkeypatch.setattr(
         LocalStore, "write", lambda self, key, *a, **k: (written.append(key), write(self, key, *a, **k))
     )

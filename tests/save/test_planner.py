@@ -3,35 +3,57 @@
 import pytest
 
 from restpoint import CheckpointError
-from restpoint._save.balance import assign
-from restpoint._save.write_items import WriteItem
+from restpoint._save.balance import WriteItem, assign
+
+
+def writes(items_by_rank):
+    return [assignment.writes for assignment in assign(items_by_rank)]
 
 
 def test_the_planner_spreads_replicas_evenly_and_refuses_gaps():
-    replicas = [WriteItem(f"t{size}", (size,), (0,), (size,), 4) for size in range(1, 41)]
-    shares = assign([replicas] * 4)
-    assert sorted(offer for share in shares for offer in share) == sorted(replicas)
-    assert {sum(offer.shape[0] for offer in share) for share in shares} == {205}
+    replicas = [WriteItem(("model", f"t{size}"), (size,), (0,), (size,), 4) for size in range(1, 41)]
+    shares = writes([replicas] * 4)
+    assert sorted(item for share in shares for item in share) == sorted(replicas)
+    assert {sum(item.shape[0] for item in share) for share in shares} == {205}
     with pytest.raises(CheckpointError, match="do not add up"):
-        assign([[WriteItem("t", (9,), (0,), (4,), 4)], [WriteItem("t", (9,), (5,), (4,), 4)]])
+        assign([[WriteItem(("model", "t"), (9,), (0,), (4,), 4)], [WriteItem(("model", "t"), (9,), (5,), (4,), 4)]])
 
 
 def rows(name, first, count):
-    return WriteItem(name, (8, 64), (first, 0), (count, 64), 4)
+    return WriteItem(("model", name), (8, 64), (first, 0), (count, 64), 4)
 
 
 def test_tensors_that_are_sharded_alike_are_all_written_once():
     def quarters(rank):
-        return [WriteItem(name, (8, 64), (rank // 2 * 4, rank % 2 * 32), (4, 32), 2) for name in "ab"]
+        return [WriteItem(("model", name), (8, 64), (rank // 2 * 4, rank % 2 * 32), (4, 32), 2) for name in "ab"]
 
-    offers = [[*quarters(rank), rows("c", rank * 2, 2), rows("replicas", rank % 2 * 4, 4)] for rank in range(4)]
-    shares = assign(offers)
-    assert sorted(offer for share in shares for offer in share) == sorted({offer for own in offers for offer in own})
-    assert all(set(share) <= set(own) for share, own in zip(shares, offers, strict=True))
+    items = [[*quarters(rank), rows("c", rank * 2, 2), rows("replicas", rank % 2 * 4, 4)] for rank in range(4)]
+    shares = writes(items)
+    assert sorted(item for share in shares for item in share) == sorted({item for held in items for item in held})
+    assert all(set(share) <= set(held) for share, held in zip(shares, items, strict=True))
 
 
 @pytest.mark.parametrize("second", [(5, 3), (3, 5), (4, 5), (0, 8)], ids=["gap", "overlap", "outside", "same corner"])
 def test_one_bad_tensor_among_good_ones_is_named(second):
-    offers = [[rows("good", 0, 4), rows("bad", 0, 4)], [rows("good", 4, 4), rows("bad", *second)]]
+    items = [[rows("good", 0, 4), rows("bad", 0, 4)], [rows("good", 4, 4), rows("bad", *second)]]
     with pytest.raises(CheckpointError, match=r"do not add up.*bad"):
-        assign(offers)
+        assign(items)
+
+
+@pytest.mark.parametrize("change", [{"itemsize": 2}, {"whole": (9, 64)}])
+def test_ranks_that_disagree_about_a_tensor_are_refused(change):
+    with pytest.raises(CheckpointError, match=r"do not add up.*model\.t"):
+        assign([[rows("t", 0, 4)], [rows("t", 4, 4)._replace(**change)]])
+
+
+def test_a_tensor_that_the_manifest_would_not_list_is_refused():
+    with pytest.raises(CheckpointError, match=r"model\.late, which rank 0's state lacks"):
+        assign([[rows("early", 0, 8)], [rows("late", 0, 8)]])
+
+
+def test_only_replicas_that_are_not_known_to_be_equal_are_compared():
+    top, bottom = (rows("t", first, 4)._replace(replicas_equal=False) for first in (0, 4))
+    known = rows("known", 0, 8)
+    compared = [list(share.compares.values()) for share in assign([[top, known], [bottom, known], [top, known]])]
+    assert compared == [[[top]], [], [[top]]]
+    assert [share.compares for share in assign([[top, known], [bottom, known]])] == [None, None]

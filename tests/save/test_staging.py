@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import restpoint
-from restpoint._save import staging as arena
+from restpoint._save import staging
 from restpoint._save.overlap import OverlapGuard
 from restpoint._save.saver import Saver
 from restpoint._save.snapshot import Snapshot
@@ -176,14 +176,14 @@ def test_the_default_budget_respects_a_jobs_limit(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert arena.available_memory(tmp_path) == 2500
+    assert staging.available_memory(tmp_path) == 2500
     (tmp_path / "proc/self/cgroup").write_text("0::/")
-    assert arena.available_memory(tmp_path) == 1_024_000_000
+    assert staging.available_memory(tmp_path) == 1_024_000_000
 
 
 def test_local_ranks_share_half_of_the_free_memory(monkeypatch):
-    monkeypatch.setattr(arena, "available_memory", lambda: 80 * arena.BLOCK)
-    assert arena.StagingBuffer(None, local_ranks=4).grant(1000) == 10
+    monkeypatch.setattr(staging, "available_memory", lambda: 80 * staging.BLOCK)
+    assert staging.StagingBuffer(None, local_ranks=4).grant(1000) == 10
 
 
 def test_saves_that_come_too_fast_are_said_once_with_an_interval(tmp_path, monkeypatch, said):

@@ -1,4 +1,4 @@
-"""Map-style datasets. Each batch is made under a seed of its own, so it is the same whoever makes it, and whenever."""
+"""Reads map-style datasets. Each batch has a seed of its own, so it is the same whichever worker makes it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -16,6 +16,8 @@ from restpoint._log import log
 
 
 class _Fetch(Job):
+    """Makes the batch for an epoch, a seed and some indices."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
         self._batched = loader.batch_sampler is not None
@@ -23,7 +25,7 @@ class _Fetch(Job):
 
     def __getitem__(self, key: tuple[int, int, Any]) -> Any:
         epoch, seed, indices = key
-        with self.own_rngs():
+        with self.fork_rng():
             try:
                 if epoch != self.epoch:  # A persistent worker's copy of the dataset has not heard.
                     self.begin(epoch)
@@ -44,7 +46,9 @@ class _Fetch(Job):
         return [self.dataset[index] for index in indices]
 
 
-class Indexed(BatchSource):
+class IndexedSource(BatchSource):
+    """The batches of a map-style dataset, in the order of its sampler."""
+
     kind = "map-style"
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
@@ -57,7 +61,7 @@ class Indexed(BatchSource):
     def read(self) -> Reading:
         epoch, order, rank = self.epoch, self._order, self._samplers.rank
         seed = derive(self.seed, epoch, rank, order.rest["used"] if order.rest else 0)
-        with self._job.own_rngs():
+        with self._job.fork_rng():
             seed_globals(derive(self.seed, epoch, "dataset"))
             self._job.begin(epoch)
         # With the indices in the seed, ranks differ even under a sampler that does not say which rank it serves.
@@ -66,7 +70,7 @@ class Indexed(BatchSource):
             for batch in self._workers.run(keys, seed):
                 yield batch, None
         except BaseException:
-            self._workers.dismiss()
+            self._workers.shutdown()
             raise
 
     def take(self, mark: None) -> None:
@@ -101,20 +105,20 @@ class Indexed(BatchSource):
         return bool(saved["ranks"] != self.ranks or saved["replicas"] != self._samplers.replicas)
 
     def _fits(self, saved: Mapping[str, Any]) -> bool:
-        """Whether the saved count of batches means here what it meant there."""
+        """Tell whether the saved count of batches means here what it meant there."""
         live = self.state_at(saved["epoch"], 0) | {"recipe": self._recipe(saved["seed"], saved["epoch"])}
         return all(saved[key] == live[key] for key in ("samples", "replicas", "samplers", "layout", "recipe"))
 
     def _rest(self, saved: Mapping[str, Any]) -> State | None:
-        """What is left of the saved epoch, if that can be shared out anew."""
+        """Describe what is left of the saved epoch, or return None if that cannot be divided among these ranks."""
         old, new = saved["layout"], self._samplers.layout()
         if old is None or new is None or old["length"] != new.length:
             return None
         rest = saved["rest"] or {"recipe": saved["recipe"], "used": 0}
-        own = self._recipe(saved["seed"], saved["epoch"])
-        if (rest["recipe"] == "sampler") != (own == "sampler"):
+        live = self._recipe(saved["seed"], saved["epoch"])
+        if (rest["recipe"] == "sampler") != (live == "sampler"):
             return None
-        if own == "sampler" and saved["samplers"] != self._samplers.names():
+        if live == "sampler" and saved["samplers"] != self._samplers.names():
             return None
         used = rest["used"] + saved["batches"] * old["batch_size"] * old["replicas"]
         return {"recipe": rest["recipe"], "used": min(used, new.length)}
@@ -122,8 +126,8 @@ class Indexed(BatchSource):
     def mismatches(self, saved: Mapping[str, Any]) -> list[str]:
         samples = length_of(self._job.dataset)
         # A dataset that holds one rank's share is expected to change with the number of ranks.
-        own_share = self._resized(saved) and saved["replicas"] == self._samplers.replicas == 1
-        if saved["samples"] != samples and not own_share:
+        per_rank_dataset = self._resized(saved) and saved["replicas"] == self._samplers.replicas == 1
+        if saved["samples"] != samples and not per_rank_dataset:
             return [f"the dataset had {saved['samples']} samples and now has {samples}"]
         if self._resized(saved) or not (saved["batches"] or saved["rest"]):
             return []
@@ -168,9 +172,10 @@ class Indexed(BatchSource):
 
 
 def _shared(order: Mapping[str, Any]) -> State:
+    """Return an order's state without the digest, which holds only for the rank that saved it."""
     return {key: value for key, value in order.items() if key != "digest"}
 
 
 def _unread(order: Mapping[str, Any]) -> State:
-    """The same order's state before its first draw."""
+    """Return the same order's state before its first draw."""
     return {"now": order.get("start") or order.get("now")}

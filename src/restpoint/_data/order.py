@@ -1,4 +1,4 @@
-"""One epoch's batches of indices. A position in it is regained by drawing them again, which loads no sample."""
+"""The order of one epoch's indices. A position in it is restored by drawing them again, which loads no sample."""
 
 from array import array
 from collections import deque
@@ -20,7 +20,7 @@ _END = object()
 
 
 def packed(indices: Any) -> bytes:
-    """Bytes that tell one batch of indices from another; empty for keys that are neither integers nor text."""
+    """Pack a batch of indices into bytes that identify it. Keys that are neither integers nor text are left out."""
     keys = indices.tolist() if hasattr(indices, "tolist") else indices
     keys = keys if isinstance(keys, list | tuple) else [keys]
     try:
@@ -30,15 +30,18 @@ def packed(indices: Any) -> bytes:
 
 
 class Order:
-    """Nothing is drawn before it is asked for, so the user may still set the sampler up at the top of an epoch."""
+    """Draws one epoch's batches of indices from the samplers.
+
+    Nothing is drawn before it is asked for, so the user may still set the sampler up at the top of an epoch.
+    """
 
     def __init__(self, samplers: Samplers, seed: int, epoch: int, rest: State | None = None) -> None:
         self._samplers = samplers
         self._epoch = epoch
         self._seed = self.seed_of(seed, epoch)
         self.rest = rest
-        """Set when the epoch began in another layout: the recipe of its order, and how much of that was used."""
-        self._loan = ForkedRng()
+        """If the epoch began in another layout, this is the recipe of its order and how much of that was used."""
+        self._forked_rng = ForkedRng()
         self._iterator: Iterator[Any] | None = None
         self._waiting: deque[Any] = deque()
         self._taken = self._draws = self._digest = 0
@@ -52,20 +55,21 @@ class Order:
         return derive(seed, epoch, "order")
 
     def upcoming(self) -> Iterator[tuple[int, Any]]:
-        """The batches that are not yet taken, with their numbers."""
+        """Yield the batches that are not yet taken, with their numbers."""
         self.catch_up()
         for number in count(self._taken):
             if number - self._taken == len(self._waiting) and not self._ended:
                 if self._samplers.are_stock and self._draws:
                     self._draw()
                 else:
-                    with self._loan:
+                    with self._forked_rng:
                         self._draw()
             if number - self._taken == len(self._waiting):
                 return
             yield number, self._waiting[number - self._taken]
 
     def take(self) -> None:
+        """Move the position past the next batch."""
         self._digest = xxhash.xxh3_64_intdigest(packed(self._waiting.popleft()), self._digest) >> 1
         self._taken += 1
 
@@ -76,7 +80,7 @@ class Order:
         return {"draws": self._draws, "digest": self._digest, "start": self._start, "now": now}
 
     def load(self, taken: int, saved: Mapping[str, Any]) -> None:
-        """`saved` may be empty, for a position that was counted elsewhere."""
+        """Go to the position after `taken` batches. `saved` is empty for a position that another tool counted."""
         if taken or saved.get("draws"):
             self._taken, self._saved = taken, dict(saved)
         elif saved.get("now"):
@@ -84,13 +88,14 @@ class Order:
             self._just_loaded = True
 
     def catch_up(self) -> None:
+        """Draw again what had been drawn before a loaded position, and warn if the order is not the same."""
         if self._saved is None:
             return
         saved, taken, self._saved, self._taken = self._saved, self._taken, None, 0
         if saved.get("start"):
             self._samplers.load(saved["start"])
             self._just_loaded = True
-        with self._loan:
+        with self._forked_rng:
             while self._draws < max(taken, saved.get("draws", 0)) and not self._ended:
                 self._draw()
                 if self._waiting and self._taken < taken:
@@ -138,7 +143,7 @@ class Order:
                 link.generator = generator
 
     def _share(self, rest: State) -> Any:
-        """This rank's batches of what is left of an order."""
+        """Return this rank's batches of what is left of an order."""
         samplers, recipe = self._samplers, rest["recipe"]
         layout = samplers.layout()
         assert layout is not None

@@ -1,4 +1,4 @@
-"""The loader that the user iterates."""
+"""`Resumable`, the loader that the user iterates in place of their DataLoader."""
 
 import copy
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -18,7 +18,7 @@ Delivery = Generator[Any, None, None]
 
 
 def deliver(source: BatchSource) -> Delivery:
-    """The rest of the epoch. The position moves as each batch is handed out."""
+    """Yield the rest of the epoch. The position moves as each batch is handed out."""
     for batch, mark in source.read():
         source.take(mark)
         yield batch
@@ -54,15 +54,15 @@ class Resumable:
             self._source.begin(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of the current epoch."""
+        """Iterate the rest of the current epoch."""
         return _Batches(self, endless=False)
 
     def forever(self) -> Iterator[Any]:
-        """The rest of the current epoch, and then every later one."""
+        """Iterate the rest of the current epoch, and then every later one."""
         return _Batches(self, endless=True)
 
     def __len__(self) -> int:
-        """The batches in a whole epoch."""
+        """Return the number of batches in a whole epoch."""
         return len(self._loader)
 
     def __bool__(self) -> bool:
@@ -74,16 +74,17 @@ class Resumable:
         return getattr(self._loader, name)
 
     def state_dict(self) -> State:
+        """Return the position, as plain data."""
         return {"format": _FORMAT} | copy.deepcopy(self._source.state())
 
     def state_at(self, epoch: int, batches: int) -> State:
-        """The state after so many batches of an epoch, for a position that another tool counted."""
+        """Return the state after so many batches of an epoch, for a position that another tool counted."""
         _check_count("epoch", epoch)
         _check_count("batches", batches)
         return {"format": _FORMAT} | self._source.state_at(epoch, batches)
 
     def check_state(self, saved: object) -> list[str]:
-        """Why `load_state_dict` would refuse this state. Changes nothing."""
+        """List the reasons why `load_state_dict` would refuse this state. Changes nothing."""
         if not isinstance(saved, Mapping) or not {"format", "kind"} <= saved.keys():
             return ["what was saved is not the position of a resumable loader"]
         if saved["format"] != _FORMAT:
@@ -97,10 +98,11 @@ class Resumable:
         return self._source.mismatches(saved)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position. Raises MismatchError, and changes nothing, if it does not fit this loader."""
         if mismatches := self.check_state(state):
             raise MismatchError(
                 f"The saved data position does not fit this loader: {'; '.join(mismatches)}. Nothing was changed. "
-                "To start the data afresh, name its entry in skip=."
+                "Build the loader as it was when the position was saved."
             )
         stop_reading(self)
         self._source.load(copy.deepcopy(state))
@@ -109,7 +111,7 @@ class Resumable:
         stop_reading(self)
 
     def _next(self) -> list[Any]:
-        """The next batch; or none, and then the next epoch has begun."""
+        """Return the next batch in a list. At the end of an epoch, begin the next one and return an empty list."""
         if self._reading is None:
             self._reading = self._deliver(self._source)
         try:
@@ -134,7 +136,7 @@ def stop_reading(data: Resumable) -> None:
 
 
 class _Batches:
-    """Not a generator, so that it goes on after a batch that raised, as a DataLoader's iterator does."""
+    """Iterates a `Resumable`. Like a DataLoader's iterator and unlike a generator, it goes on after an error."""
 
     def __init__(self, data: Resumable, *, endless: bool) -> None:
         self._data: Resumable | None = data

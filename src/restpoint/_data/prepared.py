@@ -1,4 +1,4 @@
-"""Loaders that Accelerate or Fabric has prepared.
+"""Gives a position to a loader that Accelerate or Fabric has prepared.
 
 The user's loop goes on iterating the prepared object, so that object is made to iterate its `Resumable`. The
 framework's own iteration still runs in between: it moves batches to the device, and tells gradient accumulation
@@ -30,12 +30,13 @@ def _is_accelerated(loader: object) -> bool:
 
 
 def accelerate_processes() -> int:
+    """Return the number of Accelerate's processes, which is 1 if it is not in use."""
     state = sys.modules.get("accelerate.state")
     return state.PartialState().num_processes if state and state.is_initialized() else 1
 
 
 def loader_inside(loader: Any) -> Any:
-    """The DataLoader that a framework has wrapped, or None."""
+    """Return the DataLoader that a framework has wrapped, or None if this is no such wrapper."""
     if _is_accelerated(loader):
         if loader.skip_batches or is_instance(loader.batch_sampler, "accelerate", "SkipBatchSampler"):
             raise TypeError(
@@ -46,15 +47,17 @@ def loader_inside(loader: Any) -> Any:
 
 
 def position_of(loader: object) -> Resumable | None:
+    """Return the `Resumable` that a prepared loader has already been given, if any."""
     return getattr(loader, "__dict__", {}).get(_POSITION)
 
 
 def take_over(loader: Any, source: BatchSource) -> Resumable:
+    """Make a prepared loader iterate a new `Resumable`, and return that."""
     kind: Any = type(loader)
     if _is_accelerated(loader):
-        _agree(loader, source)
+        _synchronize_order(loader, source)
         data = Resumable(loader, source, partial(_through_accelerate, loader, kind))
-        loader.base_dataloader.__class__ = _Fed
+        loader.base_dataloader.__class__ = _FeedingLoader
     else:
         data = Resumable(loader, source, partial(_through_fabric, loader, kind))
     setattr(loader, _POSITION, data)
@@ -63,8 +66,8 @@ def take_over(loader: Any, source: BatchSource) -> Resumable:
     return data
 
 
-def _agree(loader: Any, source: BatchSource) -> None:
-    """Accelerate's processes deal out one order. Agree on it once, where Accelerate does so at every epoch."""
+def _synchronize_order(loader: Any, source: BatchSource) -> None:
+    """Make Accelerate's processes agree on one order. This happens once, where Accelerate does it at every epoch."""
     from accelerate.utils import broadcast_object_list, synchronize_rng_states
 
     if _is_dispatcher(loader):
@@ -78,6 +81,8 @@ def _agree(loader: Any, source: BatchSource) -> None:
 
 @cache
 def _rerouted(kind: type) -> type:
+    """Make a subclass of a prepared loader's class that iterates its `Resumable`."""
+
     def iterate(loader: Any) -> Any:
         return iter(vars(loader)[_POSITION])
 
@@ -89,8 +94,8 @@ def _rerouted(kind: type) -> type:
     return type(kind.__name__, (kind,), {"__iter__": iterate, "set_epoch": set_epoch, "iteration": epoch})
 
 
-class _Fed(DataLoader[Any]):
-    """What Accelerate's iteration reads from."""
+class _FeedingLoader(DataLoader[Any]):
+    """Stands in for the DataLoader inside Accelerate's, and feeds it batches from our source."""
 
     feed: Any
 

@@ -1,4 +1,4 @@
-"""What can be known of a loader's samplers: how they share out an epoch, and what they carry between epochs."""
+"""Inspects a loader's samplers: how they divide an epoch among ranks, and what state they keep between epochs."""
 
 import copy
 import random
@@ -33,7 +33,7 @@ def _is_batcher(sampler: object) -> bool:
     return _iterates_as(sampler, BatchSampler) or is_instance(sampler, "torchdata", "BatchSampler", exact=True)
 
 
-def _is_dealer(sampler: object) -> bool:
+def _is_batch_sharder(sampler: object) -> bool:
     return is_instance(sampler, "accelerate", "BatchSamplerShard", exact=True)
 
 
@@ -45,7 +45,7 @@ def _is_distributed(sampler: object) -> bool:
 
 @dataclass(frozen=True)
 class RankLayout:
-    """Each step takes the next `replicas * batch_size` indices of one order that all ranks share."""
+    """How ranks divide one shared order: each step takes its next `replicas * batch_size` indices."""
 
     length: int
     replicas: int
@@ -65,7 +65,7 @@ class Samplers:
             link = getattr(link, "sampler", None) if inner is None else inner
         self.top = self.chain[0]
         rest = list(self.chain)
-        self._dealer = rest.pop(0) if _is_dealer(rest[0]) else None
+        self._sharder = rest.pop(0) if _is_batch_sharder(rest[0]) else None
         self.batcher = rest.pop(0) if _is_batcher(rest[0]) else None
         self.sampler = rest[0]
         self._custom = [link for link in self.chain if not self._is_stock(link)]
@@ -74,21 +74,21 @@ class Samplers:
     @staticmethod
     def _is_stock(link: object) -> bool:
         plain = _iterates_as(link, SequentialSampler, *_DRAWING) or isinstance(link, list | tuple | range)
-        return plain or _is_batcher(link) or _is_dealer(link) or _is_distributed(link)
+        return plain or _is_batcher(link) or _is_batch_sharder(link) or _is_distributed(link)
 
     @property
     def are_stock(self) -> bool:
-        """Then they draw random numbers only for an epoch's first batch, and carry nothing over."""
+        """Whether all are library samplers, which draw random numbers only at an epoch's start and keep no state."""
         return not self._custom
 
     @property
     def drawing(self) -> list[Any]:
-        """Those of torch's own samplers that take a `generator`."""
+        """The samplers of torch's own that take a `generator`."""
         return [link for link in self.chain if _iterates_as(link, *_DRAWING)]
 
     @property
     def rank(self) -> int:
-        """Among the ranks that get different data; those of one tensor-parallel group have the same."""
+        """The data-parallel rank. The ranks of one tensor-parallel group get the same data, and have the same one."""
         return self._number("process_index", "rank", default=0)
 
     @property
@@ -101,26 +101,26 @@ class Samplers:
 
     @property
     def trims(self) -> bool:
-        """Whether indices that do not go round the ranks are dropped, rather than padded."""
+        """Whether indices that do not divide evenly among the ranks are dropped, rather than padded."""
         return _is_distributed(self.sampler) and bool(self.sampler.drop_last)
 
     def layout(self) -> RankLayout | None:
-        """None where batches or shares are made in a way of the user's own."""
+        """Describe how the ranks divide an epoch. Return None if a custom sampler makes the batches or the shares."""
         distributed = _is_distributed(self.sampler)
         length = length_of(self.sampler.dataset if distributed else self.sampler)
-        if length is None or (self.batcher is None and (self._dealer or not self._is_stock(self.sampler))):
+        if length is None or (self.batcher is None and (self._sharder or not self._is_stock(self.sampler))):
             return None
         size, drop_last = (self.batcher.batch_size, self.batcher.drop_last) if self.batcher else (1, False)
-        if self._dealer is None:
+        if self._sharder is None:
             return RankLayout(length, self.replicas, size, drop_last) if distributed or self.replicas == 1 else None
         if distributed:
             return None
         return RankLayout(
-            length, self.replicas, size // self.replicas if self._dealer.split_batches else size, drop_last
+            length, self.replicas, size // self.replicas if self._sharder.split_batches else size, drop_last
         )
 
     def recipe(self, epoch: int, seed: int) -> int | str:
-        """How the shared order can be made again: the seed of a permutation, "sorted", or only by the "sampler"."""
+        """Tell how to make the shared order again: from the seed of a permutation, "sorted", or by the "sampler"."""
         sampler = self.sampler
         if _is_distributed(sampler):
             return int(sampler.seed) + epoch if sampler.shuffle else "sorted"
@@ -130,7 +130,7 @@ class Samplers:
         return seed if permutes and len(sampler) == len(sampler.data_source) else "sampler"
 
     def state(self) -> list[dict[str, Any]]:
-        """Of each custom sampler: its `state_dict`, or else its generators and the counters that have moved."""
+        """Return each custom sampler's `state_dict`, or else its generators and the counters that have changed."""
         states = []
         for link, first in zip(self._custom, self._first_counters, strict=True):
             if _is_stateful(link):
@@ -144,6 +144,7 @@ class Samplers:
         return states
 
     def load(self, states: list[dict[str, Any]]) -> None:
+        """Put the custom samplers into the states that `state` returned."""
         for link, first, state in zip(self._custom, self._first_counters, states, strict=True):
             if "own" in state:
                 link.load_state_dict(copy.deepcopy(state["own"]))
@@ -155,7 +156,7 @@ class Samplers:
                     set_rng_state(rng, state["rngs"][name])
 
     def names(self) -> list[str]:
-        """Of the custom samplers, to tell whether a state is theirs."""
+        """Return the names of the custom samplers, which tell whether a state is theirs."""
         return [type(link).__name__ + (" with state_dict" if _is_stateful(link) else "") for link in self._custom]
 
 
@@ -174,7 +175,7 @@ def _rngs(link: object) -> Iterator[tuple[str, Any]]:
 
 
 def same(one: Any, other: Any) -> bool:
-    """Equality of states, which may hold tensors and arrays."""
+    """Compare two states, which may hold tensors and arrays."""
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(same(value, other[key]) for key, value in one.items())
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):

@@ -1,4 +1,4 @@
-"""Seeds that follow from a position, and lending the global RNGs to code that loads data."""
+"""Derives seeds from a position, and forks the global RNGs for the code that loads data."""
 
 import ctypes
 import random
@@ -15,7 +15,7 @@ _TwisterState = ctypes.c_char * (624 * 4 + 4)
 
 
 def derive(*parts: int | str | bytes) -> int:
-    """63 bits that depend on every part, alike in every process."""
+    """Derive a seed of 63 bits that depends on every part, and is the same in every process."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
@@ -28,7 +28,7 @@ def seed_globals(seed: int) -> None:
 
 
 class ForkedRng:
-    """Whatever is done to the global RNGs inside `with loan:` is undone on leaving.
+    """A context manager that undoes, on leaving, whatever was done to the global RNGs inside it.
 
     Without workers this happens for every batch. Getting and setting NumPy's state would be most of the cost, so
     its bit generator is swapped instead.
@@ -39,12 +39,12 @@ class ForkedRng:
 
     def __enter__(self) -> None:
         bits = get_bit_generator()
-        self._theirs = random.getstate(), torch.default_generator.get_state(), bits, _spare_normal(bits)
+        self._saved = random.getstate(), torch.default_generator.get_state(), bits, _spare_normal(bits)
         set_bit_generator(self._bits)
 
     def __exit__(self, *_: object) -> None:
-        python, cpu, bits, spare = self._theirs
-        del self._theirs
+        python, cpu, bits, spare = self._saved
+        del self._saved
         set_bit_generator(bits)
         if spare is not None:
             np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare})
@@ -53,7 +53,7 @@ class ForkedRng:
 
 
 def _spare_normal(bits: np.random.BitGenerator) -> float | None:
-    """NumPy makes normals in pairs and holds one back, which swapping its bit generator drops."""
+    """Return the normal that NumPy has held back from a pair, which swapping its bit generator would drop."""
     if type(bits) is not np.random.MT19937:
         state: Any = np.random.get_state(legacy=False)
         return float(state["gauss"]) if state["has_gauss"] else None

@@ -1,4 +1,4 @@
-"""What a `Resumable` reads from: one kind of source for each kind of dataset."""
+"""The interface that a `Resumable` reads its batches from. Each kind of dataset has its own kind of source."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
@@ -13,6 +13,7 @@ Reading = Generator[tuple[Any, Any], None, None]
 
 
 def length_of(value: Any) -> int | None:
+    """Return `len(value)`, or None if it has no length."""
     try:
         return len(value)
     except (TypeError, NotImplementedError):
@@ -33,7 +34,7 @@ class Failure:
 
 
 class BatchSource(ABC):
-    """Reading runs ahead of training, so only `take` moves the position."""
+    """Makes batches and keeps a position. Reading runs ahead of training, so only `take` moves the position."""
 
     kind: str
 
@@ -41,9 +42,9 @@ class BatchSource(ABC):
         self.seed = seed
         self.epoch = 0
         self.batches = 0
-        """How many of this epoch's were taken."""
+        """The number of this epoch's batches that were taken."""
         self.read_by_one_rank = False
-        """Then the position is the same whatever the number of ranks."""
+        """Whether one rank reads for all, so that the position does not depend on the number of ranks."""
 
     @property
     def ranks(self) -> int:
@@ -51,18 +52,20 @@ class BatchSource(ABC):
         return dist.get_world_size() if distributed and not self.read_by_one_rank else 1
 
     def reseed(self, seed: int) -> None:
-        """Before the first read."""
+        """Replace the seed. Call this before the first read."""
         self.seed = seed
         self.begin(self.epoch)
 
     @abstractmethod
     def read(self) -> Reading:
-        """The rest of the epoch: each batch, with a mark to give to `take`."""
+        """Yield each remaining batch of the epoch, with a mark to give to `take`."""
 
     def take(self, mark: Any) -> None:
+        """Move the position past a batch that training has received."""
         self.batches += 1
 
     def begin(self, epoch: int) -> None:
+        """Go to the start of an epoch."""
         self.epoch, self.batches = epoch, 0
 
     def state_at(self, epoch: int, batches: int) -> State:
@@ -73,8 +76,8 @@ class BatchSource(ABC):
 
     @abstractmethod
     def mismatches(self, saved: Mapping[str, Any]) -> list[str]:
-        """For a state of this kind."""
+        """List the ways in which a saved state of this kind does not fit the loader."""
 
     @abstractmethod
     def load(self, saved: Mapping[str, Any]) -> None:
-        """For a state without mismatches."""
+        """Go to a saved position that has no mismatches."""

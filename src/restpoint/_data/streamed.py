@@ -1,4 +1,4 @@
-"""Iterable datasets. A position is regained from the dataset's `state_dict`, or else by reading up to it again."""
+"""Reads iterable datasets. A position is restored from the dataset's `state_dict`, or by reading up to it again."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -31,7 +31,7 @@ class _Cursor:
 
 @dataclass(frozen=True)
 class _Start:
-    """A worker's first key. It makes no batch for it."""
+    """A worker's first key, which tells it where to start and makes no batch."""
 
     seed: int
     epoch: int
@@ -46,7 +46,7 @@ def _state_of(value: Any) -> Any:
 
 
 class _Read(Job):
-    """Answers a true key with a list of at most one batch, and the cursor after it."""
+    """Reads one worker's stream. For the key True, it returns a list of at most one batch and the cursor after it."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
@@ -57,7 +57,7 @@ class _Read(Job):
         self._just_loaded = False
 
     def __getitem__(self, key: _Start | bool) -> tuple[list[Any], _Cursor]:
-        with self.own_rngs():
+        with self.fork_rng():
             if isinstance(key, _Start):
                 self._start(key)
             elif key and not self._cursor.ended:
@@ -104,8 +104,8 @@ class _Read(Job):
         return made
 
 
-class Streamed(BatchSource):
-    """The workers take turns, as in a DataLoader, and each batch comes with its worker's cursor."""
+class StreamedSource(BatchSource):
+    """The batches of an iterable dataset. The workers take turns, and each batch comes with its worker's cursor."""
 
     kind = "iterable"
 
@@ -139,7 +139,8 @@ class Streamed(BatchSource):
         if (found := sum(1 for _ in islice(reading, self.batches))) < self.batches:
             raise MismatchError(
                 f"The data position is {self.batches:,} batches into epoch {self.epoch}, but the dataset now ends "
-                f"after {found:,}. Bring back the data, or start it afresh with skip=."
+                f"after {found:,}. Bring back the data as it was, or start afresh: a Run does so for an entry "
+                "that is named in its skip option."
             )
         yield from reading
 
@@ -155,7 +156,7 @@ class Streamed(BatchSource):
                 for batch in made:
                     yield batch, (list(cursors), (number + 1) % len(cursors))
         except BaseException:
-            self._workers.dismiss()
+            self._workers.shutdown()
             raise
         self._final = cursors
 
@@ -197,7 +198,7 @@ class Streamed(BatchSource):
         return found
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        self._workers.dismiss()
+        self._workers.shutdown()
         self.epoch, self.batches = saved["epoch"], 0
         self._cursors, self._turn, self._final, self._loaded = self._fresh(), 0, None, True
         if saved["ranks"] != self.ranks:

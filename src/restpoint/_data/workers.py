@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from restpoint._data.seeds import ForkedRng
-from restpoint._data.shield import ignore_signals, shielded
+from restpoint._data.signal_safe import ignore_signals, signal_safe_context
 
 
 class Job(Dataset[Any]):
@@ -20,10 +20,11 @@ class Job(Dataset[Any]):
         self.collate = loader.collate_fn
         self.in_worker = False
         self._init_worker = loader.worker_init_fn
-        self._loan = ForkedRng()
+        self._forked_rng = ForkedRng()
 
-    def own_rngs(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.in_worker else self._loan
+    def fork_rng(self) -> AbstractContextManager[None]:
+        """Keep the job from moving the global RNGs of the training process."""
+        return nullcontext() if self.in_worker else self._forked_rng
 
     def enter_worker(self, worker: int) -> None:
         self.in_worker = True
@@ -39,6 +40,7 @@ def describe_worker(**facts: object) -> None:
 
 
 def tell_epoch(listener: object, epoch: int) -> None:
+    """Call `set_epoch` on a dataset or sampler that has it."""
     if callable(set_epoch := getattr(listener, "set_epoch", None)):
         set_epoch(epoch)
 
@@ -62,6 +64,8 @@ class _KeySampler:
 
 
 class Workers:
+    """The worker processes of one loader, or the training process itself if it has none."""
+
     def __init__(self, loader: DataLoader[Any], job: Job) -> None:
         self._like = loader
         self._job = job
@@ -74,7 +78,7 @@ class Workers:
         weakref.finalize(self, self._running.clear).atexit = False
 
     def run(self, keys: Iterator[Any], seed: int) -> Iterator[Any]:
-        """The results, in order. Of N workers, number i % N gets the ith key."""
+        """Iterate the job's results in the order of the keys. Of N workers, number i % N gets the ith key."""
         self._keys.current = keys
         self._generator.manual_seed(seed)
         if self._loader is None or not self._like.persistent_workers:
@@ -82,8 +86,8 @@ class Workers:
         self._running[:] = [iter(self._loader)]
         return self._running[0]
 
-    def dismiss(self) -> None:
-        """Let persistent workers go: the next run starts new ones."""
+    def shutdown(self) -> None:
+        """Shut down the workers, even persistent ones. The next run starts new ones."""
         self._loader = None
         self._running.clear()
 
@@ -96,7 +100,7 @@ class Workers:
             collate_fn=_unchanged,
             generator=self._generator,
             worker_init_fn=_enter_worker,
-            multiprocessing_context=shielded(like.multiprocessing_context) if like.num_workers else None,
+            multiprocessing_context=signal_safe_context(like.multiprocessing_context) if like.num_workers else None,
             num_workers=like.num_workers,
             prefetch_factor=like.prefetch_factor,
             persistent_workers=like.persistent_workers,

@@ -1,4 +1,4 @@
-"""From a loader, plain or prepared by a framework, to its `Resumable`."""
+"""Makes the `Resumable` for a loader, whether it is plain or a framework has prepared it."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from restpoint._data import prepared
-from restpoint._data.indexed import Indexed
+from restpoint._data.indexed import IndexedSource
 from restpoint._data.position import Resumable
 from restpoint._data.samplers import Samplers
 from restpoint._data.seeds import derive
 from restpoint._data.source import BatchSource
-from restpoint._data.streamed import Streamed
+from restpoint._data.streamed import StreamedSource
 from restpoint._log import log
 
 
@@ -26,7 +26,7 @@ def resumable(loader: DataLoader[Any]) -> Resumable:
     if (plain := prepared.loader_inside(loader)) is not None:
         return prepared.take_over(loader, _source(plain))
     source = _source(loader)
-    if prepared.accelerate_processes() > 1 and isinstance(source, Indexed) and Samplers(loader).replicas == 1:
+    if prepared.accelerate_processes() > 1 and isinstance(source, IndexedSource) and Samplers(loader).replicas == 1:
         log.warning(
             "This loader gives every process all of the data, and Accelerator.prepare cannot share it out once it "
             "is wrapped. Prepare it first, then call resumable."
@@ -35,7 +35,7 @@ def resumable(loader: DataLoader[Any]) -> Resumable:
 
 
 def adopt(value: object, name: str = "") -> Resumable | None:
-    """The position of a loader that lies in a `state` under this name; None if it needs `resumable` first."""
+    """Return the `Resumable` of a loader that is in a `state` under this name, or None if it is a bare DataLoader."""
     if (known := _position_of(value)) is not None or (plain := prepared.loader_inside(value)) is None:
         return known
     # A save or a restore calls this, and they must not draw from the global generator.
@@ -56,7 +56,7 @@ def _source(loader: Any, seed: int | None = None) -> BatchSource:
     if seed is None:
         generator = _generator(loader)
         seed = int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
-    return Streamed(loader, seed) if isinstance(loader.dataset, IterableDataset) else Indexed(loader, seed)
+    return StreamedSource(loader, seed) if isinstance(loader.dataset, IterableDataset) else IndexedSource(loader, seed)
 
 
 def _check(loader: Any) -> None:

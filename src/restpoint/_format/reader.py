@@ -11,7 +11,7 @@ from restpoint._format.integrity import ChecksumPass, Inspection, raise_failures
 from restpoint._format.integrity import Depth as Depth
 from restpoint._format.spans import load_spans
 from restpoint._format.tensors import StoredTensor
-from restpoint._log import listed
+from restpoint._log import listed, log
 from restpoint._progress import ProgressCallback, no_progress
 
 if TYPE_CHECKING:
@@ -157,6 +157,22 @@ class Reader:
         """Give the name and role of each entry in which the ranks differ."""
         return {}
 
+    def rank_local_weights(self) -> dict[str, bool]:
+        """Give the sets of weights whose parameters differ between ranks, each with whether all ranks' are stored."""
+        return {}
+
+    def warn_if_rank_local(self, name: str) -> None:
+        """Warn if a set of weights that is about to be used as the whole model is only rank 0's."""
+        if name in self.rank_local_weights():
+            log.warning(
+                "The ranks that saved %s held different parameters in %r, and these are rank 0's alone. If the ranks "
+                "held parts of one model, such as pipeline stages or experts, this is not the whole model. "
+                "A restore on %d ranks gives each rank its own.",
+                self.location,
+                name,
+                self.ranks,
+            )
+
     def manifest_bytes(self) -> bytes | None:
         """Read the manifest as it lies, for a copy to commit with. Give None for a format that has none."""
         return None
@@ -190,10 +206,11 @@ class Reader:
         if not sets:
             raise NotFoundError(f"{self.location} holds no weights.")
         if name is None and len(sets) == 1:
-            return next(iter(sets.values()))
+            name = next(iter(sets))
         if (name or "model") not in sets:
             problem = "has several sets of weights" if name is None else f"has no weights called {name!r}"
             raise NotFoundError(f"{self.location} {problem}. Choose one of: {listed(sets, 20)}.")
+        self.warn_if_rank_local(name or "model")
         return sets[name or "model"]
 
     def integrity(

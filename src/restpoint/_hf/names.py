@@ -38,7 +38,7 @@ def live_names(model: Any, stored_names: Iterable[str]) -> dict[str, tuple[str, 
 
 
 def live_tensors(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Put stored tensors under the live model's names. Converted ones are computed as they are read, a few at a time."""
+    """Put stored tensors under the live model's names. Converted ones are computed when read, a few at a time."""
     tensors: dict[str, StoredTensor] = {}
     groups: dict[str, dict[str, _Route]] = {}
     for name, route in _routes(model, stored).items():

@@ -137,12 +137,24 @@ class NativeReader(Reader):
     def entries_of_rank(self, rank: int) -> dict[str, StoredEntry]:
         """Give the entries as one rank held them: the common ones, overlaid with its rank-local state."""
         records = self.manifest.contents.entries
-        local = {record.name: record for record in records if record.rank == rank and not self.stripped}
+        local = {record.name: record for record in records if record.rank == rank and self._is_stored(record)}
         return {
             record.name: self._entry(record, local.get(record.name))
             for record in records
             if record.rank is None and (record.role == "weights" or not self.stripped)
         }
+
+    def rank_local_weights(self) -> dict[str, bool]:
+        records = self.manifest.contents.entries
+        return {r.name: self._is_stored(r) for r in records if r.rank is not None and _has_parameters(r)}
+
+    def _is_stored(self, local: EntryRecord) -> bool:
+        """Tell whether a rank's own record has outlived any stripping, which leaves only a rank's own parameters."""
+        if not self.stripped:
+            return True
+        # Release 0.1.0 wrote those parameters to the files of training state.
+        keys = (chunk.blob.key for tensor in local.tensors for chunk in self._chunks(tensor))
+        return _has_parameters(local) and all(key in self.files for key in keys)
 
     def all_entries(self) -> list[StoredEntry]:
         entries = super().all_entries()
@@ -211,6 +223,10 @@ class NativeReader(Reader):
             log.warning("%s The checkpoint itself does not depend on it.", error)
             return {}
         return note if isinstance(note, dict) else {}
+
+
+def _has_parameters(record: EntryRecord) -> bool:
+    return record.role == "weights" and not all(tensor.buffer for tensor in record.tensors)
 
 
 def metrics_as_text(metrics: Mapping[str, float]) -> dict[str, str]:

@@ -7,14 +7,15 @@ import torch
 
 from restpoint._format.dtypes import Array, DType
 from restpoint._format.spans import Span, load_spans
-from restpoint._format.tensors import ArraySink, Sink, chunk_spans, view_of
-from restpoint._log import ProgressCallback, no_progress
+from restpoint._format.tensors import Region, Sink, StoredTensor, chunk_spans
+from restpoint._progress import ProgressCallback
 from restpoint._state.plan import Fill
-from restpoint._torch.tensors import TORCH_DTYPES, as_bits, from_bits, local, overlaps
+from restpoint._torch.shards import local_parts, local_values
+from restpoint._torch.tensors import TORCH_DTYPES, as_bits, from_bits
 
 
 class _TorchSink(Sink):
-    """For a tensor on a device, or of another dtype."""
+    """Takes stored values into a tensor that is on a device or has another dtype."""
 
     def __init__(self, target: torch.Tensor, dtype: DType) -> None:
         self._target = target
@@ -27,21 +28,26 @@ class _TorchSink(Sink):
 
 
 def spans_for(fills: Iterable[Fill]) -> Iterator[Span]:
+    """Plan the reads that fill this rank's parts of the live tensors, however the stored ones were sharded."""
     for stored, target in fills:
-        part = local(target).detach()
-        plain = part.is_cpu and part.dtype == TORCH_DTYPES[stored.dtype] and not (part.is_conj() or part.is_neg())
-        bits = as_bits(part) if plain else None
-        for chunk, region, inside in overlaps(stored, target):
-            sink = (
-                _TorchSink(part[inside.slices], stored.dtype)
-                if bits is None
-                else ArraySink(view_of(bits, inside.slices))
-            )
-            yield from chunk_spans(chunk, stored.dtype, region, sink)
+        for region, part in local_parts(target):
+            yield from _spans_into(part.detach(), region, stored)
+
+
+def _spans_into(part: torch.Tensor, region: Region, stored: StoredTensor) -> Iterator[Span]:
+    plain = part.is_cpu and part.dtype == TORCH_DTYPES[stored.dtype] and not (part.is_conj() or part.is_neg())
+    if plain:
+        yield from stored.spans_into(as_bits(part), region)
+        return
+    for chunk in stored.chunks:
+        if shared := chunk.region.overlap(region):
+            sink = _TorchSink(part[shared.within(region).slices], stored.dtype)
+            yield from chunk_spans(chunk, stored.dtype, shared, sink)
 
 
 def fill(fills: Sequence[Fill], spans: Sequence[Span], on_progress: ProgressCallback) -> None:
-    devices = {local(target).device for _, target in fills if not local(target).is_cpu}
+    """Do the reads from `spans_for`, and wait until the values have reached their devices."""
+    devices = {part.device for _, target in fills for part in local_values(target) if not part.is_cpu}
     # The reading threads copy on each device's default stream, which need not be the caller's.
     _synchronize(devices)
     gpu = next((device for device in devices if device.type == "cuda"), None)
@@ -51,11 +57,11 @@ def fill(fills: Sequence[Fill], spans: Sequence[Span], on_progress: ProgressCall
 
 def fill_from_copies(fills: Sequence[Fill]) -> None:
     """Read and check every value into a copy first, and only then overwrite the live tensors."""
-    copies = [(stored, torch.empty_like(target)) for stored, target in fills]
-    fill(copies, list(spans_for(copies)), no_progress)
-    with torch.no_grad():
-        for (_, target), (_, copy) in zip(fills, copies, strict=True):
-            target.copy_(copy)
+    parts = [(stored, region, part.detach()) for stored, target in fills for region, part in local_parts(target)]
+    copies = [(stored, region, torch.empty_like(part, device="cpu")) for stored, region, part in parts]
+    load_spans(span for stored, region, copy in copies for span in _spans_into(copy, region, stored))
+    for (_, _, part), (_, _, copy) in zip(parts, copies, strict=True):
+        part.copy_(copy)
 
 
 def _pinned_buffer(gpu: torch.device, size: int) -> memoryview:

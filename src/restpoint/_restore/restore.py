@@ -107,6 +107,7 @@ def _on_every_rank(channel: Channel, work: Callable[[], None]) -> None:
 def _prepare(
     reader: Reader, entries: Mapping[str, Entry], group: ProcessGroup, scope: Scope, plan: RestorePlan
 ) -> list[Span]:
+    """Have every entry add to the plan, check the plan, and return the reads that it needs. Changes nothing."""
     live = {
         name: entry
         for name, entry in entries.items()
@@ -145,6 +146,7 @@ def _prepare(
 
 
 def _family(role: str) -> str:
+    """Return the group of roles that can be restored from each other."""
     return "object" if role in ("scheduler", "scaler") else role
 
 
@@ -154,10 +156,12 @@ def _saved_for(
     """Give the saved entry for each live one, and report the entries that only one side has."""
     saved = _entries_for(reader, group, plan)
     pairs = pair_entries(reader, saved, live, scope)
+    _check_rank_local_weights(reader, {entry.name for entry in pairs.values()}, group, plan)
     if missing := [name for name in live if name not in pairs and name not in reader.entries]:
         if reader.stripped:
             raise MismatchError(
-                f"{reader.location} was thinned: it keeps only weights, and has no {listed(missing)}. "
+                f"{reader.location} keeps only weights, since its training state was stripped, so it has no "
+                f" {listed(missing)}. "
                 f"Nothing was changed. {plan.terms.on_weights_only}".rstrip()
             )
         have = listed((name for name in saved if name != RNG_ENTRY), 20)
@@ -168,16 +172,34 @@ def _saved_for(
     return pairs
 
 
+def _check_rank_local_weights(reader: Reader, used: set[str], group: ProcessGroup, plan: RestorePlan) -> None:
+    """Never let a rank take rank 0's parameters in place of its own without a word."""
+    for name, is_stored in reader.rank_local_weights().items():
+        if name not in used:
+            continue
+        if reader.ranks != group.size:
+            plan.note(
+                f"The {reader.ranks} ranks that saved {reader.name} held different parameters in {name}, and every "
+                "rank here takes rank 0's. If they were pipeline stages or experts, this is not the whole model."
+            )
+        elif not is_stored:
+            plan.mismatch(
+                f"{name} had different parameters on each rank, and only rank 0's were kept when the checkpoint's "
+                "training state was stripped"
+            )
+
+
 def _entries_for(reader: Reader, group: ProcessGroup, plan: RestorePlan) -> dict[str, StoredEntry]:
+    """Return the saved entries that this rank takes, and note what a change in the number of ranks loses."""
     before = reader.ranks
     if before == group.size:
         return dict(reader.entries_of_rank(group.rank))
     saved = dict(reader.entries)
     # Two ranks that took the same generator would draw the same numbers.
-    own = reader.entries_of_rank(group.rank) if group.rank < before else {}
+    mine = reader.entries_of_rank(group.rank) if group.rank < before else {}
     for name in [name for name, entry in saved.items() if entry.role in ("rng", "generator")]:
-        if name in own:
-            saved[name] = own[name]
+        if name in mine:
+            saved[name] = mine[name]
         else:
             del saved[name]
     differing = [n for n, role in reader.rank_local_entries().items() if role not in ("rng", "generator", "data")]

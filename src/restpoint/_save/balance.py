@@ -1,75 +1,103 @@
-"""Which rank writes what. torch.distributed.checkpoint's planner deduplicates, balances and checks the cover."""
+"""Decides which rank writes what: every part of every tensor once, with the bytes spread evenly over the ranks."""
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-
-import torch
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import SavePlan as DcpPlan
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
-from torch.distributed.checkpoint.planner import WriteItem as DcpItem
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from restpoint._collector import collector_paused
 from restpoint._errors import CheckpointError
-from restpoint._save.write_items import WriteItem
+from restpoint._format.tensors import Region, Shape, covers_exactly
+from restpoint._log import listed
 
-_BYTES = TensorProperties(dtype=torch.uint8)
-_GAPS = "The ranks' shards do not add up to whole tensors"
-_Holders = dict[WriteItem, list[int]]
-"""Each box of one tensor, and the ranks that hold it."""
+
+class WriteItem(NamedTuple):
+    """Something that a rank holds and could write: a region of a tensor, or a whole file as a row of bytes."""
+
+    name: tuple[str, str]
+    """The entry, and the tensor's name in it. For a file, the entry is empty and the name is the file's key."""
+    whole: Shape
+    offsets: Shape
+    shape: Shape
+    itemsize: int
+    replicas_equal: bool = True
+    """Whether all ranks that offer this item are known to hold the same bytes. If not, each save compares them."""
+
+
+ReplicaGroup = tuple[str, int]
+"""An entry, and a number that stands for a set of ranks that offer the same items of it."""
+
+
+class Assignment(NamedTuple):
+    """One rank's share of the work."""
+
+    writes: list[WriteItem]
+    compares: dict[ReplicaGroup, list[WriteItem]] | None
+    """The items whose bytes it must compare with other ranks' at each save. It is None if no rank has any."""
 
 
 @collector_paused()
-def assign(offers: Sequence[Sequence[WriteItem]]) -> list[list[WriteItem]]:
-    """For each rank, those of its offers that it writes. Every box is written once."""
-    tensors: dict[str, _Holders] = defaultdict(lambda: defaultdict(list))
-    for rank, own in enumerate(offers):
-        for offer in own:
-            tensors[offer.name][offer].append(rank)
-    replicated = {name for name, holders in tensors.items() if any(len(ranks) > 1 for ranks in holders.values())}
-    # Without replicas there is nothing to choose, so one tensor stands for all that are sharded as it is.
-    alike: dict[Hashable, list[_Holders]] = defaultdict(list)
-    for name, holders in tensors.items():
-        layout = name if name in replicated else tuple((offer[1:], *ranks) for offer, ranks in holders.items())
-        alike[layout].append(holders)
-    items = [(item, offer, group[0][offer]) for group in alike.values() for offer, item in _items(group[0], len(group))]
-    offer_of: dict[MetadataIndex, WriteItem] = {}
-    for item, offer, _ in items:
-        if offer_of.setdefault(item.index, offer) != offer:  # The planner would take them for replicas.
-            raise CheckpointError(f"{_GAPS}: {offer.name!r} has unequal ones at {list(offer.offsets)}.")
-    plans = [DcpPlan([]) for _ in offers]
-    # The planner deals in order to the rank that has least so far, which is most even with the largest first.
-    for item, _, ranks in sorted(items, key=lambda row: -(row[0].tensor_storage_size() or 0)):
-        for rank in ranks:
-            plans[rank].items.append(item)
-    try:
-        planned, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
-    except ValueError as error:
-        raise CheckpointError(f"{_GAPS}: {error}") from error
-    chosen = [{offer_of[item.index] for item in plan.items} for plan in planned]
-    return [
-        [offer for offer in own if offer.name not in replicated or offer in kept]
-        for own, kept in zip(offers, chosen, strict=True)
-    ]
+def assign(items_by_rank: Sequence[Sequence[WriteItem]]) -> list[Assignment]:
+    """Give each item to one of the ranks that offer it. Raises CheckpointError unless the items cover every tensor."""
+    holders: dict[WriteItem, list[int]] = defaultdict(list)
+    for rank, items in enumerate(items_by_rank):
+        for item in items:
+            holders[item].append(rank)
+    _check_cover(holders, {item.name for item in items_by_rank[0]})
+    writes: list[list[WriteItem]] = [[] for _ in items_by_rank]
+    load = [0] * len(items_by_rank)
+    replicated = []
+    for item, ranks in holders.items():
+        size = math.prod(item.shape) * item.itemsize
+        if size and len(ranks) == 1:
+            writes[ranks[0]].append(item)
+            load[ranks[0]] += size
+        elif size:
+            replicated.append((size, item, ranks))
+    # Each goes to the holder that has least so far, which comes out most even with the largest first.
+    for size, item, ranks in sorted(replicated, key=lambda row: -row[0]):
+        rank = min(ranks, key=load.__getitem__)
+        writes[rank].append(item)
+        load[rank] += size
+    unproven = {item: ranks for _, item, ranks in replicated if not item.replicas_equal}
+    compares = _replica_groups(unproven, len(writes))
+    return [Assignment(mine, compares[rank] if unproven else None) for rank, mine in enumerate(writes)]
 
 
-def _items(holders: _Holders, copies: int) -> Iterator[tuple[WriteItem, DcpItem]]:
-    """The planner sees only the axes that are split, with all the bytes folded into the first of them.
+def _replica_groups(holders: Mapping[WriteItem, list[int]], ranks: int) -> list[dict[ReplicaGroup, list[WriteItem]]]:
+    """Group the items that the same ranks hold, so that a rank sends one digest for each group, not for each item."""
+    groups: dict[tuple[str, tuple[int, ...]], list[WriteItem]] = defaultdict(list)
+    for item, members in holders.items():
+        groups[item.name[0], tuple(members)].append(item)
+    by_rank: list[dict[ReplicaGroup, list[WriteItem]]] = [{} for _ in range(ranks)]
+    for number, ((entry, group), items) in enumerate(groups.items()):
+        for rank in group:
+            by_rank[rank][entry, number] = items
+    return by_rank
 
-    It looks for overlaps along the longest axis, which takes quadratic time if that one is not split.
-    """
-    name, whole, _, _, itemsize = next(iter(holders))
-    split = [axis for axis, size in enumerate(whole) if any(offer.shape[axis] != size for offer in holders)]
-    scale = max(1, copies * itemsize * math.prod(size for axis, size in enumerate(whole) if axis not in split))
 
-    def folded(values: Sequence[int], unsplit: int) -> torch.Size:
-        first, *rest = [values[axis] for axis in split] or [unsplit]
-        return torch.Size((first * scale, *rest))
+def _check_cover(items: Collection[WriteItem], on_rank0: Collection[tuple[str, str]]) -> None:
+    tensors: dict[tuple[str, str], list[WriteItem]] = defaultdict(list)
+    for item in items:
+        tensors[item.name].append(item)
+    # The manifest lists rank 0's tensors, so any other would be written and never found again.
+    if unlisted := [_label(name) for name in tensors if name not in on_rank0]:
+        raise CheckpointError(
+            f"Some ranks have shards of {listed(unlisted)}, which rank 0's state lacks. Nothing was saved. "
+            "restpoint does not support pipeline parallelism: every rank must have the same sharded tensors."
+        )
+    covering = set()  # Most tensors are sharded like many others, and one check serves them all.
+    for name, parts in tensors.items():
+        _, wholes, offsets, shapes, itemsizes, _ = zip(*parts, strict=True)
+        sharding = wholes[0], offsets, shapes
+        agree = wholes.count(wholes[0]) == itemsizes.count(itemsizes[0]) == len(parts)
+        if not (agree and (sharding in covering or covers_exactly(map(Region, offsets, shapes), wholes[0]))):
+            raise CheckpointError(
+                f"The ranks' shards do not add up to whole tensors: those of {_label(name)} leave a gap, overlap, or "
+                f"disagree about its type or its shape, {list(wholes[0])}. Nothing was saved."
+            )
+        covering.add(sharding)
 
-    size = folded(whole, 1)
-    for offer in holders:
-        chunk = ChunkStorageMetadata(folded(offer.offsets, 0), folded(offer.shape, 1))
-        data = TensorWriteData(chunk, _BYTES, size)
-        yield offer, DcpItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+
+def _label(name: tuple[str, str]) -> str:
+    return ".".join(filter(None, name))

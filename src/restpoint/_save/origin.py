@@ -1,4 +1,4 @@
-"""What made a checkpoint: library versions, and the training code's git commit."""
+"""Finds out what made a checkpoint: library versions, and the training code's git commit."""
 
 import functools
 import os
@@ -14,6 +14,7 @@ _LIBRARIES = ("torch", "numpy", "transformers", "diffusers", "peft", "accelerate
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python, restpoint and the training libraries that are loaded."""
     loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     found = {name: str(version) for name, version in loaded.items() if version}
     return {"restpoint": __version__, "python": platform.python_version(), **found}
@@ -21,7 +22,7 @@ def versions() -> dict[str, str]:
 
 @functools.cache
 def training_code() -> Code | None:
-    """The commit of the repository that holds the running script; None outside one, or without git."""
+    """Return the commit of the repository that holds the running script, or None outside one or without git."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     # An installed launcher says nothing about the user's code; the folder that it was started in does.
     installed = not script or "site-packages" in script or Path(script).parent == Path(sys.executable).parent

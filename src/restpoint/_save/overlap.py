@@ -1,4 +1,4 @@
-"""For overlap=True: holds each optimizer's next step until its tensors are copied, and notices earlier changes."""
+"""Makes `overlap=True` safe: training goes on while the tensors are still being copied to the staging buffer."""
 
 import threading
 import time
@@ -10,23 +10,25 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from restpoint._errors import CheckpointError
 from restpoint._log import listed
-from restpoint._torch.tensors import local
+from restpoint._torch.shards import LiveTensor
 
 
 class OverlapGuard:
+    """Holds the next optimizer step until the copy has ended, and notices any other change before that."""
+
     def __init__(self) -> None:
         self.held_seconds = 0.0
         self._hook: Any = None
         self._copied = threading.Event()
         self._copied.set()
         self._lock = threading.Lock()
-        self._watched: list[torch.Tensor] = []
+        self._watched: list[LiveTensor] = []
         self._versions: list[int] = []
         self._label: Callable[[int], str] = str
         self._changed: list[str] = []
 
     def optimizer_owned(self, optimizers: Iterable[torch.optim.Optimizer]) -> set[int]:
-        """The ids of the tensors that only a step of these optimizers changes."""
+        """Return the ids of the tensors that only a step of these optimizers changes."""
         # On every optimizer, not only these: a fused one changes parameters without torch counting it.
         self._hook = self._hook or register_optimizer_step_pre_hook(lambda *_: self.release())
         ids: set[int] = set()
@@ -38,17 +40,19 @@ class OverlapGuard:
                     ids.update(map(id, state.values() if isinstance(state, dict) else ()))
         return ids
 
-    def watch(self, tensors: list[torch.Tensor], label: Callable[[int], str]) -> None:
+    def watch(self, tensors: list[LiveTensor], label: Callable[[int], str]) -> None:
+        """Start to guard the tensors that are still to be copied. `label` names one by its index."""
         self._watched, self._versions, self._label = tensors, _versions(tensors), label
         self._changed = []
         self._copied.clear()
 
     def copy_ended(self) -> None:
+        """Let the optimizer go on. The copying thread calls this."""
         self._compare()
         self._copied.set()
 
     def release(self) -> None:
-        """On the training thread: wait for the copy. After this, training may change anything."""
+        """Wait for the copy, on the training thread. After this, training may change anything."""
         if self._watched:
             start = time.perf_counter()
             self._copied.wait()
@@ -56,7 +60,10 @@ class OverlapGuard:
             self.held_seconds += time.perf_counter() - start
 
     def confirm(self) -> None:
-        """Before the commit. torch counts a change when it ends, so one in progress at `copy_ended` shows only now."""
+        """Raise CheckpointError if a tensor changed during the copy. Call this just before the commit.
+
+        torch counts a change when it ends, so one that was in progress at `copy_ended` shows only here.
+        """
         self._compare(final=True)
         if self._changed:
             raise CheckpointError(
@@ -77,5 +84,5 @@ class OverlapGuard:
                 self._watched = []
 
 
-def _versions(tensors: list[torch.Tensor]) -> list[int]:
-    return [t._version if (part := local(t)) is t else t._version + part._version for t in tensors]
+def _versions(tensors: list[LiveTensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]

@@ -1,39 +1,48 @@
-"""Which tensor goes where, for one rank: in which file, and at which byte of which block.
+"""The plan of one rank's save: which file each tensor goes to, and at which byte of which block.
 
 Working this out takes longer than a stall should, so it is done once and reused while the state keeps its shape.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from restpoint._dist.group import Channel, ProcessGroup
 from restpoint._format.blobs import BLOCK
-from restpoint._format.dtypes import DType
+from restpoint._format.dtypes import DTYPES, DType
 from restpoint._format.manifest import TensorRecord
 from restpoint._format.tensorfile import SHARD_LIMIT, FileLayout, index_file, lay_out, nbytes, shard
 from restpoint._format.tensors import Region, Shape
 from restpoint._save.assembly import ChunkPlacement
-from restpoint._save.names import check_names, state_key
-from restpoint._save.write_items import WriteItem
+from restpoint._save.balance import ReplicaGroup, WriteItem, assign
+from restpoint._save.names import check_names, rank_tag, state_key, weights_key
 from restpoint._state.entry import EntryState
-from restpoint._torch.tensors import FORMAT_DTYPES, is_sharded, local_region
+from restpoint._torch.shards import GlobalTensor
+from restpoint._torch.tensors import FORMAT_DTYPES
 
 _LEAST_SHARD = 64 << 20
 
 
 class PlannedTensor(NamedTuple):
-    """This rank's part of one tensor."""
+    """One part of a tensor that this rank holds."""
 
     entry: str
     name: str
     dtype: DType
     shape: Shape
     region: Region
-    own: bool
-    """It differs from rank 0's, so this rank stores its own."""
+    part: int | None
+    """Its index among the parts of a `GlobalTensor`. It is None for a plain tensor."""
+    rank_local: bool
+    """Whether it differs from rank 0's, so that this rank stores a copy for itself."""
     weights: bool
+    """Whether NaN or Inf in it means that training has diverged."""
     buffer: bool
+
+    @property
+    def own(self) -> bool:
+        return self.rank_local
 
     @property
     def label(self) -> str:
@@ -45,25 +54,31 @@ class PlannedTensor(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """The bytes of one planned tensor that fall in one block."""
+
     item: int
     offset: int
-    """In the block."""
+    """Where they begin in the block."""
     start: int
-    """In the item."""
+    """Where they begin in the tensor."""
     size: int
 
 
 @dataclass
 class Block:
+    """One block of a file: the unit that is copied, checksummed and written."""
+
     size: int
     header: bytes
     """The part of the file's header that falls in this block."""
     segments: list[Segment] = field(default_factory=list)
     floats: list[tuple[int, int, DType, bool]] = field(default_factory=list)
-    """Runs of weights to check: start, stop, type, and whether they are buffers."""
+    """The runs of weights to check for NaN: start, stop, type, and whether they are buffers."""
 
 
 class TensorFilePlan(NamedTuple):
+    """One safetensors file that this rank writes."""
+
     key: str
     state: bool
     size: int
@@ -73,7 +88,7 @@ class TensorFilePlan(NamedTuple):
 
 
 class _Loose(NamedTuple):
-    """A tensor that goes in a file of whichever rank writes it."""
+    """A part of a tensor that goes in a file of whichever rank writes it."""
 
     stem: str
     state: bool
@@ -89,80 +104,81 @@ class _FileDraft:
     metadata: Mapping[str, str] = field(default_factory=dict)
 
 
+_Parts = dict[str, list[PlannedTensor]]
+"""This rank's parts of each tensor of one entry."""
+
+
 class SavePlan:
+    """The tensor files that this rank writes, laid out in blocks."""
+
     def __init__(
         self,
-        captures: Sequence[EntryState],
-        own: Mapping[str, set[str]],
-        rank: int,
-        ranks: int,
-        choose: Callable[[list[WriteItem]], Iterable[WriteItem]],
+        states: Sequence[EntryState],
+        rank_local: Mapping[str, set[str]],
+        group: ProcessGroup,
+        channel: Channel,
     ) -> None:
-        """`own` names each entry's tensors that differ from rank 0's. `choose` says which offers this rank writes."""
+        """Plan together with the other ranks. `rank_local` names each entry's tensors that differ from rank 0's."""
         self.files: list[TensorFilePlan] = []
         self.items: list[PlannedTensor] = []
         self.blocks: list[Block] = []
         self.indexes: dict[str, bytes] = {}
-        self.records = {capture.name: _records(capture) for capture in captures}
+        self.records = {state.name: _records(state) for state in states}
+        self.compared: dict[ReplicaGroup, list[PlannedTensor]] | None = None
+        """The shards whose bytes each save must compare with other ranks'. It is None if no rank has any."""
         self._blocks_of: list[range] = []
-        self._tag = f"rank-{rank:05d}" if ranks > 1 else "tensors"
-        items = {capture.name: _items(capture, own.get(capture.name, set())) for capture in captures}
-        share = sum(nbytes((item.dtype, item.shape)) for held in items.values() for item in held.values()) // ranks
+        self._tag = rank_tag(group.rank) if group.size > 1 else "tensors"
+        parts = {state.name: _parts(state, rank_local.get(state.name, set())) for state in states}
+        stored = (record for records in self.records.values() for record in records if record.same_as is None)
+        total = sum(nbytes((DTYPES[record.dtype], record.shape)) for record in stored)
+        # Rank 0's figure, so that all ranks cut the weights into the same files.
+        share = channel.gather_broadcast(total, lambda totals: totals[0]) // group.size
         whole: list[_FileDraft] = []
         loose: list[_Loose] = []
-        for capture in captures:
-            self._sort_out(capture, items[capture.name], share, whole, loose)
-        check_names(captures, [*(draft.key for draft in whole), *self.indexes])
+        for state in states:
+            self._sort_out(state, parts[state.name], share, whole, loose)
+        check_names(states, [*(draft.key for draft in whole), *self.indexes])
 
-        # A rank offers only what it holds as rank 0 does.
-        offers: dict[WriteItem, _FileDraft | _Loose] = {}
-        for draft in whole:
-            if not any(item.own for item in draft.items.values()):
-                size = (max(1, sum(item.size for item in draft.items.values())),)
-                offers[WriteItem(draft.key, size, (0,), size, 1)] = draft
-        for place in loose:
-            item = place.item
-            if not item.own and item.size:
-                offers[WriteItem(f"{item.entry}\0{item.name}", item.shape, *item.region, item.dtype.size)] = place
-        chosen = [offers[offer] for offer in choose(list(offers))]
-        mine = [place for place in chosen if not isinstance(place, _FileDraft)]
-        for entry, held in items.items():
-            stem = state_key(self._tag)
-            mine += [
-                _Loose(stem, True, f"{entry}/{name}", item) for name, item in held.items() if item.own and item.size
-            ]
-        for draft in (*(draft for draft in chosen if isinstance(draft, _FileDraft)), *_gather(mine)):
+        places = _write_items(states, whole, loose)
+        assignment = channel.scatter([*places, *_absent(states)], assign)
+        if assignment.compares is not None:
+            shards = {item: place.item for item, place in places.items() if isinstance(place, _Loose)}
+            self.compared = {key: [shards[item] for item in items] for key, items in assignment.compares.items()}
+        writes = set(assignment.writes)
+        chosen = [place for item, place in places.items() if item in writes]
+        mine = [place for place in chosen if isinstance(place, _Loose)]
+        for state in states:
+            mine += self._rank_local(state, parts[state.name], rank_local.get(state.name, set()))
+        for draft in (*(draft for draft in chosen if isinstance(draft, _FileDraft)), *_into_files(mine)):
             self._add(draft)
 
     def placements(self) -> list[ChunkPlacement]:
         """List where each chunk of this rank lies, for the manifest."""
         return [
-            (item.entry, item.name, item.own, number, start, item.region.offsets, item.region.shape)
+            (item.entry, item.name, item.rank_local, number, start, item.region.offsets, item.region.shape)
             for number, file in enumerate(self.files)
             for item, start in file.placed
         ]
 
     def blocks_of(self, items: Iterable[int]) -> list[int]:
+        """Return the numbers of the blocks that hold any byte of these items."""
         return sorted({number for index in items for number in self._blocks_of[index]})
 
     def _sort_out(
-        self,
-        capture: EntryState,
-        items: Mapping[str, PlannedTensor],
-        share: int,
-        whole: list[_FileDraft],
-        loose: list[_Loose],
+        self, state: EntryState, parts: _Parts, share: int, whole: list[_FileDraft], loose: list[_Loose]
     ) -> None:
-        """Into files that a library loads, which one rank writes whole, and tensors that may go in any rank's file."""
-        left = dict(items)
-        for file in capture.weight_files:
-            held = {name: items[source] for name, source in file.tensors.items()}
+        """Sort an entry's tensors into files that a library loads, which one rank writes whole, and loose parts."""
+        left = dict(parts)
+        for file in state.weight_files:
             for source in file.tensors.values():
                 left.pop(source, None)
-            if any(is_sharded(capture.tensors[source]) for source in file.tensors.values()):
+            if any(isinstance(state.tensors[source], GlobalTensor) for source in file.tensors.values()):
                 stem = f"{file.key.removesuffix('.safetensors')}.{self._tag}"
-                loose += [_Loose(stem, False, name, item) for name, item in held.items()]
+                loose += [
+                    _Loose(stem, False, name, item) for name, source in file.tensors.items() for item in parts[source]
+                ]
                 continue
+            held = {name: parts[source][0] for name, source in file.tensors.items()}
             sizes = {name: item.size for name, item in held.items()}
             total = sum(sizes.values())
             # Weights past one rank's share are cut finer, so that the ranks can split them evenly.
@@ -173,11 +189,22 @@ class SavePlan:
             ]
             if len(shards) > 1:
                 self.indexes.update([index_file(file.key, shards, total)])
-        if capture.role == "weights":
-            stem = f"{capture.folder}/extra_state.{self._tag}".lstrip("/")
-            loose += [_Loose(stem, False, name, item) for name, item in left.items()]
+        rest = [item for items in left.values() for item in items]
+        if state.role == "weights":
+            loose += [_Loose(weights_key(state, f"extra_state.{self._tag}"), False, item.name, item) for item in rest]
         else:
-            loose += [_Loose(state_key(self._tag), True, f"{capture.name}/{name}", item) for name, item in left.items()]
+            loose += [_Loose(state_key(self._tag), True, f"{state.name}/{item.name}", item) for item in rest]
+
+    def _rank_local(self, state: EntryState, parts: _Parts, names: set[str]) -> list[_Loose]:
+        """Place the tensors that this rank stores for itself.
+
+        Parameters are weights, and this is their only copy, so stripping must leave them. Buffers alone, such as
+        BatchNorm statistics, are training state: rank 0's are the model's.
+        """
+        are_weights = state.has_parameters(names)
+        stem = weights_key(state, f"rank_local.{self._tag}") if are_weights else state_key(self._tag)
+        items = (item for items in parts.values() for item in items if item.rank_local and item.size)
+        return [_Loose(stem, not are_weights, f"{state.name}/{item.name}", item) for item in items]
 
     def _add(self, draft: _FileDraft) -> None:
         layout = lay_out({name: (item.dtype, item.region.shape) for name, item in draft.items.items()}, draft.metadata)
@@ -205,42 +232,68 @@ class SavePlan:
             self._blocks_of.append(range(first + numbers.start, first + numbers.stop))
 
 
-def _items(capture: EntryState, own: set[str]) -> dict[str, PlannedTensor]:
-    weights = capture.role == "weights"
-    return {
-        name: PlannedTensor(
-            capture.name,
-            name,
-            FORMAT_DTYPES[tensor.dtype],
-            tuple(tensor.shape),
-            local_region(tensor),
-            name in own,
-            not name.startswith("/") if weights else tensor.requires_grad,
-            name in capture.buffers,
+def _parts(state: EntryState, rank_local: set[str]) -> _Parts:
+    parts: _Parts = {}
+    for name, tensor in state.tensors.items():
+        if name in state.ties:
+            continue
+        dtype, shape = FORMAT_DTYPES[tensor.dtype], tuple(tensor.shape)
+        weights = not name.startswith("/") if state.role == "weights" else tensor.requires_grad
+        traits = name in rank_local, weights, name in state.buffers
+        regions: Iterable[tuple[int | None, Region]] = (
+            enumerate(tensor.regions) if isinstance(tensor, GlobalTensor) else [(None, Region.whole(shape))]
         )
-        for name, tensor in capture.tensors.items()
-        if name not in capture.ties
-    }
+        parts[name] = [PlannedTensor(state.name, name, dtype, shape, region, part, *traits) for part, region in regions]
+    return parts
 
 
-def _records(capture: EntryState) -> list[TensorRecord]:
+def _write_items(
+    states: Sequence[EntryState], whole: Iterable[_FileDraft], loose: Iterable[_Loose]
+) -> dict[WriteItem, _FileDraft | _Loose]:
+    """List what this rank could write for all ranks, which leaves out whatever is rank-local."""
+    tensors = {state.name: state.tensors for state in states}
+    places: dict[WriteItem, _FileDraft | _Loose] = {}
+    for draft in whole:
+        if not any(item.rank_local for item in draft.items.values()):
+            size = (max(1, sum(item.size for item in draft.items.values())),)
+            places[WriteItem(("", draft.key), size, (0,), size, 1)] = draft
+    for place in loose:
+        if not (item := place.item).rank_local and item.size:
+            tensor = tensors[item.entry][item.name]
+            # A plain tensor that is not rank-local has already been compared with rank 0's.
+            equal = not isinstance(tensor, GlobalTensor) or tensor.replicas_in_sync
+            places[WriteItem((item.entry, item.name), item.shape, *item.region, item.dtype.size, equal)] = place
+    return places
+
+
+def _absent(states: Sequence[EntryState]) -> Iterator[WriteItem]:
+    """Yield an empty item for each sharded tensor of which this rank holds nothing, so that its cover is checked."""
+    for state in states:
+        for name, tensor in state.tensors.items():
+            if isinstance(tensor, GlobalTensor) and not tensor.values and name not in state.ties:
+                yield WriteItem((state.name, name), tuple(tensor.shape), (0,), (0,), tensor.dtype.itemsize)
+
+
+def _records(state: EntryState) -> list[TensorRecord]:
     return [
         TensorRecord(
             name,
             FORMAT_DTYPES[tensor.dtype].code,
             tuple(tensor.shape),
-            same_as=capture.ties.get(name),
-            buffer=name in capture.buffers,
+            same_as=state.ties.get(name),
+            buffer=name in state.buffers,
             device="cpu" if tensor.is_cpu else tensor.device.type,
         )
-        for name, tensor in capture.tensors.items()
+        for name, tensor in state.tensors.items()
     ]
 
 
-def _gather(places: Iterable[_Loose]) -> list[_FileDraft]:
+def _into_files(places: Iterable[_Loose]) -> list[_FileDraft]:
     by_file: dict[tuple[str, bool], dict[str, PlannedTensor]] = defaultdict(dict)
     for stem, state, name, item in places:
-        while name in by_file[stem, state]:  # The manifest says which is which.
+        # These names only have to be unique, since the manifest says where each chunk lies.
+        name += f"[{item.part}]" if item.part else ""
+        while name in by_file[stem, state]:
             name += "'"
         by_file[stem, state][name] = item
     return [

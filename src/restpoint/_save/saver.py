@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,26 +17,44 @@ from restpoint._format.manifest import EntryRecord, Summary
 from restpoint._log import log, size_text
 from restpoint._save.names import place_processors, values_key
 from restpoint._save.overlap import OverlapGuard
-from restpoint._save.plan import SavePlan
-from restpoint._save.replicas import find_own, gather_whole_files
+from restpoint._save.plan import PlannedTensor, SavePlan
+from restpoint._save.replicas import find_rank_local, gather_whole_files, require_equal_replicas
 from restpoint._save.snapshot import Snapshot
 from restpoint._save.staging import StagingBuffer
-from restpoint._save.write_items import WriteItem
 from restpoint._save.writer import Save, SaveResult, SaveTarget
 from restpoint._state.app_state import AppState
 from restpoint._state.entry import EntryState
 from restpoint._threads import Background
-from restpoint._torch.tensors import local
+from restpoint._torch.shards import GlobalTensor, LiveTensor
+
+
+class _Captured:
+    """A state at the moment of a save, with the plan for it."""
+
+    def __init__(self, states: list[EntryState], rank_local: dict[str, set[str]], plan: SavePlan) -> None:
+        self.states, self.rank_local, self.plan = states, rank_local, plan
+        self._tensors: dict[str, Any] = {state.name: state.tensors for state in states}
+
+    def live(self, items: Iterable[PlannedTensor]) -> list[Any]:
+        """Return the tensor that each item is a part of."""
+        return [self._tensors[item.entry][item.name] for item in items]
+
+    def sources(self, items: Sequence[PlannedTensor]) -> list[torch.Tensor]:
+        """Return the local tensor that holds each item's values."""
+        pairs = zip(items, self.live(items), strict=True)
+        return [tensor if item.part is None else tensor.values[item.part] for item, tensor in pairs]
 
 
 class Saver:
+    """Copies a state into the staging buffer, and has a background thread write and commit it."""
+
     def __init__(self, group: ProcessGroup, *, memory: int | None = None) -> None:
-        """`Team()` saves alone, even under torch.distributed."""
+        """`memory` is the staging buffer's budget. With `ProcessGroup()` it saves alone, even among ranks."""
         self.background = Background()
         self.guard = OverlapGuard()
         self._group = group
         self.channel = group.channel()
-        """For the training thread."""
+        """The channel for exchanges on the training thread."""
         self._staging = StagingBuffer(memory, group.local_size)
         self._cached: tuple[object, SavePlan] | None = None
         self._snapshot: Snapshot | None = None
@@ -48,11 +66,12 @@ class Saver:
 
     def validate(self, app_state: AppState) -> None:
         """Do every part of a save that needs no storage, so that a state that cannot be saved fails now."""
-        self._arrange(app_state)
+        self._capture(app_state)
 
     def prewarm(self, app_state: AppState) -> None:
         """Validate the state, and start to fault in staging memory for it, so that the first stall is short."""
-        _, _, plan, sources = self._arrange(app_state)
+        captured = self._capture(app_state)
+        plan, sources = captured.plan, captured.sources(captured.plan.items)
         expected = sum(optimizer.expected_bytes() for optimizer in app_state.optimizers()) // self._group.size
         device = next((source.device for source in sources if source.is_cuda), None)
         self._staging.warm(len(plan.blocks) * BLOCK + expected, pin=device)
@@ -66,14 +85,16 @@ class Saver:
         *,
         overlap: bool = False,
     ) -> None:
-        """Returns once training may go on. `then` runs on the background thread, after the commit."""
+        """Start a save, and return once training may go on. `then` runs on the background thread after the commit."""
         self.wait()
         started = time.perf_counter()
-        captures, own, plan, live = self._arrange(app_state)
-        # Detached, a source that is copied later keeps its memory even if the parameter is given other data.
-        sources = [local(tensor).detach() if overlap else local(tensor) for tensor in live]
+        captured = self._capture(app_state)
+        plan, sources = captured.plan, captured.sources(captured.plan.items)
+        if overlap:  # Detached, a source that is copied later keeps its memory even if the parameter gets other data.
+            sources = [source.detach() for source in sources]
         snapshot = self._snapshot = Snapshot(self._staging, plan, sources)
-        later = self._deferred(app_state, live) if overlap and not snapshot.streams else []
+        live = captured.live(plan.items) if overlap and not snapshot.streams else []
+        later = self._deferred(app_state, live) if live else []
         if snapshot.streams and not self._said_streaming:
             self._said_streaming = True
             log.warning(
@@ -83,16 +104,16 @@ class Saver:
             )
         summary.ranks = self._group.size
         save = Save(self._group, self._group.channel(), destination, summary, plan, snapshot, started)
-        self._describe(save, captures, own)
+        self._describe(save, captured.states, captured.rank_local)
 
         def finish() -> SaveResult:
-            outcome = save.write()
+            result = save.write()
             if then is not None:
-                then(outcome)
-            return outcome
+                then(result)
+            return result
 
         if later:
-            snapshot.copy(sorted(set(range(len(live))) - set(later)), last=False)
+            snapshot.copy(sorted(set(range(len(sources))) - set(later)), last=False)
             self.guard.watch([live[index] for index in later], lambda number: plan.items[later[number]].label)
             save.copy_later(later, self.guard)
             save.stall = time.perf_counter() - started
@@ -100,7 +121,7 @@ class Saver:
             return
         self._pending = self.background.submit(finish)
         try:
-            snapshot.copy(range(len(live)), last=True)
+            snapshot.copy(range(len(sources)), last=True)
         except CheckpointError:
             self.wait()  # The writer gave up while the state was streaming; its error has the whole story.
             raise
@@ -108,14 +129,16 @@ class Saver:
 
     @property
     def busy(self) -> bool:
+        """Whether a save is in flight."""
         return self._pending is not None and not self._pending.done()
 
     @property
     def failed(self) -> bool:
+        """Whether the last save has ended with an error that `wait` has not yet raised."""
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def wait(self) -> None:
-        """Until the save in flight is durable. Raises its error, once."""
+        """Wait until the save in flight is durable. If it failed, raise its error, once."""
         if self._pending is not None:
             self._pending.exception()  # An interrupt here leaves it pending.
             pending, self._pending, self._snapshot = self._pending, None, None
@@ -127,77 +150,76 @@ class Saver:
             self._snapshot.abandon(CheckpointError("The save was interrupted."))
 
     def close(self, timeout: float | None = None) -> None:
+        """Free the staging buffer and end the background thread, once the work before that is done."""
         self.guard.close()
         self.background.submit(self._staging.close)
         self.background.close(timeout)
 
     @collector_paused()
-    def _arrange(
-        self, app_state: AppState
-    ) -> tuple[list[EntryState], dict[str, set[str]], SavePlan, list[torch.Tensor]]:
+    def _capture(self, app_state: AppState) -> _Captured:
+        """Capture the state and plan its save, together with the other ranks."""
         group, channel = self._group, self.channel
         with channel.propagate_errors():
-            captures = app_state.capture()
-            place_processors(captures)
-            gather_whole_files(captures)
-            own = find_own(captures, app_state.synchronized(), channel) if group.size > 1 else {}
-            shape = ([_shape_of(capture) for capture in captures], own)
+            states = app_state.capture()
+            place_processors(states)
+            gather_whole_files(states)
+            rank_local = find_rank_local(states, app_state, channel) if group.size > 1 else {}
+            shape = ([_shape_of(state) for state in states], rank_local)
             if channel.gather_broadcast(self._cached is None or self._cached[0] != shape, any):
-                self._cached = shape, SavePlan(captures, own, group.rank, group.size, self._choose)
-        assert self._cached is not None
-        plan = self._cached[1]
-        tensors = {capture.name: capture.tensors for capture in captures}
-        return captures, own, plan, [tensors[item.entry][item.name] for item in plan.items]
+                self._cached = shape, SavePlan(states, rank_local, group, channel)
+            assert self._cached is not None
+            captured = _Captured(states, rank_local, self._cached[1])
+            if (compared := captured.plan.compared) is not None:
+                require_equal_replicas({key: captured.sources(items) for key, items in compared.items()}, channel)
+        return captured
 
-    def _choose(self, offers: list[WriteItem]) -> list[WriteItem]:
-        if self._group.size == 1:
-            return offers
-        from restpoint._save.balance import assign
-
-        return self.channel.scatter(offers, assign)
-
-    def _deferred(self, app_state: AppState, live: Sequence[torch.Tensor]) -> list[int]:
-        optimizer_owned = (
-            self.guard.optimizer_owned(entry.optimizer for entry in app_state.optimizers())
-            - app_state.mutated_in_forward()
-        )
+    def _deferred(self, app_state: AppState, live: Sequence[LiveTensor]) -> list[int]:
+        """Return the indexes of the tensors that can be copied while training goes on, until the next step."""
+        optimizers = (entry.optimizer for entry in app_state.optimizers())
+        optimizer_owned = self.guard.optimizer_owned(optimizers) - app_state.mutated_in_forward()
+        owners = (tensor.owner if isinstance(tensor, GlobalTensor) else tensor for tensor in live)
         # Only CUDA has streams that let a copy run beside the next pass.
-        return [index for index, t in enumerate(live) if id(t) in optimizer_owned and (t.is_cpu or t.is_cuda)]
+        return [
+            i for i, t in enumerate(owners) if t is not None and id(t) in optimizer_owned and (t.is_cpu or t.is_cuda)
+        ]
 
-    def _describe(self, save: Save, captures: Sequence[EntryState], own: dict[str, set[str]]) -> None:
-        """The entries and small files that are this rank's to give."""
+    def _describe(self, save: Save, states: Sequence[EntryState], rank_local: dict[str, set[str]]) -> None:
+        """Give the save this rank's entry records and small files."""
         rank = None if self._group.is_rank0 else self._group.rank
         trees: dict[str, dict[str, Any]] = defaultdict(dict)
-        for capture in captures:
+        for state in states:
             if rank is None:
-                save.late_files |= capture.files
-            elif capture.name not in own:
+                save.late_files |= state.files
+            elif state.name not in rank_local:
                 continue
-            record = EntryRecord(capture.name, capture.role, save.plan.records[capture.name], rank=rank)
-            if capture.tree is not None:
-                record.values = values_key(capture, rank)
-                trees[record.values][capture.name] = capture.tree
+            record = EntryRecord(state.name, state.role, save.plan.records[state.name], rank=rank)
+            if state.tree is not None:
+                record.values = values_key(state, rank, rank_local.get(state.name, ()))
+                trees[record.values][state.name] = state.tree
             if rank is None:
-                record.layout, record.folder, record.details = capture.layout, capture.folder, capture.details
+                record.layout, record.folder, record.details = state.layout, state.folder, state.details
             else:
-                record.tensors = [tensor for tensor in record.tensors if tensor.name in own[capture.name]]
+                record.tensors = [tensor for tensor in record.tensors if tensor.name in rank_local[state.name]]
             save.entries.append(record)
         save.tree_files = {key: msgspec.json.encode(content) for key, content in trees.items()}
         if rank is None:
             save.late_files |= save.plan.indexes
 
 
-def _shape_of(capture: EntryState) -> object:
-    """All that an Arrangement depends on."""
-    tensors = [(name, t.dtype, t.shape, t.is_cpu, getattr(t, "_spec", None)) for name, t in capture.tensors.items()]
-    files = [(file.key, dict(file.tensors), dict(file.metadata), file.whole) for file in capture.weight_files]
+def _shape_of(state: EntryState) -> object:
+    """Return everything about an entry that a save plan depends on."""
+    tensors = [
+        (name, t.dtype, t.shape, t.is_cpu, isinstance(t, GlobalTensor) and t.sharding)
+        for name, t in state.tensors.items()
+    ]
+    files = [(file.key, dict(file.tensors), dict(file.metadata), file.whole) for file in state.weight_files]
     return (
-        capture.name,
-        capture.role,
-        capture.folder,
+        state.name,
+        state.role,
+        state.folder,
         tensors,
         files,
-        list(capture.files),
-        capture.ties,
-        capture.buffers,
+        list(state.files),
+        state.ties,
+        state.buffers,
     )

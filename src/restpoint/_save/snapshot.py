@@ -1,4 +1,4 @@
-"""One save's tensors on their way through the arena: copied in, then written and hashed side by side.
+"""Moves one save's tensors through the staging buffer: they are copied in, then written and hashed side by side.
 
 The files lie end to end, each from the start of a block, and block k goes to slot k modulo the number of
 slots. So a state that fits is copied without waiting, and a larger one streams through the same code.
@@ -16,7 +16,7 @@ import torch
 from restpoint._format.blobs import BLOCK, checksum
 from restpoint._format.dtypes import all_finite
 from restpoint._save.plan import Block, SavePlan, TensorFilePlan
-from restpoint._save.staging import CHUNK_BLOCKS, StagingBuffer
+from restpoint._save.staging import EXTENT_BLOCKS, StagingBuffer
 from restpoint._threads import for_each
 from restpoint._torch.tensors import flat_bytes
 
@@ -24,12 +24,16 @@ _MOST_COPY_THREADS = 8
 
 
 class BlockFindings(NamedTuple):
+    """The result of inspecting every block of a snapshot."""
+
     checksums: list[str]
-    """One for each block."""
+    """The checksum of each block."""
     not_finite: list[str]
 
 
 class Snapshot:
+    """The copy of one save's tensors, which the training thread fills and the background threads read."""
+
     def __init__(self, staging: StagingBuffer, plan: SavePlan, sources: list[torch.Tensor]) -> None:
         self._staging = staging
         self._plan = plan
@@ -77,13 +81,13 @@ class Snapshot:
             raise self._error
 
     def chunks(self, file: TensorFilePlan, heartbeat: Callable[[], None]) -> Iterator[memoryview]:
-        """The file's bytes as they land. When streaming, ask for files in order, and a piece lasts until the next."""
+        """Yield a file's bytes as they are copied in. When streaming, ask for files in order and keep no chunk."""
         number = file.blocks.start
-        most = max(1, self._slots // 4) if self.streams else CHUNK_BLOCKS
+        most = max(1, self._slots // 4) if self.streams else EXTENT_BLOCKS
         while number < file.blocks.stop:
             self._await_block(number)
             slot, stop = number % self._slots, number + 1
-            end = min(file.blocks.stop, number + min(most, self._slots - slot, CHUNK_BLOCKS - slot % CHUNK_BLOCKS))
+            end = min(file.blocks.stop, number + min(most, self._slots - slot, EXTENT_BLOCKS - slot % EXTENT_BLOCKS))
             while stop < end and self._landed[stop]:
                 self._await_block(stop)
                 stop += 1
@@ -95,7 +99,7 @@ class Snapshot:
                 self._changed.notify_all()
 
     def await_copy(self) -> None:
-        """Call before work that needs a core: training waits for the copy, so leave the cores to that."""
+        """Wait for the copy that training is waiting for. Call this before any work that would take a core from it."""
         if not self.streams and not self._side_streams:
             self._copied.wait()
 
@@ -148,7 +152,7 @@ class Snapshot:
                 self._changed.notify_all()
 
     def _copy_with_torch(self, source: torch.Tensor, start: int, target: torch.Tensor) -> Any:
-        """For a tensor on a device, or with gaps. What it has to pack on the way is never more than a block."""
+        """Copy from a tensor that is on a device or has gaps. No more than one block is packed on the way."""
         stream = self._side_streams.get(source.device)
         with ExitStack() as scope:
             if stream is not None:
@@ -177,13 +181,13 @@ _SIDE_STREAMS: dict[torch.device, Any] = {}
 
 
 def _side_stream(device: torch.device) -> Any:
-    """One for each device, for good: torch keeps a pool of memory for every stream that has allocated."""
+    """Return a device's stream for copies. It is made once, since torch keeps a pool of memory for each stream."""
     if device not in _SIDE_STREAMS:
         _SIDE_STREAMS[device] = torch.cuda.Stream(device)
     return _SIDE_STREAMS[device]
 
 
 def _address(tensor: torch.Tensor) -> int:
-    """Where its bytes lie in order, if they do; else 0. memmove frees the GIL, and has no per-call set-up."""
+    """Return the address of a tensor that memmove can copy, or 0. memmove frees the GIL, and has no set-up cost."""
     plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
     return tensor.data_ptr() if plain else 0

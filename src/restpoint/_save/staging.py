@@ -1,4 +1,4 @@
-"""The memory that a snapshot is copied into: page-aligned, reused from save to save, and within a budget."""
+"""The staging buffer that a snapshot is copied into. It is page-aligned, reused by every save, and has a budget."""
 
 import ctypes
 import os
@@ -12,41 +12,43 @@ import torch
 from restpoint._format.blobs import BLOCK, aligned_buffer
 from restpoint._log import log
 
-CHUNK_BLOCKS = 16
+EXTENT_BLOCKS = 16
 _LEAST_BLOCKS = 2
 _POPULATE_WRITE = 23  # madvise, since Linux 5.14: fault pages in without changing them.
 
 
 class _Extent:
+    """One allocation, of `EXTENT_BLOCKS` slots."""
+
     def __init__(self) -> None:
-        self.view = aligned_buffer(CHUNK_BLOCKS * BLOCK)
+        self.view = aligned_buffer(EXTENT_BLOCKS * BLOCK)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
         self.tensor = torch.frombuffer(self.view, dtype=torch.uint8)
         self.pinned: dict[int, torch.device] = {}
 
 
 class StagingBuffer:
-    """Slots of one block each. It grows a chunk at a time, and a slot costs nothing until it is touched."""
+    """Host memory in slots of one block each. It grows an extent at a time, and a slot is free until it is touched."""
 
     def __init__(self, budget: int | None, local_ranks: int) -> None:
         self._budget = budget
         self._local_ranks = local_ranks
-        self._chunks: list[_Extent] = []
+        self._extents: list[_Extent] = []
         self._slots = 0
         self._warming: threading.Thread | None = None
         self._closed = False
         self._can_pin = True
 
     def grant(self, blocks: int) -> int:
-        """How many slots a snapshot of this many blocks may use. With fewer, it streams through them."""
+        """Grow as the budget allows, and return the slots for a snapshot. With fewer than its blocks, it streams."""
         if blocks > self._slots:
             budget = self._budget
             if budget is None:
                 # Half of what is free, shared out: the loader's workers and the page cache need room too.
                 budget = (available_memory() // self._local_ranks + self._slots * BLOCK) // 2
             self._slots = max(self._slots, min(blocks, max(_LEAST_BLOCKS, budget // BLOCK)))
-            while len(self._chunks) * CHUNK_BLOCKS < self._slots:
-                self._chunks.append(_Extent())
+            while len(self._extents) * EXTENT_BLOCKS < self._slots:
+                self._extents.append(_Extent())
         return min(blocks, self._slots)
 
     def warm(self, size: int, *, pin: torch.device | None) -> None:
@@ -75,29 +77,29 @@ class StagingBuffer:
             self._warming.join()
 
     def address(self, slot: int) -> int:
-        return self._chunks[slot // CHUNK_BLOCKS].address + slot % CHUNK_BLOCKS * BLOCK
+        return self._extents[slot // EXTENT_BLOCKS].address + slot % EXTENT_BLOCKS * BLOCK
 
     def view(self, slot: int, size: int) -> memoryview:
-        """It may run on over later slots of the same chunk."""
-        start = slot % CHUNK_BLOCKS * BLOCK
-        return self._chunks[slot // CHUNK_BLOCKS].view[start : start + size]
+        """Return `size` bytes from the start of a slot. They may run on into later slots of the same extent."""
+        start = slot % EXTENT_BLOCKS * BLOCK
+        return self._extents[slot // EXTENT_BLOCKS].view[start : start + size]
 
     def tensor(self, slot: int) -> torch.Tensor:
-        start = slot % CHUNK_BLOCKS * BLOCK
-        return self._chunks[slot // CHUNK_BLOCKS].tensor[start : start + BLOCK]
+        start = slot % EXTENT_BLOCKS * BLOCK
+        return self._extents[slot // EXTENT_BLOCKS].tensor[start : start + BLOCK]
 
     def close(self) -> None:
         self._closed = True
         self.wait_until_warm()
-        for chunk in self._chunks:
-            for address, device in chunk.pinned.items():
+        for extent in self._extents:
+            for address, device in extent.pinned.items():
                 with torch.cuda.device(device):  # A new thread starts on device 0, and would open a context there.
                     torch.cuda.cudart().cudaHostUnregister(address)
-        self._chunks, self._slots = [], 0
+        self._extents, self._slots = [], 0
 
     def _pin(self, slot: int, device: torch.device) -> None:
-        """Registering our own pages, where torch's pinned allocator would round the size up to a power of two."""
-        pinned, address = self._chunks[slot // CHUNK_BLOCKS].pinned, self.address(slot)
+        """Pin one slot for CUDA. torch's pinned allocator is not used, since it rounds sizes up to a power of two."""
+        pinned, address = self._extents[slot // EXTENT_BLOCKS].pinned, self.address(slot)
         if self._can_pin and address not in pinned:
             with torch.cuda.device(device):
                 status = int(torch.cuda.cudart().cudaHostRegister(address, BLOCK, 1))  # 1: for every device
@@ -105,11 +107,11 @@ class StagingBuffer:
                 pinned[address] = device
             else:
                 self._can_pin = False
-                log.warning("Could not pin the snapshot's memory (CUDA error %d). Saves will stall for longer.", status)
+                log.warning("Could not pin the staging buffer (CUDA error %d). Saves will stall for longer.", status)
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """What this process can still take, on its host and within its container's or job's limits."""
+    """Return the bytes that this process can still take, on its host and within its container's or job's limits."""
     try:
         free = _fields(root / "proc/meminfo")["MemAvailable:"] * 1024
     except (OSError, KeyError):

@@ -9,6 +9,7 @@ from restpoint._format.reader import RNG_ENTRY
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.objects import ObjectEntry
 from restpoint._state.optimizers import OptimizerEntry, ParameterName
+from restpoint._torch.shards import describe_all
 from restpoint._torch.tensors import identity, unsavable
 from restpoint._torch.wrappers import is_data_parallel, unwrap
 
@@ -59,8 +60,11 @@ class AppState:
         return {entry.name: entry for entry in sorted(entries, key=lambda entry: _ORDER.index(entry.role))}
 
     def capture(self) -> list[EntryState]:
-        """Describe every entry as it is at this moment."""
-        return [entry.capture() for entry in self.entries().values()]
+        """Describe every entry as it is at this moment. Each tensor is then a plain one or a `GlobalTensor`."""
+        states = [entry.capture() for entry in self.entries().values()]
+        for state in states:
+            state.tensors = describe_all(state.tensors)
+        return states
 
     def optimizers(self) -> list[OptimizerEntry]:
         return [entry for _, entry in self._bound.values() if isinstance(entry, OptimizerEntry)]

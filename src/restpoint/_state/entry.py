@@ -1,13 +1,14 @@
 """The interface of one value in a `state` dict: how it is captured for a save, and how its restore is planned."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from restpoint._format.reader import Role, StoredEntry
+from restpoint._torch.shards import LiveTensor
 
 if TYPE_CHECKING:
     from restpoint._state.plan import RestorePlan
@@ -35,7 +36,7 @@ class EntryState:
 
     name: str
     role: Role
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    tensors: Mapping[str, LiveTensor] = field(default_factory=dict)
     """Each goes to the weight file that names it, or else with the training state."""
     tree: Any = None
     """The JSON from `encode_tree`, which refers to `tensors`. For weights it holds the extra state, if any."""
@@ -50,6 +51,10 @@ class EntryState:
     folder: str = ""
     details: dict[str, Any] = field(default_factory=dict)
     """Plain JSON for the manifest. It comes back as `StoredEntry.details`."""
+
+    def has_parameters(self, among: Collection[str]) -> bool:
+        """Tell whether any of these tensors is a parameter of a module."""
+        return self.role == "weights" and not self.buffers.issuperset(among)
 
 
 class Entry(ABC):

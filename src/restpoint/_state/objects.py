@@ -40,7 +40,7 @@ class ObjectEntry(Entry):
         self.role = role
 
     def parameters(self) -> dict[str, torch.Tensor]:
-        return self.capture().tensors if self.role == "object" else {}
+        return _torch_tensors(self.capture()) if self.role == "object" else {}
 
     def capture(self) -> EntryState:
         tree, tensors = encode_tree(self.value.state_dict(), self.name)
@@ -90,6 +90,10 @@ class DataEntry(ObjectEntry):
         return cls(name, adopted, "data")
 
 
+def _torch_tensors(state: EntryState) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in state.tensors.items() if isinstance(tensor, torch.Tensor)}
+
+
 def _role_of(value: object) -> Role:
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler) or is_instance(value, "timm", "Scheduler"):
         return "scheduler"
@@ -127,7 +131,7 @@ class ValueEntry(Entry):
         self._state = state
 
     def parameters(self) -> dict[str, torch.Tensor]:
-        return self.capture().tensors
+        return _torch_tensors(self.capture())
 
     def capture(self) -> EntryState:
         tree, tensors = encode_tree(self._state[self.name], self.name)

@@ -1,4 +1,4 @@
-"""A restore, worked out in full before anything changes."""
+"""The plan of a restore, which is worked out in full before anything changes."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict, deque
@@ -15,6 +15,7 @@ from restpoint._format.tensors import StoredTensor, same_bits, tiles
 from restpoint._format.tree import Tagged
 from restpoint._log import listed
 from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
+from restpoint._torch.shards import GlobalTensor, LiveTensor, local_values
 from restpoint._torch.tensors import (
     TORCH_DTYPES,
     advise_huge_pages,
@@ -24,17 +25,21 @@ from restpoint._torch.tensors import (
     read_tensor,
     unsavable,
 )
+from restpoint._trees import KeyPath, tree_map
 
-Fill = tuple[StoredTensor, torch.Tensor]
+Fill = tuple[StoredTensor, LiveTensor]
 """A stored tensor, and the live tensor that takes its values."""
 
 RESERVED = (RNG_ENTRY, BASE_CHECK)
-"""Names that `skip` always takes: the global RNGs, and the check of an adapter's base."""
+"""The names that `skip` always accepts: the global RNGs, and the check of an adapter's base."""
 _MOST_PROBLEMS = 30
 
 
 class RestorePlan:
-    """Entries add to it. Then it is checked, the tensors are filled, and the actions run in order."""
+    """Collects the mismatches, the tensors to fill and the actions of one restore.
+
+    Each entry adds to it. Then it is checked, the tensors are filled, and the actions run in order.
+    """
 
     def __init__(
         self,
@@ -67,26 +72,28 @@ class RestorePlan:
         self._last: list[Callable[[], None]] = []
 
     def mismatch(self, problem: str) -> None:
+        """Record something that does not fit. `check` reports all of these together."""
         self.problems.append(problem)
 
     def note(self, text: str) -> None:
-        """Something to say once the restore has succeeded."""
+        """Add a warning to log once the restore has succeeded."""
         self.notes.append(text)
 
     def then(self, entry: str, action: Callable[[], object]) -> None:
-        """Something to do once every tensor is checked and filled."""
+        """Add an action to run once every tensor is checked and filled."""
         self._actions.append((entry, action))
 
     def lastly(self, check: Callable[[], None]) -> None:
-        """Planning that must see every other entry's plan."""
+        """Put off a piece of planning until every entry has made its plan."""
         self._last.append(check)
 
     def settle(self) -> None:
+        """Do the planning that `lastly` put off."""
         while self._last:
             self._last.pop(0)()
 
     def skips(self, entry: str, name: str | None = None) -> bool:
-        """Whether the user asked for this entry, or this tensor of it, to start fresh."""
+        """Tell whether the user asked for this entry, or this tensor of it, to start fresh."""
         hits = []
         for pattern in self.skip:
             # A pattern that starts with one entry's name must not hit a like-named part of another.
@@ -97,7 +104,7 @@ class RestorePlan:
         self.skips_used.update(hits)
         return bool(hits)
 
-    def match(self, entry: str, saved: Mapping[str, StoredTensor], live: Mapping[str, torch.Tensor]) -> None:
+    def match(self, entry: str, saved: Mapping[str, StoredTensor], live: Mapping[str, LiveTensor]) -> None:
         """Fill the live tensors from the saved ones of the same names. Each must be accounted for, on both sides."""
         skipped = {name for name in (*saved, *live) if self.skips(entry, name)} if self.skip else set()
         fresh = {identity(live[name]) for name in skipped if name in live and not unsavable(live[name])}
@@ -110,7 +117,7 @@ class RestorePlan:
             if name in saved and name not in skipped and not (fresh and identity(target) in fresh):
                 self.fill(f"{entry}.{name}", saved[name], target)
 
-    def fill(self, label: str, stored: StoredTensor, target: torch.Tensor) -> None:
+    def fill(self, label: str, stored: StoredTensor, target: LiveTensor) -> None:
         """Fill one live tensor in place, or report why it does not fit."""
         if cause := unsavable(target):
             return self.mismatch(f"{label} cannot be filled: {cause}")
@@ -118,7 +125,7 @@ class RestorePlan:
             return self.mismatch(f"{label} has shape {list(stored.shape)} in the checkpoint, {list(target.shape)} here")
         if TORCH_DTYPES.get(stored.dtype) != target.dtype:
             here = str(target.dtype).removeprefix("torch.")
-            if not (self.cast and stored.dtype.kind == "float" and target.is_floating_point()):
+            if not (self.cast and stored.dtype.kind == "float" and target.dtype.is_floating_point):
                 return self.mismatch(f"{label} is {stored.dtype.name} in the checkpoint, {here} here")
             self._note_cast(label, stored, target, here)
         first_label, first = self._sources.setdefault(identity(target), (label, stored))
@@ -129,42 +136,35 @@ class RestorePlan:
             self.mismatch(f"{first_label} and {label} are one tensor here, but differ in the checkpoint")
         return None
 
-    def reserve(self, tensor: torch.Tensor) -> None:
-        """No tree's tensor is filled in this one's memory."""
-        if not unsavable(tensor) and not self._is_taken(tensor):
-            insort(self._taken[tensor.device], _extent(tensor))
+    def reserve(self, tensor: LiveTensor) -> None:
+        """Mark a tensor's memory as taken, so that `build` does not reuse an alias of it for another stored tensor."""
+        for part in () if unsavable(tensor) else local_values(tensor):
+            if not self._is_taken(part):
+                insort(self._taken[part.device], _extent(part))
 
-    def _is_taken(self, tensor: torch.Tensor) -> bool:
-        (start, stop), taken = _extent(tensor), self._taken[tensor.device]
+    def _is_taken(self, part: torch.Tensor) -> bool:
+        (start, stop), taken = _extent(part), self._taken[part.device]
         before = bisect_left(taken, (stop, 0))
         return start < stop and before > 0 and taken[before - 1][1] > start
 
     def build(self, label: str, saved: Any, live: Any = None, *, like: torch.Tensor | None = None) -> Any:
-        """A saved tree with real tensors: the live tree's where they fit, else new ones placed as `like` is.
+        """Rebuild a saved tree with real tensors: the live tree's where they fit, or new ones placed as `like` is.
 
         The containers are new. The tensors have their values once the plan has been carried out.
         """
-        if isinstance(saved, StoredTensor):
-            return self._tensor(label, saved, live, like)
-        if isinstance(saved, Tagged):
-            return self._tagged(label, saved, live, like)
-        if isinstance(saved, dict):
-            counterparts = live if isinstance(live, Mapping) else {}
-            built = defaultdict(saved.default_factory) if isinstance(saved, defaultdict) else type(saved)()
-            for key, item in saved.items():
-                key = self.build(label, key)
-                built[key] = self.build(f"{label}.{key}", item, counterparts.get(key), like=like)
-            return built
-        if type(saved) in (list, tuple, deque, set, frozenset):
-            others = list(live) if isinstance(live, list | tuple | deque) else []
-            items = [
-                self.build(f"{label}.{index}", item, others[index] if index < len(others) else None, like=like)
-                for index, item in enumerate(saved)
-            ]
-            return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
-        return saved
+
+        def build_leaf(leaf: Any, path: KeyPath) -> Any:
+            if not isinstance(leaf, StoredTensor | Tagged):
+                return leaf
+            name, counterpart = ".".join((label, *map(str, path))), _counterpart(live, path)
+            if isinstance(leaf, StoredTensor):
+                return self._tensor(name, leaf, counterpart, like)
+            return self._tagged(name, leaf, counterpart, like)
+
+        return tree_map(build_leaf, saved, keys=True)
 
     def check(self) -> None:
+        """Raise one MismatchError that lists everything that does not fit."""
         self.settle()
         if unused := [pattern for pattern in self.skip if pattern not in self.skips_used and pattern not in RESERVED]:
             self.mismatch(f"skip names {listed(map(repr, unused))}, but there is no such entry or tensor")
@@ -179,7 +179,7 @@ class RestorePlan:
             )
 
     def finish(self) -> None:
-        """Run the actions. Call when the tensors are filled."""
+        """Run the actions. Call this when the tensors are filled."""
         for entry, action in self._actions:
             try:
                 action()
@@ -192,7 +192,10 @@ class RestorePlan:
                     "The state is now partly restored; do not train on it. The checkpoint is unchanged."
                 ) from error
 
-    def _tensor(self, label: str, stored: StoredTensor, live: Any, like: torch.Tensor | None) -> torch.Tensor:
+    def _tensor(self, label: str, stored: StoredTensor, live: Any, like: torch.Tensor | None) -> Any:
+        if isinstance(live, GlobalTensor):  # Only its engine could make another.
+            self.fill(label, stored, live)
+            return live
         if isinstance(live, torch.Tensor) and not live.is_sparse:
             if live.requires_grad and live.is_leaf:  # An optimizer may hold it, so it cannot be replaced.
                 self.fill(label, stored, live)
@@ -207,12 +210,12 @@ class RestorePlan:
         return self._built[stored]
 
     def _can_reuse(self, stored: StoredTensor, live: torch.Tensor) -> bool:
-        """A new object often starts with one tensor in two roles, which have since gone their own ways."""
+        """Tell whether a live tensor can be filled in place. A new object often starts with one tensor in two roles."""
         if unsavable(live) or live.requires_grad or live.is_inference():
             return False
         part = local(live)
         expanded = any(size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True))
-        taken = self._is_taken(live)
+        taken = self._is_taken(part)
         return (live.shape, live.dtype) == (stored.shape, TORCH_DTYPES.get(stored.dtype)) and not (expanded or taken)
 
     def _tagged(self, label: str, saved: Tagged, live: Any, like: torch.Tensor | None) -> Any:
@@ -234,7 +237,7 @@ class RestorePlan:
         )
         return sparse.to(_device_for(values, like, live))
 
-    def _note_cast(self, label: str, stored: StoredTensor, target: torch.Tensor, here: str) -> None:
+    def _note_cast(self, label: str, stored: StoredTensor, target: LiveTensor, here: str) -> None:
         if (cast := f"{stored.dtype.name} to {here}") not in self._casts:
             self._casts.add(cast)
             self.note(f"Weights were cast from {cast}, such as {label}.")
@@ -245,6 +248,18 @@ class RestorePlan:
                 if (values[np.isfinite(values)] > limit).any():
                     return self.mismatch(f"{label} holds values that overflow {here}")
         return None
+
+
+def _counterpart(live: Any, path: KeyPath) -> Any:
+    """Return the value at this path of a live tree, or None if the tree has no such place."""
+    for key in path:
+        if isinstance(live, Mapping):
+            live = live.get(key)
+        elif isinstance(live, list | tuple | deque) and isinstance(key, int) and 0 <= key < len(live):
+            live = live[key]
+        else:
+            return None
+    return live
 
 
 def _new_tensor(stored: StoredTensor, like: torch.Tensor | None, live: Any) -> torch.Tensor:
@@ -270,9 +285,8 @@ def _device_for(stored: StoredTensor, like: torch.Tensor | None, live: Any) -> t
     return accelerator or torch.device("cpu")
 
 
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses that its values span."""
-    part = local(tensor)
+def _extent(part: torch.Tensor) -> tuple[int, int]:
+    """Return the range of addresses that a local tensor's values span."""
     reach = 1 + sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
     return (part.data_ptr(), part.data_ptr() + reach * part.element_size()) if part.numel() else (0, 0)
 

@@ -1,4 +1,4 @@
-"""Tokenizers and processors: written beside the weights with `save_pretrained`, and never restored."""
+"""The entry of a tokenizer or processor. It is written beside the weights, and never restored."""
 
 import tempfile
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any, Self
 from restpoint._errors import StorageError
 from restpoint._format.reader import StoredEntry
 from restpoint._hf.models import is_pipeline
+from restpoint._hf.processors import settings_of
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
 
@@ -28,16 +29,14 @@ class ProcessorEntry(Entry):
         self._rendered: tuple[object, dict[str, bytes]] | None = None
 
     def capture(self) -> EntryState:
-        # Writing a tokenizer takes far longer than the rest of a stall, so it is done again only when it is edited.
-        tokenizer = getattr(self._value, "tokenizer", self._value)
-        fields = ("added_tokens_decoder", "special_tokens_map", "chat_template", "padding_side", "model_max_length")
-        edits = repr([getattr(holder, field, None) for holder in (self._value, tokenizer) for field in fields])
-        if self._rendered is None or self._rendered[0] != edits:
-            self._rendered = edits, self._render()
+        # Writing a tokenizer takes far longer than the rest of a stall, so it is done again only after an edit.
+        if self._rendered is None or self._rendered[0] != settings_of(self._value):
+            files = self._render()
+            self._rendered = settings_of(self._value), files  # Taken afterwards, since saving may set attributes.
         return EntryState(self.name, self.role, files=self._rendered[1])
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        """The script loads it, as it did the first time."""
+        """Plan nothing: the script loads its tokenizer itself, as it did the first time."""
 
     def _render(self) -> dict[str, bytes]:
         failures: list[Exception] = []

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from restpoint._state.entry import Entry, EntryState, WeightFile
+from restpoint._torch.shards import LiveTensor
 from restpoint._torch.tensors import TiedTensorIndex
 from restpoint._torch.trees import encode_tree
 from restpoint._torch.wrappers import bare_name
@@ -33,7 +34,7 @@ class BareNames(dict[str, str]):
         return tensors, extra
 
 
-def find_aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def find_aliases(tensors: Mapping[str, LiveTensor]) -> dict[str, str]:
     """Map each later name of a tied tensor to its first name."""
     index = TiedTensorIndex()
     return {name: first for name, tensor in tensors.items() if (first := index.first_name(tensor, name)) != name}
@@ -41,7 +42,7 @@ def find_aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
 def weights_state(
     entry: Entry,
-    tensors: Mapping[str, torch.Tensor],
+    tensors: Mapping[str, LiveTensor],
     extra: Mapping[str, Any],
     *,
     layout: str,
@@ -64,7 +65,7 @@ def weights_state(
     return EntryState(
         entry.name,
         entry.role,
-        {**tensors, **inner},
+        {**tensors, **inner} if inner else tensors,
         tree,
         [WeightFile(prefix + file.key, file.tensors, file.metadata, file.whole) for file in weight_files],
         {prefix + key: data for key, data in (files or {}).items()},

@@ -1,4 +1,4 @@
-"""The tree codec, with torch's types added."""
+"""Encodes trees of values as JSON, with torch's types added to those of the format."""
 
 from typing import Any
 
@@ -7,15 +7,16 @@ import torch
 
 from restpoint._format.dtypes import Array
 from restpoint._format.tree import Encoder
+from restpoint._torch.shards import GlobalTensor, LiveTensor
 from restpoint._torch.tensors import TiedTensorIndex, unsavable
 
 
 class _TorchEncoder(Encoder):
     def __init__(self, label: str, prefix: str) -> None:
         super().__init__(label)
-        self.tensors: dict[str, torch.Tensor] = {}
+        self.tensors: dict[str, LiveTensor] = {}
         self._prefix = prefix
-        self._firsts = TiedTensorIndex()
+        self._tied = TiedTensorIndex()
 
     def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
         if type(value) is torch.Tensor and not unsavable(value):  # Most of an optimizer's leaves.
@@ -34,6 +35,8 @@ class _TorchEncoder(Encoder):
                 raise self.refusal(path, cause)
             tree = {"$": "tensor", "v": self._keep(value, path)}
             return {"$": "parameter", "v": [tree, value.requires_grad]} if type(value) is torch.nn.Parameter else tree
+        if isinstance(value, GlobalTensor):
+            return {"$": "tensor", "v": self._keep(value, path)}
         if isinstance(value, torch.dtype):
             return {"$": "dtype", "v": str(value).removeprefix("torch.")}
         if isinstance(value, torch.device):
@@ -44,16 +47,16 @@ class _TorchEncoder(Encoder):
             raise self.refusal(path, f"a {type(value).__name__} needs a name of its own at the top of the state")
         return super().encode_other(value, path, depth)
 
-    def _keep(self, tensor: torch.Tensor, path: str) -> str:
+    def _keep(self, tensor: LiveTensor, path: str) -> str:
         name = self._prefix + (path.lstrip("/") or "value")
         while name in self.tensors:  # The keys 1 and "1" have the same path.
             name += "'"
-        first = self._firsts.first_name(tensor, name)
+        first = self._tied.first_name(tensor, name)
         self.tensors.setdefault(first, tensor)
         return first
 
 
-def encode_tree(value: Any, entry: str, *, prefix: str = "") -> tuple[Any, dict[str, torch.Tensor]]:
-    """The JSON tree of a value, and the live tensors that it refers to."""
+def encode_tree(value: Any, entry: str, *, prefix: str = "") -> tuple[Any, dict[str, LiveTensor]]:
+    """Encode a value as a JSON tree, and return that with the live tensors that it refers to by name."""
     encoder = _TorchEncoder(entry, prefix)
     return encoder.encode(value), encoder.tensors

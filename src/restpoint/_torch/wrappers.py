@@ -51,12 +51,12 @@ def unwrap(value: Any) -> Any:
 
 
 def is_data_parallel(value: Any) -> bool:
-    """Whether DDP is among its wrappers."""
+    """Tell whether DDP keeps this module's parameters equal on all ranks, and not only within a pipeline stage."""
     while not isinstance(value, torch.nn.parallel.DistributedDataParallel):
         if (attribute := _inner_attribute(value)) is None:
             return False
         value = getattr(value, attribute)
-    return not value.parameters_to_ignore
+    return not value.parameters_to_ignore and value.process_group.size() == torch.distributed.get_world_size()
 
 
 def bare_name(module: torch.nn.Module, name: str) -> str:

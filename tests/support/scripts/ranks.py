@@ -163,9 +163,9 @@ def language_model():
 
 
 def save_language_model(folder):
-    from restpoint._save import plan as arrangement
+    from restpoint._save import plan
 
-    arrangement._LEAST_SHARD = 1000
+    plan._LEAST_SHARD = 1000
     restpoint.save(Path(folder) / "ddp", {"model": nn.parallel.DistributedDataParallel(language_model())})
     restpoint.save(Path(folder) / "fsdp", {"model": fully_shard(language_model(), mesh=init_device_mesh("cpu", (2,)))})
 

@@ -1,4 +1,4 @@
-"""Worker processes that outlast a signal to the whole job, and still end with their parent.
+"""Signal-safe DataLoader workers, which outlive a signal to the whole job and still end with their parent.
 
 A scheduler or a terminal signals every process of a job. The training process then needs its workers until
 it has finished the step, so they ignore the signal and are told to end through a pipe instead.
@@ -19,9 +19,11 @@ _GRACE_SECONDS = 2.0
 
 
 class _Worker(BaseProcess):
+    """A process that is told to end through a pipe, since it ignores SIGTERM."""
+
     def start(self) -> None:
         self._parent = os.getpid()
-        self._listener, self._teller = multiprocessing.Pipe(duplex=False)
+        self._stop_reader, self._stop_writer = multiprocessing.Pipe(duplex=False)
         # The mask passes through fork and exec, and covers the child until it calls `ignore_signals`.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         try:
@@ -36,12 +38,12 @@ class _Worker(BaseProcess):
         super().run()
 
     def _end_with_parent(self) -> None:
-        while os.getppid() == self._parent and not self._listener.poll(_PARENT_CHECK_SECONDS):
+        while os.getppid() == self._parent and not self._stop_reader.poll(_PARENT_CHECK_SECONDS):
             pass
         os._exit(0)  # torch reports any other status as a crash.
 
     def terminate(self) -> None:
-        self._teller.send_bytes(b"end")
+        self._stop_writer.send_bytes(b"end")
         self.join(_GRACE_SECONDS)
         if self.is_alive():
             self.kill()
@@ -68,8 +70,8 @@ class _Spawning(SpawnContext):
     Process = _SpawnedWorker
 
 
-def shielded(context: BaseContext | None) -> BaseContext:
-    """A context that starts processes as the given one does. Each must call `ignore_signals`."""
+def signal_safe_context(context: BaseContext | None) -> BaseContext:
+    """Return a context that starts signal-safe workers as the given one would. Each must call `ignore_signals`."""
     method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
     if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
         return _Forking()
@@ -84,7 +86,7 @@ def shielded(context: BaseContext | None) -> BaseContext:
 
 
 def ignore_signals() -> None:
-    """Replace torch's handler, and any that a fork brought along."""
+    """Make this worker ignore the job's signals, in place of torch's handler and any that a fork brought along."""
     signal.set_wakeup_fd(-1)
     for number in _SIGNALS:
         # Not SIG_IGN, which the programs that a dataset starts would inherit.

@@ -1,0 +1,84 @@
+"""Notices edits to a tokenizer or processor, in far less time than `save_pretrained` takes.
+
+It looks at every attribute, at any depth, since `save_pretrained` may write any of them.
+"""
+
+import inspect
+import logging
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from restpoint._torch.wrappers import is_instance
+
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+_MOST_OBJECTS = 20_000
+_VOCABULARY_SAMPLES = 64
+_BACKEND_PARTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "truncation", "padding")
+
+
+def settings_of(processor: object) -> object:
+    """Return a value that is equal to an earlier one only if the processor has not been edited since."""
+    try:
+        return _SettingsWalk().visit(processor)
+    except (_TooLargeError, RecursionError):
+        return object()  # It is equal to nothing, so such a processor is written anew at each save.
+
+
+class _TooLargeError(Exception):
+    """The processor refers to more objects than a stall has time to look at."""
+
+
+class _SettingsWalk:
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[int, object]] = {}
+
+    def visit(self, value: Any) -> object:
+        if type(value) in _ATOMS:
+            return type(value), value  # True is equal to 1, but is written differently.
+        if id(value) in self._seen:
+            return self._seen[id(value)][0]
+        if len(self._seen) > _MOST_OBJECTS:
+            raise _TooLargeError
+        self._seen[id(value)] = len(self._seen), value  # Holding the value keeps its id from being reused.
+        return type(value), self._contents(value)
+
+    def _contents(self, value: Any) -> object:
+        if isinstance(value, Mapping):
+            # A vocabulary is copied and compared in one go, and not entry by entry.
+            if len(value) > _VOCABULARY_SAMPLES and _ATOMS.issuperset(map(type, value.values())):
+                return dict(value)
+            return [(key, self.visit(item)) for key, item in value.items()]
+        if isinstance(value, list | tuple | set | frozenset):
+            return list(value) if _ATOMS.issuperset(map(type, value)) else list(map(self.visit, value))
+        if isinstance(value, torch.Tensor):
+            return value.data_ptr(), value.shape, None if value.is_inference() else value._version
+        if inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, type | logging.Logger):
+            return id(value)
+        if is_instance(value, "tokenizers", "Tokenizer"):
+            return self._rust_tokenizer(value)
+        if attributes := getattr(value, "__dict__", None):
+            # Tokenizing fills the cache of a BPE tokenizer in Python, and that is no edit.
+            return [(name, self.visit(item)) for name, item in attributes.items() if name.strip("_") != "cache"]
+        try:
+            return pickle.dumps(value)  # Arrays, and other objects that keep their state in C. It is never loaded.
+        except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
+            return id(value)  # A lock or a handle, which shows no state.
+
+    def _rust_tokenizer(self, tokenizer: Any) -> object:
+        """Look at a `tokenizers.Tokenizer` part by part, since serializing its vocabulary is the slow step.
+
+        A vocabulary cannot be edited, only replaced with its model, which its size and a sample of it show.
+        """
+        model, size = tokenizer.model, tokenizer.get_vocab_size(with_added_tokens=False)
+        options = [name for name, member in vars(type(model)).items() if inspect.isgetsetdescriptor(member)]
+        return (
+            [self.visit(getattr(tokenizer, name)) for name in _BACKEND_PARTS],
+            [(number, token.__getstate__()) for number, token in sorted(tokenizer.get_added_tokens_decoder().items())],
+            type(model),
+            [getattr(model, name) for name in options],
+            size,
+            [model.id_to_token(number) for number in range(0, size, size // _VOCABULARY_SAMPLES + 1)],
+        )

@@ -1,0 +1,146 @@
+"""Describes a tensor that is spread over ranks: its global shape and type, and the parts that this rank holds.
+
+A save and a restore know only this description and the plain tensor, which is its own single part. DTensor is one
+provider of the description, and an engine's entry can make its own.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from restpoint._format.tensors import Region
+from restpoint._torch.tensors import FORMAT_DTYPES, PLAIN_TYPES, is_sharded, local, local_region, unsavable
+
+
+class GlobalTensor:
+    """A tensor of which this rank holds any number of rectangular parts, or none.
+
+    Every rank describes it under the same name, and together their parts cover it. The parts are views of the live
+    memory: a save reads them and a restore fills them. Several ranks may hold the same part. A save then compares
+    their bytes, unless `replicas_in_sync` says that the engine keeps them equal.
+    """
+
+    owner: torch.Tensor | None = None
+    """The tensor that an optimizer holds in its place, if any. Only then may a save put off copying the parts."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        parts: Iterable[tuple[Region, torch.Tensor]],
+        *,
+        requires_grad: bool = False,
+        replicas_in_sync: bool = False,
+    ) -> None:
+        held = [(region, values) for region, values in parts if values.numel()]
+        self.shape, self.dtype, self.requires_grad = torch.Size(shape), dtype, requires_grad
+        self.values = [values for _, values in held]
+        """The local tensor of each part."""
+        self._regions = [region for region, _ in held]
+        self._replicas_in_sync = replicas_in_sync
+        self.device = self.values[0].device if held else torch.device("cpu")
+        if dtype not in FORMAT_DTYPES:
+            raise TypeError(f"A sharded tensor cannot be saved: safetensors cannot hold {dtype}.")
+        whole = Region.whole(shape)
+        for region, values in held:
+            if cause := unsavable(values):
+                raise TypeError(f"A part of a sharded tensor cannot be saved: {cause}.")
+            inside = len(region.offsets) == len(region.shape) == len(shape) and region.overlap(whole) == region
+            if not inside or (values.shape, values.dtype) != (region.shape, dtype):
+                raise ValueError(
+                    f"A {values.dtype} tensor of shape {list(values.shape)} cannot be the part {list(region.shape)} "
+                    f"at {list(region.offsets)} of a {dtype} tensor of shape {list(shape)}."
+                )
+
+    @property
+    def regions(self) -> Sequence[Region]:
+        """Where each of `values` lies in the whole."""
+        return self._regions
+
+    @property
+    def replicas_in_sync(self) -> bool:
+        return self._replicas_in_sync
+
+    @property
+    def sharding(self) -> object:
+        """A value that stays equal for as long as the regions and `replicas_in_sync` do, and is quick to get."""
+        return self._regions, self._replicas_in_sync
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def _version(self) -> int:
+        """A count that goes up with every change in place, as a tensor's does."""
+        return sum(tensor._version for tensor in (*self.values, self.owner) if tensor is not None)
+
+    def gather(self) -> torch.Tensor:
+        """Return the whole tensor. This is a collective, which only an engine can provide."""
+        raise TypeError(f"A {type(self).__name__} cannot be gathered, so it cannot go into a file that has no shards.")
+
+
+class _DTensorParts(GlobalTensor):
+    """The description of a DTensor. It is made in every stall, so what takes long is worked out only on demand."""
+
+    def __init__(self, tensor: Any) -> None:
+        part = local(tensor)
+        self.owner = self._dtensor = tensor
+        self.shape, self.dtype, self.requires_grad = tensor.shape, tensor.dtype, tensor.requires_grad
+        self.values = [part] if part.numel() else []
+        self.device = part.device
+
+    @cached_property
+    def regions(self) -> Sequence[Region]:
+        return [local_region(self._dtensor)] if self.values else []
+
+    @property
+    def replicas_in_sync(self) -> bool:
+        # A DTensor says nothing about the ranks outside its mesh. Their tensor of the same name may be a replica,
+        # or belong to another pipeline stage or expert.
+        return bool(self._dtensor.device_mesh.size() == torch.distributed.get_world_size())
+
+    @property
+    def sharding(self) -> object:
+        return self._dtensor._spec
+
+    def gather(self) -> torch.Tensor:
+        whole: torch.Tensor = self._dtensor.detach().full_tensor()
+        return whole
+
+
+LiveTensor = torch.Tensor | GlobalTensor
+"""A tensor to save or to fill."""
+
+
+def describe(tensor: LiveTensor) -> LiveTensor:
+    """Return the description of a DTensor, and any other tensor as it is."""
+    return _DTensorParts(tensor) if is_sharded(tensor) else tensor
+
+
+def describe_all(tensors: Mapping[str, LiveTensor]) -> Mapping[str, LiveTensor]:
+    """Apply `describe` to each tensor. This is in every stall, so plain tensors cost only a look at their types."""
+    if set(map(type, tensors.values())).issubset(PLAIN_TYPES):
+        return tensors
+    return {name: describe(tensor) for name, tensor in tensors.items()}
+
+
+def local_values(tensor: LiveTensor) -> Sequence[torch.Tensor]:
+    """Return the local tensor of each part that this rank holds."""
+    return tensor.values if isinstance(tensor, GlobalTensor) else [local(tensor)]
+
+
+def local_parts(tensor: LiveTensor) -> Iterable[tuple[Region, torch.Tensor]]:
+    """Return each part that this rank holds: where it lies in the whole, and its local tensor."""
+    tensor = describe(tensor)
+    if isinstance(tensor, GlobalTensor):
+        return zip(tensor.regions, tensor.values, strict=True)
+    return [(Region.whole(tensor.shape), tensor)]
+
+
+def gathered(tensor: LiveTensor) -> torch.Tensor:
+    """Return the whole tensor. For a sharded one, this is a collective."""
+    tensor = describe(tensor)
+    return tensor.gather() if isinstance(tensor, GlobalTensor) else tensor

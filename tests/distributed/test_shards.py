@@ -1,0 +1,115 @@
+"""Sharded tensors that are not FSDP2's, and ranks that hold different values under the same names."""
+
+import shutil
+
+import pytest
+import torch
+
+import restpoint
+from restpoint import CheckpointError, MismatchError
+from restpoint._format.manifest import encode_manifest
+from restpoint._format.tensors import Region
+from restpoint._native import folders
+from restpoint._stores import store_at
+from restpoint._torch.shards import GlobalTensor
+from support.runs import steps
+from support.scripts import shards
+from support.scripts.ranks import launch
+
+
+@pytest.mark.parametrize("layout", ["two", "shared centre"])
+def test_an_engines_irregular_parts_are_restored_on_one_rank_and_on_three(tmp_path, layout):
+    saved = tmp_path / "saved"
+    assert launch(tmp_path, 2, shards.save_toy, saved, layout) == [None, None]
+    checkpoint = restpoint.open(saved)
+    checkpoint.verify()
+    assert torch.equal(checkpoint.weights()["weight"], shards.WHOLE["weight"])
+    for size, other in ((1, "one"), (3, "three")):
+        expected = [
+            [
+                (name, region, whole[Region(*region).slices].tolist())
+                for name, whole in shards.WHOLE.items()
+                for region in held
+            ]
+            for held in shards.REGIONS[other]
+        ]
+        assert launch(tmp_path, size, shards.restore_toy, saved, other) == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "layout", "cause"),
+    [(2, "gap", "do not add up"), (1, "nothing", "do not add up"), (2, "shared centre", "their values differ")],
+)
+def test_parts_that_make_no_single_tensor_are_refused_on_every_rank(tmp_path, size, layout, cause):
+    for error in launch(tmp_path, size, shards.save_toy, tmp_path / "saved", layout, diverge=True):
+        assert isinstance(error, CheckpointError)
+        assert cause in str(error)
+    assert not (tmp_path / "saved/restpoint.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("offsets", "part"),
+    [((3,), torch.zeros(2)), ((0,), torch.zeros(3)), ((0,), torch.zeros(2).half()), ((0, 0), torch.zeros(2))],
+    ids=["outside", "shape", "dtype", "axes"],
+)
+def test_a_part_that_does_not_fit_its_region_is_refused(offsets, part):
+    with pytest.raises(ValueError, match="cannot be the part"):
+        GlobalTensor((4,), torch.float32, [(Region(offsets, (2,)), part)])
+
+
+def test_replicas_on_submeshes_resume(tmp_path):
+    trained = launch(tmp_path, 4, shards.on_submesh, tmp_path / "run")
+    resumed = launch(tmp_path, 4, shards.on_submesh, tmp_path / "run")
+    assert steps(tmp_path / "run") == [1, 2, 3]
+    assert [entering for entering, _ in resumed] == [end for _, end in trained]
+
+
+@pytest.mark.parametrize(("differ_from", "saved"), [(0, []), (3, [1, 2])])
+def test_stages_with_the_same_names_are_refused_as_soon_as_they_differ(tmp_path, differ_from, saved):
+    for error in launch(tmp_path, 2, shards.on_submesh, tmp_path / "run", differ_from=differ_from):
+        assert isinstance(error, CheckpointError)
+        assert "ranks 0 and 1 hold the same shards" in str(error)
+    assert sorted(path.parent.name for path in tmp_path.glob("run/*/restpoint.json")) == [
+        f"checkpoint-{n}" for n in saved
+    ]
+
+
+@pytest.mark.parametrize("how", ["max_norm", "stages"])
+def test_ddp_is_not_trusted_for_what_it_does_not_keep_equal(tmp_path, how):
+    assert launch(tmp_path, 2, shards.resume_under_ddp, tmp_path / "saved", how) == [True, True]
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experts")
+    assert launch(folder, 2, shards.train_experts, folder / "run") == [None, None]
+    return folder / "run"
+
+
+def test_stripping_keeps_each_ranks_own_parameters(tmp_path, experts):
+    best = experts / "checkpoint-1"
+    assert not (best / "state").exists()
+    restpoint.open(best).verify()
+    assert launch(tmp_path, 2, shards.restore_expert, best) == [(1, 1, []), (101, 101, [])]
+
+
+def test_rank_0s_parameters_are_never_taken_for_the_model_silently(tmp_path, experts, caplog):
+    best = experts / "checkpoint-1"
+    [(value, _, warnings)] = launch(tmp_path, 1, shards.restore_expert, best)
+    assert value == 1
+    assert "not the whole model" in "".join(warnings)
+    restpoint.open(best).weights()
+    assert "rank 0's alone" in caplog.text
+
+
+def test_a_rank_whose_parameters_an_earlier_release_stripped_is_refused(tmp_path, experts):
+    copy = shutil.copytree(experts / "checkpoint-3", tmp_path / "checkpoint-3")
+    reader = restpoint.open(copy)._reader
+    manifest = reader.manifest
+    for file in manifest.contents.files:
+        file.state |= "rank-00001" in file.name  # As release 0.1.0 filed them.
+    (copy / "restpoint.json").write_bytes(encode_manifest(manifest))
+    folders.strip(store_at(copy), reader.state_files)
+    for error in launch(tmp_path, 2, shards.restore_expert, copy):
+        assert isinstance(error, MismatchError)
+        assert "only rank 0's were kept" in str(error)

@@ -1,0 +1,162 @@
+"""Scripts for ranks that hold a model in other ways than FSDP2 and DDP do: a toy engine, stages and experts."""
+
+import logging
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import restpoint
+from restpoint import _binders
+from restpoint._format.tensors import Region
+from restpoint._state.entry import Entry
+from restpoint._state.weights import weights_state
+from restpoint._torch.shards import GlobalTensor
+
+SHAPE = (7, 10)
+WHOLE = {"weight": torch.arange(70.0).reshape(SHAPE), "moment": -torch.arange(70.0).reshape(SHAPE)}
+# A pinwheel around a centre, which no grid gives, and a cut of the flattened tensor as ZeRO makes it.
+PINWHEEL = [((0, 0), (2, 7)), ((0, 7), (5, 3)), ((5, 3), (2, 7)), ((2, 0), (5, 3)), ((2, 3), (3, 4))]
+FLAT = [((0, 0), (2, 10)), ((2, 0), (1, 4)), ((2, 4), (1, 6)), ((3, 0), (4, 10))]
+REGIONS = {
+    "one": [PINWHEEL],
+    "two": [PINWHEEL[0::2], PINWHEEL[1::2]],
+    "three": [FLAT[:2], FLAT[2:], []],
+    "shared centre": [PINWHEEL[0::2], [*PINWHEEL[1::2], PINWHEEL[4]]],
+    "gap": [PINWHEEL[:2], PINWHEEL[2:4]],
+    "nothing": [[]],
+}
+
+
+class ToyEngine:
+    """Keeps this rank's parts of a weight and of its moment end to end in flat buffers."""
+
+    def __init__(self, layout, *, trained):
+        regions = [Region(*region) for region in REGIONS[layout][dist.get_rank()]]
+        sizes = [region.shape[0] * region.shape[1] for region in regions]
+        self.parts = {}
+        for name, whole in WHOLE.items():
+            flat = torch.full((sum(sizes),), 999.0).split(sizes)
+            self.parts[name] = [(region, run.view(region.shape)) for region, run in zip(regions, flat, strict=True)]
+            for region, part in self.parts[name] if trained else ():
+                part.copy_(whole[region.slices])
+
+    def tensor(self, name):
+        return GlobalTensor(SHAPE, torch.float32, self.parts[name])
+
+
+class ToyEntry(Entry):
+    role = "weights"
+
+    @classmethod
+    def bind(cls, name, value, app_state):
+        return cls(name, value) if isinstance(value, ToyEngine) else None
+
+    def __init__(self, name, engine):
+        super().__init__(name)
+        self.engine = engine
+
+    def capture(self):
+        tensors = {"weight": self.engine.tensor("weight")}
+        options = {"layout": "module", "weight_files": "model.safetensors", "aliases": {}, "buffers": (), "details": {}}
+        return weights_state(self, tensors, {}, **options)
+
+    def plan_restore(self, saved, plan):
+        plan.match(self.name, saved.tensors, {"weight": self.engine.tensor("weight")})
+
+
+def _toy_state(engine):
+    _binders.BINDERS.insert(0, ToyEntry.bind)
+    return {"model": engine, "moments": {"weight": engine.tensor("moment")}}
+
+
+def save_toy(location, layout, *, diverge=False):
+    engine = ToyEngine(layout, trained=True)
+    if diverge and dist.get_rank():
+        engine.parts["weight"][-1][1][-1, -1] += 1
+    restpoint.save(location, _toy_state(engine))
+
+
+def restore_toy(location, layout):
+    """Return each part's name, region and values."""
+    engine = ToyEngine(layout, trained=False)
+    restpoint.open(location).restore(_toy_state(engine))
+    return [(name, region, part.tolist()) for name, parts in engine.parts.items() for region, part in parts]
+
+
+def on_submesh(location, *, differ_from=None):
+    """Train three steps on a mesh of one rank's own, and return the local weights on entering and at the end.
+
+    The ranks are replicas until step `differ_from`, at which one value of rank 1 changes.
+    """
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("outer", "inner"))["inner"]
+    sharded = fully_shard(nn.Linear(4, 200), mesh=mesh)
+    model = nn.ModuleList([sharded, parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel())])
+
+    def weights():
+        return [parameter.to_local().tolist() for parameter in model.parameters()]
+
+    def train(step):
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.to_local().add_(step)
+            sharded.weight.to_local()[-1, -1] += step == differ_from and dist.get_rank() == dist.get_world_size() - 1
+
+    train(0)
+    with restpoint.Run(location, {"model": model}, every=1, keep=None, progress=False) as run:
+        entering = weights()
+        for step in run.steps(3):
+            train(step)
+    return entering, weights()
+
+
+class Expert(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4, bias=False)
+        self.routed = 0
+
+    def get_extra_state(self):
+        return {"routed": self.routed}
+
+    def set_extra_state(self, state):
+        self.routed = state["routed"]
+
+
+def train_experts(location):
+    expert, keep = Expert(), restpoint.Keep(lowest={"loss": 1}, full=1)
+    with restpoint.Run(location, {"model": expert}, every=1, keep=keep, progress=False) as run:
+        for step in run.steps(3):
+            expert.routed = 100 * dist.get_rank() + step
+            expert.weight.data.fill_(expert.routed)
+            run.log(loss=step)
+
+
+def restore_expert(location):
+    """Return the expert's one weight value, its extra state, and the warnings."""
+    expert, warnings, handler = Expert(), [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("restpoint").addHandler(handler)
+    restpoint.open(location).restore({"model": expert})
+    return expert.weight.unique().item(), expert.routed, warnings
+
+
+def resume_under_ddp(location, how):
+    """Make the ranks differ far into a parameter, in a way that DDP does not mend, and tell if a restore keeps that."""
+
+    def build():
+        torch.manual_seed(0)
+        if how == "max_norm":
+            return nn.parallel.DistributedDataParallel(nn.Embedding(100, 64, max_norm=1.0))
+        groups = [dist.new_group([rank]) for rank in range(dist.get_world_size())]
+        return nn.parallel.DistributedDataParallel(nn.Embedding(100, 64), process_group=groups[dist.get_rank()])
+
+    saved, fresh = build(), build()
+    saved(torch.tensor([10 + dist.get_rank()])).sum().backward()
+    if how == "stages":
+        torch.optim.SGD(saved.parameters(), 0.1).step()
+    restpoint.save(location, {"model": saved}).restore({"model": fresh})
+    return torch.equal(saved.module.weight, fresh.module.weight)
