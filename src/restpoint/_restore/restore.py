@@ -160,8 +160,8 @@ def _saved_for(
     if missing := [name for name in live if name not in pairs and name not in reader.entries]:
         if reader.stripped:
             raise MismatchError(
-                f"{reader.location} keeps only weights, since its training state was stripped, so it has no "
-                f" {listed(missing)}. "
+                f"{reader.location} keeps only weights (retention has thinned it), so it has no "
+                f"{listed(missing)}. "
                 f"Nothing was changed. {plan.terms.on_weights_only}".rstrip()
             )
         have = listed((name for name in saved if name != RNG_ENTRY), 20)

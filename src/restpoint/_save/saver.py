@@ -66,11 +66,11 @@ class Saver:
 
     def validate(self, app_state: AppState) -> None:
         """Do every part of a save that needs no storage, so that a state that cannot be saved fails now."""
-        self._capture(app_state)
+        self._capture(app_state, preview=True)
 
     def prewarm(self, app_state: AppState) -> None:
         """Validate the state, and start to fault in staging memory for it, so that the first stall is short."""
-        captured = self._capture(app_state)
+        captured = self._capture(app_state, preview=True)
         plan, sources = captured.plan, captured.sources(captured.plan.items)
         expected = sum(optimizer.expected_bytes() for optimizer in app_state.optimizers()) // self._group.size
         device = next((source.device for source in sources if source.is_cuda), None)
@@ -156,11 +156,11 @@ class Saver:
         self.background.close(timeout)
 
     @collector_paused()
-    def _capture(self, app_state: AppState) -> _Captured:
+    def _capture(self, app_state: AppState, *, preview: bool = False) -> _Captured:
         """Capture the state and plan its save, together with the other ranks."""
         group, channel = self._group, self.channel
         with channel.propagate_errors():
-            states = app_state.capture()
+            states = app_state.capture(preview=preview)
             place_processors(states)
             gather_whole_files(states)
             rank_local = find_rank_local(states, app_state, channel) if group.size > 1 else {}

@@ -59,9 +59,9 @@ class AppState:
         entries = [*(entry for _, entry in bound.values()), *self._extra.values()]
         return {entry.name: entry for entry in sorted(entries, key=lambda entry: _ORDER.index(entry.role))}
 
-    def capture(self) -> list[EntryState]:
+    def capture(self, *, preview: bool = False) -> list[EntryState]:
         """Describe every entry as it is at this moment. Each tensor is then a plain one or a `GlobalTensor`."""
-        states = [entry.capture() for entry in self.entries().values()]
+        states = [entry.preview() if preview else entry.capture() for entry in self.entries().values()]
         for state in states:
             state.tensors = describe_all(state.tensors)
         return states

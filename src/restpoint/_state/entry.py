@@ -83,6 +83,10 @@ class Entry(ABC):
     def capture(self) -> EntryState:
         """Describe the value as it is at this moment. Raises TypeError or CheckpointError if it cannot be saved."""
 
+    def preview(self) -> EntryState:
+        """Describe the value as `capture` would, for a check that saves nothing, and so without recording a save."""
+        return self.capture()
+
     @abstractmethod
     def plan_restore(self, saved: StoredEntry, plan: "RestorePlan") -> None:
         """Tell the plan what does not fit and what to do. This changes nothing: the plan is carried out later."""
