@@ -10,7 +10,6 @@ from restpoint import CheckpointError, MismatchError
 from restpoint._format.manifest import encode_manifest
 from restpoint._format.tensors import Region
 from restpoint._native import folders
-from restpoint._stores import store_at
 from restpoint._torch.shards import GlobalTensor
 from support.runs import steps
 from support.scripts import shards
@@ -109,7 +108,9 @@ def test_a_rank_whose_parameters_an_earlier_release_stripped_is_refused(tmp_path
     for file in manifest.contents.files:
         file.state |= "rank-00001" in file.name  # As release 0.1.0 filed them.
     (copy / "restpoint.json").write_bytes(encode_manifest(manifest))
-    folders.strip(store_at(copy), reader.state_files)
+    for key in reader.state_files:
+        (copy / key).unlink()
+    shutil.copy(experts / "checkpoint-1" / folders.STRIPPED, copy)
     for error in launch(tmp_path, 2, shards.restore_expert, copy):
         assert isinstance(error, MismatchError)
         assert "only rank 0's were kept" in str(error)
