@@ -3,15 +3,8 @@
 import logging
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-
-ProgressCallback = Callable[[int], None]
-"""Told of each further run of bytes that a long job has dealt with. It may be called from any thread."""
-
-
-def no_progress(count: int) -> None:
-    """The `Advance` of a job that nobody watches."""
 
 
 def printable(text: str, *, lines: bool = False) -> str:
