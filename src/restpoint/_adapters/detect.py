@@ -3,13 +3,10 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from restpoint._adapters.details import Settings
 from restpoint._format.blobs import Blob
 from restpoint._format.layouts import Layout
-from restpoint._format.reader import StoredEntry
-from restpoint._stores import join
 
 PEFT_CONFIG = "adapter_config.json"
 _LYCORIS = re.compile(r"(lycoris|lora)_[^.]*\.(lokr_|hada_|oft_|diff)|lycoris_[^.]*\.lora_")
@@ -55,11 +52,3 @@ def settings_in_metadata(layout: str, metadata: Mapping[str, str], blob: Blob) -
     if not isinstance(settings, dict):
         raise blob.damaged(f"has a {field} in its metadata that is not a JSON object")
     return {"algo": field.removesuffix("_config")} | settings if layout == Layout.LYCORIS else settings
-
-
-def add_settings(entry: StoredEntry, folder: Any, key: str, metadata: Mapping[str, str]) -> None:
-    """Put an adapter's settings, where there are any, in `details["config"]`."""
-    if entry.layout == Layout.PEFT and folder.has(config := join(entry.folder, PEFT_CONFIG)):
-        entry.details["config"] = folder.json(config)
-    elif (settings := settings_in_metadata(entry.layout, metadata, folder.blob(key))) is not None:
-        entry.details["config"] = settings

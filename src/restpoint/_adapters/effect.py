@@ -17,8 +17,9 @@ from restpoint._adapters.parts import Adapter, read_adapters
 from restpoint._adapters.updates import MERGEABLE, UnknownFactorsError, Update, with_factors
 from restpoint._errors import MismatchError
 from restpoint._format.dtypes import Array
+from restpoint._format.integrity import Check
 from restpoint._format.layouts import Layout, traits_of
-from restpoint._format.reader import Check, Reader, StoredEntry
+from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor, tiles
 from restpoint._log import listed, log, number_text
 
@@ -124,11 +125,6 @@ def effects(reader: Reader) -> list[Effect]:
             which = " ".join(filter(None, (adapter.name, adapter.component)))
             found.append(_judge(f"{entry.name} ({which})" if len(adapters) > 1 else entry.name, entry, adapter))
     return found
-
-
-def check_effect(reader: Reader) -> list[Check]:
-    """Return the checks of `effects`."""
-    return [effect.check for effect in effects(reader)]
 
 
 def warn_if_no_effect(reader: Reader) -> bool:

@@ -55,7 +55,7 @@ def check_adapter_name(name: str) -> None:
 
 
 def by_component(tensors: Mapping[str, _T]) -> dict[str, dict[str, _T]]:
-    """Split a Diffusers file by the pipeline component before each key. A model's own file has only ""."""
+    """Split a Diffusers file by the pipeline component before each key. A model's own file names no component."""
     matches = [match for key in tensors if (match := _COMPONENT.fullmatch(key))]
     if not tensors or len(matches) < len(tensors):
         return {"": dict(tensors)}

@@ -110,9 +110,9 @@ def read_adapters(entry: StoredEntry) -> list[Adapter]:
         return [Adapter(entry.name, entry.layout, None, replacements=dict(entry.tensors))]
     details, groups = details_of(entry), group_by_file(entry.tensors)
     adapters = []
-    for folder, names in ({"": {}} | groups.adapters).items():
+    for folder in dict.fromkeys(("", *groups.adapters)):
         name, settings = folder or details.adapter or "default", details.settings_of(folder)
-        tensors = {key: entry.tensors[stored] for key, stored in names.items()}
+        tensors = {key: entry.tensors[stored] for key, stored in groups.adapters.get(folder, {}).items()}
         if entry.layout == Layout.DIFFUSERS_LORA:
             for component, part in by_component(tensors).items():
                 adapters.append(_parse(name, component_settings(settings, component), part, entry.layout))

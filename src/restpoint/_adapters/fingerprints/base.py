@@ -81,9 +81,7 @@ def check_base(expected: Base, found: Base) -> Check:
     fingerprints = found.fingerprints | {
         alias: found.fingerprints[name] for alias, name in found.ties.items() if name in found.fingerprints
     }
-    pairs = {
-        name: (recorded, fingerprints[name]) for name, recorded in expected.fingerprints.items() if name in fingerprints
-    }
+    pairs = {name: (old, fingerprints[name]) for name, old in expected.fingerprints.items() if name in fingerprints}
     return _verdict(expected, found, pairs, absent_is_wrong=True)
 
 
@@ -109,14 +107,14 @@ def check_stored_base(
         return taken[key]
 
     in_files = names_in_files(expected.fingerprints, expected.ties, tensors)
-    pairs = {recorded: (expected.fingerprints[recorded], fingerprint_of(key)) for recorded, key in in_files.items()}
+    pairs = {frozen: (expected.fingerprints[frozen], fingerprint_of(key)) for frozen, key in in_files.items()}
     spare: dict[Shape, list[str]] = {}
     for key in sorted(tensors.keys() - in_files.values()):
         spare.setdefault(tensors[key].shape, []).append(key)
-    for recorded, wanted in expected.fingerprints.items():
-        if recorded not in in_files and not wanted.buffer and (keys := spare.get(wanted.shape)):
+    for frozen, wanted in expected.fingerprints.items():
+        if frozen not in in_files and not wanted.buffer and (keys := spare.get(wanted.shape)):
             nearest = min(keys, key=lambda key: _distance(wanted, fingerprint_of(key)))
-            pairs[recorded] = (wanted, fingerprint_of(nearest))
+            pairs[frozen] = (wanted, fingerprint_of(nearest))
     quantised = any(is_quantised(key, tensor.dtype.code) for key, tensor in tensors.items())
     return _verdict(expected, Base(name, revision, quantised=quantised), pairs, absent_is_wrong=False)
 
@@ -130,6 +128,7 @@ def _distance(a: Fingerprint, b: Fingerprint) -> float:
 def _verdict(
     expected: Base, found: Base, pairs: Mapping[str, tuple[Fingerprint, Fingerprint]], *, absent_is_wrong: bool
 ) -> Check:
+    """Compare the pairs and word the result. With `absent_is_wrong`, a recorded tensor without a pair fails it."""
     quantised = expected.quantised or found.quantised
     outcomes = compare_fingerprints(pairs, quantised=quantised)
     absent = [name for name in expected.fingerprints if name not in pairs]
