@@ -6,7 +6,7 @@ To add a kind, subclass `Entry`, give it a `bind` class method, and add that met
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
-from restpoint._adapters.entries.binders import adapter_entry
+from restpoint._adapters.entries.binders import bind_adapter
 from restpoint._engines.unsupported import refuse_unsupported_engine
 from restpoint._state.app_state import AppState, Binder
 from restpoint._state.entry import Entry
@@ -18,7 +18,7 @@ from restpoint._state.rng import GeneratorEntry, GlobalRngEntry
 
 BINDERS: list[Binder] = [
     refuse_unsupported_engine,
-    lambda name, value, _: adapter_entry(name, value),
+    bind_adapter,
     ModuleEntry.bind,
     OptimizerEntry.bind,
     GeneratorEntry.bind,

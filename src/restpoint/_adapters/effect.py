@@ -104,7 +104,7 @@ class EffectMonitor:
             return
         self._done = True
         try:
-            warn_if_no_effect(reader)
+            _warn_if_no_effect(reader)
         except Exception as error:  # This is only advice, so nothing in it may stop training.
             log.warning(
                 f"Could not check whether training changes the weights in {reader.location} "
@@ -127,19 +127,16 @@ def effects(reader: Reader) -> list[Effect]:
     return found
 
 
-def warn_if_no_effect(reader: Reader) -> bool:
+def _warn_if_no_effect(reader: Reader) -> None:
     """Warn of each entry in which training has changed nothing. It reads only as far as the first change."""
-    warned = False
     for entry in _entries_with_base(reader):
         modules = (module for adapter in read_adapters(entry) for module in _module_effects(entry, adapter, []))
         if all(module.changed is False for module in modules):
-            warned = True
             log.warning(
                 f"{entry.name} still has no effect after {reader.step} steps: training has changed none of its modules "
                 f"in {reader.location}. Check that the optimizer holds its parameters, that they get gradients, and "
                 "that the learning rate is above zero."
             )
-    return warned
 
 
 def _entries_with_base(reader: Reader) -> list[StoredEntry]:

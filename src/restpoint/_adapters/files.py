@@ -1,10 +1,8 @@
 """Lays an adapter out in files, under the names and with the metadata that its library loads."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
-
-import msgspec
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from restpoint._adapters.details import AdapterDetails, Settings
 from restpoint._adapters.detect import PEFT_CONFIG
@@ -52,11 +50,6 @@ def adapter_files(layout: str, names: Iterable[str], details: AdapterDetails) ->
         if tensors:
             files.weights[f"{_SIDE_FOLDER}/{stem}.safetensors"] = AdapterFile(tensors, {})
     return files
-
-
-def place(layout: str, names: Iterable[str], details: Mapping[str, Any]) -> AdapterFiles:
-    """Do as `adapter_files` does, for details that are still JSON."""
-    return adapter_files(layout, names, msgspec.convert(details, AdapterDetails))
 
 
 def _name_and_metadata(layout: str, settings: Settings | None, keys: Collection[str]) -> tuple[str, dict[str, str]]:

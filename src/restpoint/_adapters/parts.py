@@ -7,16 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from restpoint._adapters.details import Settings, details_of
-from restpoint._adapters.names import LIVE as LIVE
-from restpoint._adapters.names import TRAINED as TRAINED
 from restpoint._adapters.names import by_component, component_settings, group_by_file, name_in_base, peft_spelling
 from restpoint._adapters.updates import MERGEABLE, Update, read_values
 from restpoint._errors import MismatchError
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
-
-LAYOUTS = frozenset(layout for layout in Layout if traits_of(layout).needs_base)
 
 _ALIASES = {
     "lora_A.weight": "down",

@@ -5,11 +5,12 @@ import sys
 from torch import nn
 
 from restpoint._adapters.entries.trainable import Trainable, TrainableEntry
+from restpoint._state.app_state import AppState
 from restpoint._state.entry import Entry
 from restpoint._torch.wrappers import is_instance, unwrap
 
 
-def adapter_entry(name: str, value: object) -> Entry | None:
+def bind_adapter(name: str, value: object, app_state: AppState) -> Entry | None:
     """Make the entry for a model with PEFT adapters, a LyCORIS network or `trainable(...)`. None for all else."""
     if isinstance(value, Trainable):
         return TrainableEntry(name, value)

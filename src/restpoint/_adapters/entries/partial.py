@@ -24,7 +24,7 @@ from restpoint._state.modules import ModuleEntry
 from restpoint._state.plan import RestorePlan
 from restpoint._state.weights import BareNames, find_aliases, weights_state
 from restpoint._torch.tensors import local, unsavable
-from restpoint._torch.wrappers import refuse_other_engines, unwrap
+from restpoint._torch.wrappers import unwrap
 
 
 class PartialEntry(Entry):
@@ -38,7 +38,6 @@ class PartialEntry(Entry):
     ) -> None:
         """Without a `history`, the entry has its own. `subject` is how the errors of a save call the entry."""
         super().__init__(name)
-        refuse_other_engines(name, module)
         self.module: Any = module
         self.base = base
         self._subject = subject or f"state[{name!r}]"

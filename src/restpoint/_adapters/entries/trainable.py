@@ -8,6 +8,7 @@ from torch import nn
 from restpoint._adapters.entries.history import History
 from restpoint._adapters.entries.partial import PartialEntry
 from restpoint._adapters.entries.split import Split, in_training, statistics
+from restpoint._engines.unsupported import refuse_unsupported_engine
 from restpoint._format.layouts import Layout
 from restpoint._log import listed
 from restpoint._torch.wrappers import bare_name, unwrap
@@ -64,6 +65,7 @@ class TrainableEntry(PartialEntry):
 
     def __init__(self, name: str, value: Trainable, subject: str | None = None) -> None:
         model = unwrap(value.model)
+        refuse_unsupported_engine(name, model)
         super().__init__(name, model, model, value._history, subject)
         self._modules = value.modules
 

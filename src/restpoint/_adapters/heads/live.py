@@ -1,7 +1,7 @@
 """Takes a head from a live model, and restores one into it."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from restpoint._log import listed
 from restpoint._restore.restore import carry_out
 from restpoint._state.plan import RestorePlan
 from restpoint._state.terms import BASE_CHECK, CallerTerms
+from restpoint._torch.shards import gathered
 from restpoint._torch.tensors import FORMAT_DTYPES, as_bits, is_sharded
 from restpoint._torch.wrappers import unwrap
 
@@ -42,7 +43,10 @@ def capture_head(model: nn.Module, modules: Iterable[str] | None, backbone: str 
     owners = {name.rpartition(".")[0] for name in tensors if name not in state.buffers}
     if lost := [name for name in _extra_state(model) if name.rpartition(".")[0] in owners]:
         raise TypeError(f"A head file holds only tensors, not {listed(lost)}. Use restpoint.save with trainable(...).")
-    whole = {name: _gathered(tensor) for name, tensor in tensors.items()}
+    whole = {
+        name: gathered(tensor).detach().resolve_conj().resolve_neg().cpu().contiguous()
+        for name, tensor in tensors.items()
+    }
     if any(map(is_sharded, model.parameters())) and torch.distributed.get_rank():
         return None
     base = recorded_base(StoredEntry("model", "weights", details=state.details))
@@ -94,11 +98,6 @@ def _checked(model: object) -> nn.Module:
 
 def _extra_state(model: nn.Module) -> list[str]:
     return [name for name in unwrap(model).state_dict() if name.endswith("_extra_state")]
-
-
-def _gathered(tensor: Any) -> torch.Tensor:
-    whole: torch.Tensor = (tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
-    return whole.resolve_conj().resolve_neg().cpu().contiguous()
 
 
 def _whole_module(model: nn.Module, name: str) -> str:
