@@ -90,9 +90,9 @@ class TrainerReader(ForeignReader):
         yield from rng_entries(folder, r"rng_state(_\d+)?\.pth")
 
     def other_containers(self) -> Iterable[Container]:
-        yield from self._fsdp_folders
         if self.folder.has(_ARGUMENTS):
             yield TorchSaveFile(_ARGUMENTS, self.folder)
+        yield from self._fsdp_folders
 
     def convert_state(self, role: Role, value: Any) -> Any:
         return global_rngs(value, _RNG_KEYS) if role == "rng" else value
