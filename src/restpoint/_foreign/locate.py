@@ -40,10 +40,6 @@ def list_readers(location: Location) -> list[Reader]:
     return found.checkpoints
 
 
-def name_of(reader: Reader) -> str:
-    return reader.name
-
-
 def find(location: Location) -> Found:
     """Find out what lies at a location."""
     folder = Folder(source_at(location))

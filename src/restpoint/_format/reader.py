@@ -93,7 +93,6 @@ class Reader:
     """The head of the manifest, where there is one."""
     whole_folder = True
     """Whether the checkpoint is its folder, with the configs and tokenizer files there, and not one file in it."""
-    native = False
 
     @property
     def name(self) -> str:
@@ -275,14 +274,8 @@ class Reader:
 
     def _checksums(self, tensors: Iterable[StoredTensor] | None) -> ChecksumPass:
         """Plan the test of the checksums that reading does not test: those over `tensors`, or all of them."""
-        return ChecksumPass((), lambda: self.check_contents(no_progress))
+        return ChecksumPass((), lambda: ())
 
     def _check_rest(self) -> Iterable[Check]:
         """Check what is no tensor, and name as not checked what the reader passes over."""
-        return ()
-
-    def check_files(self) -> None:
-        self.integrity(Depth.FILES)
-
-    def check_contents(self, on_progress: ProgressCallback) -> Iterable[Check]:
         return ()

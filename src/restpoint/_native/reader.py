@@ -40,7 +40,6 @@ class NativeReader(Reader):
     """Reads a folder with a manifest. Making one reads only the manifest's summary."""
 
     summary: Summary
-    native = True
 
     def __init__(self, store: Store, listing: Listing | None = None) -> None:
         self.store = store
@@ -63,8 +62,6 @@ class NativeReader(Reader):
     def order_key(self) -> tuple[int, int]:
         """The key that sorts the checkpoints of one run, oldest first."""
         return self.summary.generation, self.summary.sequence
-
-    rank = order_key
 
     @property
     def ranks(self) -> int:

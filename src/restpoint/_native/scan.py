@@ -90,11 +90,10 @@ class RunIndex:
         return f"{other}To check the whole run: restpoint verify {self.store.location}"
 
 
-def candidate(reader: NativeReader) -> Candidate:
+def candidate(reader: Reader) -> Candidate:
     """Describe a checkpoint to the retention rules."""
-    return Candidate(
-        reader.name, reader.step or 0, reader.metrics, not reader.stripped, reader.summary.finite, bool(reader.damage)
-    )
+    finite = reader.summary is None or reader.summary.finite
+    return Candidate(reader.name, reader.step or 0, reader.metrics, not reader.stripped, finite, bool(reader.damage))
 
 
 def rank_checkpoints(readers: Sequence[Reader], metric: str, direction: MetricDirection) -> list[Reader]:
@@ -102,7 +101,7 @@ def rank_checkpoints(readers: Sequence[Reader], metric: str, direction: MetricDi
     # Another tool's checkpoint never stands in for an earlier one, so each gets a step of its own.
     candidates = [
         msgspec.structs.replace(candidate(reader), name=str(index))
-        if isinstance(reader, NativeReader) and reader.summary.run
+        if reader.summary and reader.summary.run
         else Candidate(str(index), -1 - index, reader.metrics)
         for index, reader in enumerate(readers)
     ]

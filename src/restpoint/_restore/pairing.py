@@ -60,7 +60,9 @@ def _by_order(saved: Mapping[str, StoredEntry], live: Mapping[str, Entry]) -> di
     pairs: dict[str, StoredEntry] = {}
     for role in PAIRED_BY_ORDER:
         here = [name for name, entry in live.items() if entry.role == role]
-        there = [name for name, entry in saved.items() if entry.role == role or (role, entry.role) == ("object", "data")]
+        there = [
+            name for name, entry in saved.items() if entry.role == role or (role, entry.role) == ("object", "data")
+        ]
         sides = [(here, there)]
         if any(map(is_ema_name, there)):  # An EMA has the shapes of its model, so no later check would tell them apart.
             sides = [
