@@ -99,6 +99,9 @@ def test_rank_0s_parameters_are_never_taken_for_the_model_silently(tmp_path, exp
     assert "not the whole model" in "".join(warnings)
     restpoint.open(best).weights()
     assert "rank 0's alone" in caplog.text
+    caplog.clear()
+    restpoint.open(best).export(tmp_path / "export")
+    assert "rank 0's alone" in caplog.text
 
 
 def test_a_rank_whose_parameters_an_earlier_release_stripped_is_refused(tmp_path, experts):

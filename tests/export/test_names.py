@@ -57,7 +57,11 @@ def test_matching_names_need_no_library(base, opt_base, tmp_path):
     with_lora(loaded(opt_base), "q_proj").save_pretrained(tmp_path / "opt-lora")
     restpoint.save(tmp_path / "gpt2-checkpoint", {"model": models.gpt2(), "tokenizer": models.tokenizer()})
     saved(opt(seed=1), tmp_path / "opt.pt")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    bert = transformers.BertModel(transformers.BertConfig(vocab_size=64, **sizes))
+    saved(bert, tmp_path / "bert.pt")
     jobs = {
+        "bert.pt": {"base": str(models.publish(bert, tmp_path / "bert"))},
         "opt.pt": {"base": str(opt_base)},
         "gpt2-checkpoint": {},
         "gpt2-lora": {"merge": True},

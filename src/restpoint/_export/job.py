@@ -1,7 +1,8 @@
 """Runs an export from start to end: select, fit, write, smoke test, commit."""
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Unpack
 
 from restpoint._errors import CheckpointError
@@ -21,6 +22,7 @@ from restpoint._log import listed, log, option, size_text
 from restpoint._native.folders import CONFIG_ONLY
 from restpoint._progress import ProgressFactory, byte_bar
 from restpoint._stores import Location, Store, store_at
+from restpoint._threads import Background
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,8 @@ def export(
     record = provenance(source, plan.origins, options)
 
     with place.writing([*files.parts, name]) as transaction:
-        with (
-            (progress or byte_bar)("Exporting", files.size) as on_progress,
-            ThreadPoolExecutor(1, "restpoint-crc") as checker,
-        ):
-            checked = checker.submit(reader.integrity, Depth.CHECKSUMS, tensors=plan.tensors)
+        with (progress or byte_bar)("Exporting", files.size) as on_progress, closing(Background()) as checker:
+            checked = checker.submit(partial(reader.integrity, Depth.CHECKSUMS, tensors=plan.tensors))
             files.write(transaction, on_progress, before_configs=checked.result)
         if files.not_finite:
             log.warning(f"The export holds NaN or Inf, in {listed(sorted(files.not_finite))}.")

@@ -12,6 +12,7 @@ from restpoint._format.computed import AnyTensor
 from restpoint._hf.skeleton import Config, Routes, Skeleton, skeleton_of
 
 _VOCABULARY_PADDING = 128
+"""Some models round their vocabulary up, by fewer rows than this."""
 
 
 class NameConventions(NamedTuple):
@@ -91,7 +92,7 @@ def outlines_of(config: Config, stored: Mapping[str, AnyTensor], *, needs_ties: 
     known = isinstance(architectures, list) and architectures and "auto_map" not in config
     conventions = CONVENTIONS.get(str(config["architectures"][0])) if known else None
     if conventions is None and tied is not False:
-        shapes = [stored[name].shape for name in embeddings_in(stored, config)]
+        shapes = [stored[name].shape for name in embeddings_in(stored, config) if len(stored[name].shape) > 1]
         if (needs_ties or len(set(shapes)) < len(shapes)) and (skeleton := skeleton_of(config)):
             conventions, tied = NameConventions(ties=skeleton.ties), bool(skeleton.ties)
     yield StoredOutline(stored, conventions or NameConventions(), tied)
@@ -110,10 +111,11 @@ def embeddings_in(stored: Mapping[str, AnyTensor], config: Config) -> list[str]:
 
 
 def _vocabulary_sizes(config: Config) -> Iterator[int]:
+    """Yield the size of each vocabulary in a config. BERT's `type_vocab_size` counts segments, not tokens."""
     for key, value in config.items():
         if isinstance(value, dict):
             yield from _vocabulary_sizes(value)
-        elif "vocab_size" in str(key) and isinstance(value, int):
+        elif str(key).endswith("vocab_size") and key != "type_vocab_size" and isinstance(value, int):
             yield value
 
 
