@@ -58,7 +58,7 @@ def test_matching_names_need_no_library(base, opt_base, tmp_path):
     restpoint.save(tmp_path / "gpt2-checkpoint", {"model": models.gpt2(), "tokenizer": models.tokenizer()})
     saved(opt(seed=1), tmp_path / "opt.pt")
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    bert = transformers.BertModel(transformers.BertConfig(vocab_size=64, **sizes))
+    bert = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=64, **sizes))
     saved(bert, tmp_path / "bert.pt")
     jobs = {
         "bert.pt": {"base": str(models.publish(bert, tmp_path / "bert"))},
@@ -76,6 +76,7 @@ print(*sys.modules)
     jobs = {str(tmp_path / name): options for name, options in jobs.items()}
     done = subprocess.run([sys.executable, "-c", script, json.dumps(jobs)], capture_output=True, text=True, check=True)
     assert not {"torch", "transformers"} & set(done.stdout.split())
+    assert tensors_in(tmp_path / "bert.pt-out").keys() == tensors_in(tmp_path / "bert").keys()
     assert tensors_in(tmp_path / "opt.pt-out").keys() == tensors_in(opt_base).keys()
     assert_same_weights(loaded(tmp_path / "opt.pt-out"), opt(seed=1))
     assert tensors_in(tmp_path / "gpt2-checkpoint-out").keys() == tensors_in(base).keys()

@@ -1,6 +1,6 @@
 """Checks that a set of tensors is exactly what a model needs: none missing, none unexpected, each tie stored once."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from restpoint._export.mismatches import Mismatches
@@ -56,9 +56,7 @@ def _fit_to(
     kept, places, untied = _stored_once(tensors, routes.renamed, outline.ties)
     unknown = [name for name in routes.unknown if name not in droppable]
     if may_tie and not outline.knows_ties:
-        # A copy of a matrix that the base does without is a tie.
-        matrices = [tensor for tensor in kept.values() if len(tensor.shape) > 1]
-        unknown = [name for name in unknown if not any(same_values(tensors[name], other) for other in matrices)]
+        unknown = [name for name in unknown if not _is_tied_copy(tensors[name], kept.values())]
     firsts = {live: name for name, live in reversed(places.items())}
     twice = [name for name, live in places.items() if firsts[live] != name]
     # The loader passes over one prefix too many, such as a Lightning module's "model.". Other tools would not.
@@ -80,6 +78,11 @@ def _fit_to(
     unplaced = {name: name for name in (*routes.parts, *unknown)}
     kept |= {name: tensors[name] for name in unplaced}
     return FittedTensors(kept, _base_dtypes(outline, places | unplaced, base), mismatches)
+
+
+def _is_tied_copy(tensor: AnyTensor, others: Iterable[AnyTensor]) -> bool:
+    """Tell whether a tensor that the base does without repeats another. Two vectors can be equal by chance."""
+    return any(tensor is other or (len(tensor.shape) > 1 and same_values(tensor, other)) for other in others)
 
 
 class _Placed(NamedTuple):
