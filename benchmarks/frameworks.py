@@ -64,7 +64,7 @@ def with_trainer(folder: Path, report: Report, *, ours: bool) -> None:
         def _save_checkpoint(self, *args) -> None:
             stall = timed(partial(super()._save_checkpoint, *args))
             if ours:
-                self._TrainerMixin__run.wait()
+                self._TrainerMixin__checkpoints.wait()
             report(stall)
 
     quiet = {"disable_tqdm": True, "report_to": "none", "use_cpu": True}

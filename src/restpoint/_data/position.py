@@ -107,9 +107,6 @@ class Resumable:
         stop_reading(self)
         self._source.load(copy.deepcopy(state))
 
-    def _stop_reading(self) -> None:
-        stop_reading(self)
-
     def _next(self) -> list[Any]:
         """Return the next batch in a list. At the end of an epoch, begin the next one and return an empty list."""
         if self._reading is None:

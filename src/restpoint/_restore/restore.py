@@ -61,12 +61,12 @@ def _drive(plan: RestorePlan, group: ProcessGroup, prepare: Callable[[], list[Sp
     channel = group.channel()
     spans: list[Span] = []
     with channel.propagate_errors():
-        _on_every_rank(channel, lambda: spans.extend(prepare()))
+        _agree_on_failure(channel, lambda: spans.extend(prepare()))
         if read_first:
-            _on_every_rank(channel, lambda: fill_from_copies(plan.fills))
+            _agree_on_failure(channel, lambda: fill_from_copies(plan.fills))
         else:
             try:
-                _on_every_rank(channel, lambda: fill(plan.fills, spans, channel.heartbeat))
+                _agree_on_failure(channel, lambda: fill(plan.fills, spans, channel.heartbeat))
             except DamagedError as error:
                 raise DamagedMidRestoreError(str(error)) from error
             except StorageError as error:
@@ -80,15 +80,7 @@ def _drive(plan: RestorePlan, group: ProcessGroup, prepare: Callable[[], list[Sp
         log.warning("%s", note)
 
 
-def is_partial(error: CheckpointError) -> bool:
-    return isinstance(error, DamagedMidRestoreError)
-
-
-def cause_of(error: CheckpointError) -> str:
-    return error.cause if isinstance(error, DamagedMidRestoreError) else str(error)
-
-
-def _on_every_rank(channel: Channel, work: Callable[[], None]) -> None:
+def _agree_on_failure(channel: Channel, work: Callable[[], None]) -> None:
     """Do the work, and raise the worst error of any rank on all, so that all fall back to the same checkpoint."""
     failure: CheckpointError | None = None
     try:
@@ -168,7 +160,7 @@ def _saved_for(
         plan.mismatch(f"the checkpoint has no entry {listed(missing, 20)}; it has {have}")
     extra = [name for name, entry in saved.items() if name not in live and entry.role != "files"]
     if (surplus := [name for name in extra if not plan.skips(name)]) and scope == "everything":
-        plan.mismatch(f"the state has no entry {listed(surplus, 20)}, which the checkpoint has")
+        plan.mismatch(f"there is no entry {listed(surplus, 20)} here, which the checkpoint has")
     return pairs
 
 

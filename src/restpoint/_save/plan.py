@@ -41,10 +41,6 @@ class PlannedTensor(NamedTuple):
     buffer: bool
 
     @property
-    def own(self) -> bool:
-        return self.rank_local
-
-    @property
     def label(self) -> str:
         return f"{self.entry}.{self.name}"
 
@@ -235,7 +231,7 @@ class SavePlan:
 def _parts(state: EntryState, rank_local: set[str]) -> _Parts:
     parts: _Parts = {}
     for name, tensor in state.tensors.items():
-        if name in state.ties:
+        if name in state.aliases:
             continue
         dtype, shape = FORMAT_DTYPES[tensor.dtype], tuple(tensor.shape)
         weights = not name.startswith("/") if state.role == "weights" else tensor.requires_grad
@@ -270,7 +266,7 @@ def _absent(states: Sequence[EntryState]) -> Iterator[WriteItem]:
     """Yield an empty item for each sharded tensor of which this rank holds nothing, so that its cover is checked."""
     for state in states:
         for name, tensor in state.tensors.items():
-            if isinstance(tensor, GlobalTensor) and not tensor.values and name not in state.ties:
+            if isinstance(tensor, GlobalTensor) and not tensor.values and name not in state.aliases:
                 yield WriteItem((state.name, name), tuple(tensor.shape), (0,), (0,), tensor.dtype.itemsize)
 
 
@@ -280,7 +276,7 @@ def _records(state: EntryState) -> list[TensorRecord]:
             name,
             FORMAT_DTYPES[tensor.dtype].code,
             tuple(tensor.shape),
-            same_as=state.ties.get(name),
+            same_as=state.aliases.get(name),
             buffer=name in state.buffers,
             device="cpu" if tensor.is_cpu else tensor.device.type,
         )

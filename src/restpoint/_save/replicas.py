@@ -92,7 +92,7 @@ def _split(state: EntryState, mutated_in_forward: Collection[int]) -> tuple[_Ten
     trained: _Tensors = {}
     rest: _Tensors = {}
     for name, tensor in state.tensors.items():
-        if not isinstance(tensor, GlobalTensor) and name not in state.ties:
+        if not isinstance(tensor, GlobalTensor) and name not in state.aliases:
             learns = state.role == "optimizer" or (state.role == "weights" and name not in state.buffers)
             (trained if learns and id(tensor) not in mutated_in_forward else rest)[name] = tensor
     return trained, rest

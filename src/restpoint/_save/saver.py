@@ -61,9 +61,6 @@ class Saver:
         self._pending: Future[SaveResult] | None = None
         self._said_streaming = False
 
-    def rehearse(self, app_state: AppState, *, warm: bool = False) -> None:
-        (self.prewarm if warm else self.validate)(app_state)
-
     def validate(self, app_state: AppState) -> None:
         """Do every part of a save that needs no storage, so that a state that cannot be saved fails now."""
         self._capture(app_state, preview=True)
@@ -220,6 +217,6 @@ def _shape_of(state: EntryState) -> object:
         tensors,
         files,
         list(state.files),
-        state.ties,
+        state.aliases,
         state.buffers,
     )

@@ -23,19 +23,7 @@ _ORDER = ("weights", "value", "object", "optimizer", "scheduler", "scaler", "dat
 class AppState:
     """The entries of everything that a checkpoint saves or restores. `bind_state` makes one."""
 
-    def __init__(
-        self,
-        state: MutableMapping[str, Any],
-        binders: Sequence[Binder] = (),
-        extra: Sequence[Entry] = (),
-        *,
-        rng: bool = False,
-    ) -> None:
-        if not binders:
-            from restpoint._binders import BINDERS, GlobalRngEntry
-
-            binders = [lambda name, value, _: value if isinstance(value, Entry) else None, *BINDERS]
-            extra = [GlobalRngEntry()] if rng else []
+    def __init__(self, state: MutableMapping[str, Any], binders: Sequence[Binder], extra: Sequence[Entry]) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, such as {{'model': model}}; got a {type(state).__name__}.")
         self.state = state

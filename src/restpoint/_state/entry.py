@@ -43,7 +43,7 @@ class EntryState:
     weight_files: list[WeightFile] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
     """Configs and the like, by key from the top of the checkpoint. They are written after the weights."""
-    ties: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
     """For each tied name that is not stored, the name in `tensors` that is."""
     buffers: set[str] = field(default_factory=set)
     """The names of a module's tensors that are not parameters."""

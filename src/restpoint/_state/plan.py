@@ -30,7 +30,7 @@ from restpoint._trees import KeyPath, tree_map
 Fill = tuple[StoredTensor, LiveTensor]
 """A stored tensor, and the live tensor that takes its values."""
 
-RESERVED = (RNG_ENTRY, BASE_CHECK)
+_ALWAYS_SKIPPABLE = (RNG_ENTRY, BASE_CHECK)
 """The names that `skip` always accepts: the global RNGs, and the check of an adapter's base."""
 _MOST_PROBLEMS = 30
 
@@ -166,7 +166,9 @@ class RestorePlan:
     def check(self) -> None:
         """Raise one MismatchError that lists everything that does not fit."""
         self.settle()
-        if unused := [pattern for pattern in self.skip if pattern not in self.skips_used and pattern not in RESERVED]:
+        if unused := [
+            pattern for pattern in self.skip if pattern not in self.skips_used and pattern not in _ALWAYS_SKIPPABLE
+        ]:
             self.mismatch(f"skip names {listed(map(repr, unused))}, but there is no such entry or tensor")
         if self.problems:
             lines = self.problems[:_MOST_PROBLEMS]

@@ -67,12 +67,12 @@ class TiedTensorIndex:
 def unsavable(tensor: Any) -> str | None:
     """Return the reason why a tensor's values cannot be saved, or None if they can."""
     if type(tensor) not in PLAIN_TYPES:
-        if not isinstance(tensor, torch.Tensor):  # A GlobalTensor checks its parts when it is made.
-            return None
         if is_sharded(tensor):
             if any(placement.is_partial() for placement in tensor.placements):
                 return "it is a DTensor that awaits a reduction (Partial); redistribute it first"
             return unsavable(local(tensor))
+        if not isinstance(tensor, torch.Tensor):  # A GlobalTensor checks its parts when it is made.
+            return None
         if torch.nn.parameter.is_lazy(tensor):
             return "it belongs to a lazy module that has no shape yet; run one forward pass first"
         own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

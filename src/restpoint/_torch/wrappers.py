@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from restpoint._errors import CheckpointError
 from restpoint._format.names import WRAPPER_ATTRIBUTES
 
 # By class name, so that none of these libraries is imported: the attribute that holds the wrapped object.
@@ -21,14 +20,6 @@ _WRAPPERS = {
 }
 _LIBRARY_ALIASES = {"lightning_fabric": "lightning", "pytorch_lightning": "lightning"}
 _WRAPPER_PARTS = WRAPPER_ATTRIBUTES | set(_WRAPPERS.values())
-
-_ENGINES = {
-    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use FSDP2 (fully_shard)",
-    "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer; use FSDP2 (fully_shard) or a plain optimizer",
-    "DeepSpeedEngine": "DeepSpeed; use its own save_checkpoint",
-    "DeepSpeedOptimizerWrapper": "DeepSpeed; use its own save_checkpoint",
-    "ZeROOptimizer": "DeepSpeed ZeRO; use its own save_checkpoint",
-}
 
 
 def _library_of(kind: type) -> str:
@@ -81,16 +72,3 @@ def is_instance(value: object, library: str, name: str, *, exact: bool = False) 
     """Do `isinstance` for a class of a library that may not be installed. With `exact`, a subclass does not count."""
     kinds = (type(value),) if exact else type(value).__mro__
     return any(kind.__name__ == name and _library_of(kind) == library for kind in kinds)
-
-
-def refuse_other_engines(entry: str, value: object) -> None:
-    """These hold a part, or a placeholder, where a whole tensor seems to be."""
-    kinds = {type(part) for part in value.modules()} if isinstance(value, torch.nn.Module) else {type(value)}
-    engine = next((_ENGINES[base.__name__] for kind in kinds for base in kind.__mro__ if base.__name__ in _ENGINES), "")
-    for parameter in value.parameters() if isinstance(value, torch.nn.Module) else ():
-        if hasattr(parameter, "ds_id"):
-            engine = "DeepSpeed ZeRO-3, whose parameters are placeholders; use its own save_checkpoint"
-        elif getattr(parameter, "tensor_model_parallel", False):
-            engine = "Megatron's tensor parallelism; use its own checkpoints, or DTensor"
-    if engine:
-        raise CheckpointError(f"state[{entry!r}] cannot be saved: restpoint does not support {engine}.")
