@@ -1,47 +1,60 @@
-"""Fails the Nth call to the operating system, for every N, across saving, pruning and thinning."""
+"""Fails the Nth call to the operating system, for every N, on every thread, in each kind of writer."""
 
 import errno
 import itertools
 import os
 import shutil
-import threading
 
 import pytest
 
 import restpoint
 from restpoint import Keep, StorageError
-from support.comparing import stored_state
+from support.comparing import same, stored_state
+from support.files import read_files
 from support.runs import names, steps
+from support.scripts import writers
 from support.training import tiny_state, train, train_step
 
-CALLS = ("open", "write", "fsync", "close", "replace", "link", "unlink", "rmdir", "mkdir", "scandir")
+CALLS = ("open", "write", "fsync", "close", "replace", "rename", "link", "unlink", "rmdir", "mkdir", "scandir")
 KEEP = Keep(last=2, full=1)
 
 
 class Faults:
-    """From call number `first` on, one call fails; or with `fatal` all do, as if the process had died there."""
+    """Fails call number `first` on a path below `root`; with `fatal`, all from there on, as if the process had died."""
 
-    def __init__(self, monkeypatch, first, *, fatal=False, calls=CALLS):
-        self.hit = self.left_a_draft = False
+    def __init__(self, monkeypatch, root, first, *, fatal=False, calls=CALLS):
+        self.hit = None
+        """The name and the path of the first call that failed."""
         count = itertools.count(1)
 
         def faulty(name, real):
-            def call(*args, **options):
-                if threading.current_thread().name == "restpoint" and self.armed:
+            def call(target, *args, **options):
+                path = os.path.realpath(f"/proc/self/fd/{target}") if isinstance(target, int) else os.fspath(target)
+                if self.armed and path.startswith(str(root)) and not (name == "mkdir" and os.path.isdir(path)):
                     number = next(count)
                     if number == first or (fatal and number > first):
-                        self.hit = True
-                        self.left_a_draft = name == "unlink" and ".draft" in args[0]
+                        self.hit = self.hit or (name, path.removesuffix(" (deleted)"))
                         if name == "close":
-                            real(*args)
+                            real(target)
                         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                return real(*args, **options)
+                return real(target, *args, **options)
 
             return call
 
         self.armed = False
         for name in calls:
             monkeypatch.setattr(os, name, faulty(name, getattr(os, name)))
+
+    @property
+    def left_a_draft(self):
+        return self.hit[0] == "unlink" and ".draft" in self.hit[1]
+
+    @property
+    def hit_only_litter(self):
+        """Whether the call was one that tidies up, or that tries out what the storage can do."""
+        name, path = self.hit
+        hidden = any(part.startswith(".") for part in path.split("/"))
+        return "-probe-" in path or (hidden and name in ("unlink", "rmdir")) or (name, path[-4:]) == ("close", "lock")
 
 
 @pytest.fixture(scope="module")
@@ -70,17 +83,21 @@ def third_step(location, faults, keep=KEEP, **options):
 
 
 @pytest.mark.parametrize(("fatal", "overlap"), [(False, False), (True, False), (True, True)])
-def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, reference, fatal, overlap):
+def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, caplog, reference, fatal, overlap):
     folder, expected = reference
     newest_seen = set()
     for first in itertools.count(1):
+        caplog.clear()
         location = shutil.copytree(folder / "start", tmp_path / str(first))
         with monkeypatch.context() as patch:
-            faults = Faults(patch, first, fatal=fatal)
+            faults = Faults(patch, location, first, fatal=fatal)
             committed, error = third_step(location, faults, overlap=overlap, progress=False)
         if not faults.hit:
             break
-        assert error is not None or (faults.left_a_draft and not fatal), f"the failure of call {first} was swallowed"
+        warned = "Could not check whether training changes" in caplog.text  # That check is only advice.
+        assert error is not None or ((faults.left_a_draft or warned) and not fatal), (
+            f"the failure of {faults.hit} was swallowed"
+        )
         for checkpoint in restpoint.checkpoints(location):
             checkpoint.verify()
         newest = restpoint.open(location).step
@@ -96,11 +113,47 @@ def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, 
     assert newest_seen == {2, 3}
 
 
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return writers.write_source(tmp_path_factory.mktemp("source"))
+
+
+@pytest.mark.parametrize("fatal", [False, True], ids=["one call", "all later calls"])
+@pytest.mark.parametrize("kind", ["save", "copy", "export", "export in place"])
+def test_whichever_call_fails_a_folder_is_whole_or_the_next_try_makes_it_so(tmp_path, monkeypatch, source, kind, fatal):
+    writers.write(kind, source, tmp_path / "whole")
+    expected, outcomes = read_files(tmp_path / "whole").keys(), set()
+    for first in itertools.count(1):
+        folder, error = tmp_path / str(first) / "out", None
+        with monkeypatch.context() as patch:
+            faults = Faults(patch, folder.parent, first, fatal=fatal)
+            faults.armed = True
+            try:
+                writers.write(kind, source, folder)
+            except StorageError as raised:
+                error = raised
+        if not faults.hit:
+            break
+        committed = (folder / "restpoint.json").exists()
+        outcomes.add(committed)
+        assert committed or error, faults.hit
+        assert error or faults.hit_only_litter, f"the failure of {faults.hit} was swallowed"
+        if not committed:
+            writers.write(kind, source, folder)
+            assert {key for key in read_files(folder) if ".draft" not in key} == expected, faults.hit
+        restpoint.open(folder).verify()
+        assert same(
+            sorted(restpoint.open(folder).weights().items()), sorted(tiny_state()["model"].state_dict().items())
+        )
+    assert first > 20
+    assert outcomes == {False, True}
+
+
 @pytest.mark.parametrize("call", ["write", "fsync", "close"])
 def test_a_full_disk_is_named_and_the_only_checkpoint_stays(tmp_path, monkeypatch, call):
     train(tmp_path, 2, keep=1)
     with monkeypatch.context() as patch:
-        _, error = third_step(tmp_path, Faults(patch, 3, fatal=True, calls=[call]), keep=1)
+        _, error = third_step(tmp_path, Faults(patch, tmp_path, 3, fatal=True, calls=[call]), keep=1)
     assert "the disk is full" in str(error)
     assert "earlier checkpoints are whole" in str(error)
     assert steps(tmp_path) == [2]
@@ -108,7 +161,7 @@ def test_a_full_disk_is_named_and_the_only_checkpoint_stays(tmp_path, monkeypatc
 
 
 def test_a_failed_save_is_raised_at_the_next_call_and_made_up_for_on_leaving(tmp_path, monkeypatch):
-    faults = Faults(monkeypatch, 1, calls=["write"])
+    faults = Faults(monkeypatch, tmp_path, 1, calls=["write"])
     with restpoint.Run(tmp_path, tiny_state(), every=1) as run:
         faults.armed = True
         run.advance()

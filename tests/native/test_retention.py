@@ -1,4 +1,4 @@
-"""Which checkpoints `Keep` keeps, thins and deletes."""
+"""Which checkpoints `Keep` keeps, strips and deletes."""
 
 import math
 
@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 import restpoint
 from restpoint import Keep
-from restpoint._native.retention import Candidate, judge
+from restpoint._native.pruning import prune
+from restpoint._native.retention import Candidate, ReasonKind, RetentionAction, judge
+from restpoint._stores import store_at
 from support.files import flip_bit
-from support.runs import names, steps
+from support.runs import names, steps, write_scored_run
 from support.training import tiny_state, train, train_step
 
 counts = st.integers(1, 3)
@@ -164,3 +166,45 @@ def test_pruning_does_not_follow_a_link(tmp_path):
     (tmp_path / "run/checkpoint-1").symlink_to(tmp_path / "archived")
     assert train(tmp_path / "run", 2, keep=1)[0].resumed_from.step == 1
     assert restpoint.open(tmp_path / "archived").verify()
+
+
+@pytest.mark.parametrize("direction", ["lowest", "highest"])
+def test_of_equal_scores_step_opens_the_one_that_keep_keeps(tmp_path, direction):
+    for name, keep in {"all": None, "best": Keep(**{direction: {"score": 1}})}.items():
+        write_scored_run(tmp_path / name, 40, metrics=lambda step: {"score": 1.0}, keep=keep)
+    assert steps(tmp_path / "best") == [10, 40]
+    assert restpoint.open(tmp_path / "all", step=f"{direction}:score").step == 10
+
+
+def test_step_passes_over_the_best_if_its_step_was_saved_again(tmp_path):
+    with restpoint.Run(tmp_path, tiny_state(), progress=False) as run:
+        for loss in (0.5, 0.1):
+            run.advance()
+            run.log(loss=loss)
+            run.save()
+        run.wait()
+    (tmp_path / "checkpoint-2").rename(tmp_path / "aside")
+    with restpoint.Run(tmp_path, tiny_state(), progress=False) as run:
+        (tmp_path / "aside").rename(tmp_path / "checkpoint-2")
+        run.advance()
+        run.log(loss=0.9)
+    opened = restpoint.open(tmp_path, step="lowest:loss")
+    prune(store_at(tmp_path), Keep(lowest={"loss": 1}))
+    assert names(tmp_path) == ["checkpoint-1", "checkpoint-2-2"]
+    assert opened.step == 1
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_prune_reports_a_linked_checkpoint_as_kept_for_being_one(run, tmp_path, dry_run):
+    (run / "checkpoint-10").rename(tmp_path / "elsewhere")
+    (run / "checkpoint-10").symlink_to(tmp_path / "elsewhere")
+    sizes = [restpoint.open(run, step=step)._reader.summary.bytes for step in (20, 30)]
+    result = prune(store_at(run), Keep(), dry_run=dry_run)
+    assert [(decision.action, decision.reasons[0].kind) for decision in result.checkpoints] == [
+        (RetentionAction.KEEP, ReasonKind.LINKED),
+        (RetentionAction.DELETE, ReasonKind.UNWANTED),
+        (RetentionAction.DELETE, ReasonKind.UNWANTED),
+        (RetentionAction.KEEP, ReasonKind.RECENT),
+    ]
+    assert result.freed_bytes == sum(sizes)
+    assert steps(run) == ([10, 20, 30, 40] if dry_run else [10, 40])

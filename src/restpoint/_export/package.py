@@ -8,7 +8,7 @@ from typing import Any
 
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import Blob
-from restpoint._format.computed import AnyTensor, ComputedTensor, is_castable
+from restpoint._format.computed import AnyTensor, is_castable
 from restpoint._format.dtypes import DType
 from restpoint._format.tensorfile import nbytes
 from restpoint._format.tensors import Shape
@@ -88,9 +88,3 @@ def main_dtype(specs: Mapping[str, tuple[DType, Shape]]) -> DType | None:
         if is_castable(dtype):
             counts[dtype] += nbytes((dtype, shape)) // dtype.size
     return counts.most_common(1)[0][0] if counts else None
-
-
-Computed = ComputedTensor
-Tensor = AnyTensor
-Weights = PackagedWeights
-Model = PackagedModel

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from restpoint._errors import CheckpointError
-from restpoint._export.package import Computed, Tensor, Weights
+from restpoint._export.package import PackagedWeights
+from restpoint._format.computed import AnyTensor, ComputedTensor
 from restpoint._format.dtypes import DTYPES, Array, DType, all_finite
 from restpoint._format.spans import Span, load_spans
 from restpoint._format.tensorfile import lay_out
@@ -21,7 +22,7 @@ _TILE_SIZE = 8 << 20
 
 class _Tile(NamedTuple):
     name: str
-    tensor: Tensor
+    tensor: AnyTensor
     dtype: DType
     region: Region
 
@@ -30,7 +31,7 @@ class _Tile(NamedTuple):
         return math.prod(self.region.shape) * self.dtype.size
 
 
-def tensor_parts(weights: Weights, names: Iterable[str], not_finite: set[str]) -> list[FilePart]:
+def tensor_parts(weights: PackagedWeights, names: Iterable[str], not_finite: set[str]) -> list[FilePart]:
     """Describe a safetensors file of these tensors. As it is written, those with NaN or Inf join `not_finite`."""
     layout = lay_out({name: (weights.dtype_of(name), weights.tensors[name].shape) for name in names}, weights.metadata)
     # Small tensors go together, so that a checksummed block which holds many of them is read once.
@@ -40,21 +41,21 @@ def tensor_parts(weights: Weights, names: Iterable[str], not_finite: set[str]) -
         tensor, dtype = weights.tensors[name], weights.dtype_of(name)
         if 0 in tensor.shape:
             continue
-        width = max(tensor.dtype.size, dtype.size, 4 if isinstance(tensor, Computed) else 1)
+        width = max(tensor.dtype.size, dtype.size, 4 if isinstance(tensor, ComputedTensor) else 1)
         for region in tiles(tensor.shape, width, _TILE_SIZE):
             if (cost := math.prod(region.shape) * width) > room:
                 batches.append([])
                 room = PART_SIZE
             batches[-1].append(_Tile(name, tensor, dtype, region))
             room -= cost
-    computed: dict[Computed, Array] = {}
+    computed: dict[ComputedTensor, Array] = {}
     parts = (
         FilePart(sum(tile.size for tile in batch), partial(_fill, batch, computed, not_finite)) for batch in batches
     )
     return [*text_parts(layout.header), *parts]
 
 
-def _fill(batch: list[_Tile], computed: dict[Computed, Array], not_finite: set[str], buffer: memoryview) -> None:
+def _fill(batch: list[_Tile], computed: dict[ComputedTensor, Array], not_finite: set[str], buffer: memoryview) -> None:
     spans: list[Span] = []
     arrays = []
     offset = 0
@@ -70,7 +71,7 @@ def _fill(batch: list[_Tile], computed: dict[Computed, Array], not_finite: set[s
     load_spans(spans)
     for tile, (stored, target) in zip(batch, arrays, strict=True):
         values = None
-        if isinstance(tile.tensor, Computed):
+        if isinstance(tile.tensor, ComputedTensor):
             if tile.tensor not in computed:
                 computed[tile.tensor] = tile.tensor.compute()
             values = np.asarray(computed[tile.tensor][tile.region.slices])

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from restpoint._errors import CheckpointError
-from restpoint._export.package import Model, Package
+from restpoint._export.package import Package, PackagedModel
 from restpoint._export.stream import tensor_parts
 from restpoint._format.blobs import Blob
 from restpoint._format.manifest import ChunkRecord, Contents, EntryRecord, FileRecord, TensorRecord
@@ -62,7 +62,7 @@ class Files:
         entries = [self._entry(store, model, prefixes) for model, prefixes in self._models]
         return Contents(files=list(self._records.values()), entries=entries, provenance=provenance)
 
-    def _entry(self, store: Store, model: Model, prefixes: Mapping[str, str]) -> EntryRecord:
+    def _entry(self, store: Store, model: PackagedModel, prefixes: Mapping[str, str]) -> EntryRecord:
         """Describe a model's tensors from the headers as they were written, which serves for copied files too."""
         numbers = {key: number for number, key in enumerate(self._records)}
         buffers = {

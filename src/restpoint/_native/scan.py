@@ -51,10 +51,6 @@ class RunIndex:
     """Other folders."""
 
     @property
-    def own(self) -> list[NativeReader]:
-        return self.managed
-
-    @property
     def checkpoints(self) -> list[NativeReader]:
         """The checkpoints to resume from, oldest first. Until the run has saved one, those copied in stand in."""
         if self.managed:

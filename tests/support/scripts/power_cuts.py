@@ -17,6 +17,7 @@ from safetensors.torch import load
 
 import restpoint
 from support.cli import cli
+from support.exports import failing_at
 from support.scripts import storage as jobs
 
 SIZE, CHUNK = 8 << 20, 64 << 10
@@ -203,6 +204,39 @@ class Copying(Exporting):
         if reported or (point / "copy/restpoint.json").exists():
             assert (done := cli("verify", point / "copy")).code == 0, done
         self.work(point, lambda number: None)
+
+
+class ExportingInPlace(Exporting):
+    """An export to storage that cannot move a folder."""
+
+    def work(self, point, report):
+        with failing_at(-1, None, "none"):
+            restpoint.open(point / "run").export(point / "out")
+        report(1)
+
+    def check(self, point, reported):
+        if not (reported or (point / "out/restpoint.json").exists()):
+            self.work(point, lambda number: None)
+        assert (done := cli("verify", point / "out")).code == 0, done
+        assert jobs.same(load((point / "out/model.safetensors").read_bytes()), jobs.unbroken(2))
+
+
+class Saving:
+    """`restpoint.save`, which belongs to no run."""
+
+    def prepare(self, point):
+        pass
+
+    def work(self, point, report):
+        restpoint.save(point / "out/saved", jobs.new_state())
+        report(1)
+
+    def check(self, point, reported):
+        saved = point / "out/saved"
+        if not (reported or (saved / "restpoint.json").exists()):
+            self.work(point, lambda number: None)
+        assert (done := cli("verify", saved)).code == 0, done
+        assert jobs.same(dict(restpoint.open(saved).weights()), jobs.unbroken(0))
 
 
 def cut_power(results, folder, mkfs, scenario, **faults):
