@@ -184,7 +184,8 @@ def test_remote_code_ships_and_runs_only_when_trusted(weights_file, base, tmp_pa
     config = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": classes}
     (stock / "config.json").write_text(json.dumps(read_json(stock / "config.json") | config))
     export(weights_file, out, base=stock)
-    assert "--trust-remote-code" in attempt(out).text
+    assert "trust_remote_code=True" in attempt(out).text
+    assert "--trust-remote-code" in cli("verify", out, "--run").out
     assert not (tmp_path / "ran").exists()
     assert cli("verify", out, "--run", "--trust-remote-code").code == 0
     assert (tmp_path / "ran").exists()
