@@ -16,6 +16,10 @@ class AdapterDetails(msgspec.Struct, kw_only=True):
 
     model_class: str | None = msgspec.field(default=None, name="class")
     """The name of the base's class."""
+    model_config: dict[str, Any] | None = None
+    """The config.json of the live Transformers or Diffusers model. As a file, it would pass for a whole model's."""
+    generation_config: dict[str, Any] | None = None
+    """The generation_config.json of the live model, if it generates."""
     adapter: str | None = None
     """The main adapter's name."""
     config: Settings | None = None

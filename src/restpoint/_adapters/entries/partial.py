@@ -9,6 +9,7 @@ from torch import nn
 
 from restpoint._adapters.details import AdapterDetails, details_of
 from restpoint._adapters.entries.base_check import filled_by, live_base, plan_base_check
+from restpoint._adapters.entries.configs import LiveConfigs
 from restpoint._adapters.entries.history import History
 from restpoint._adapters.entries.origins import find_origin
 from restpoint._adapters.entries.split import Split
@@ -49,6 +50,7 @@ class PartialEntry(Entry):
         self._displaced: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._origin: tuple[str | None, str | None] | None = None
         self._rendered_base: tuple[Base, dict[str, Any]] | None = None
+        self._configs = LiveConfigs(base, self._subject)
         self._bare_names = {id(part): BareNames(part) for part in (module, base)}
 
     @abstractmethod
@@ -173,6 +175,7 @@ class PartialEntry(Entry):
         buffers = {name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)}
         self._refuse_unfit(tensors, buffers)
         details = self.describe()
+        details.model_config, details.generation_config = self._configs.current(split.base.values())
         details.base = self._base_json(split, set(names))
         details.joined = self._history.joined(names) or None
         if self._tracker.steps != self._steps_at_start:
