@@ -37,9 +37,16 @@ def restore(
     scope: Scope,
     skip: Iterable[str] = (),
     terms: CallerTerms = RUN_TERMS,
+    guess_overrides: bool = True,
 ) -> RestorePlan:
-    """Restore the entries from a checkpoint. Every rank raises the same error, which says if anything had changed."""
-    plan = RestorePlan(reader.location, skip=skip, cast=scope == "weights", entries=entries, terms=terms)
+    """Restore the entries from a checkpoint. Every rank raises the same error, which says if anything had changed.
+
+    Turn `guess_overrides` off if the caller knows which settings the user has edited, and warns of those itself.
+    """
+    cast = scope == "weights"
+    plan = RestorePlan(
+        reader.location, skip=skip, cast=cast, entries=entries, terms=terms, guess_overrides=guess_overrides
+    )
     _drive(plan, group, partial(_prepare, reader, entries, group, scope, plan), read_first=False)
     return plan
 
@@ -152,7 +159,7 @@ def _saved_for(
     if missing := [name for name in live if name not in pairs and name not in reader.entries]:
         if reader.stripped:
             raise MismatchError(
-                f"{reader.location} keeps only weights (retention has thinned it), so it has no "
+                f"{reader.location} keeps only weights (retention has stripped its training state), so it has no "
                 f"{listed(missing)}. "
                 f"Nothing was changed. {plan.terms.on_weights_only}".rstrip()
             )

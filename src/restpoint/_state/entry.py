@@ -79,6 +79,22 @@ class Entry(ABC):
         """Return the tensors that an optimizer may hold, under their names without wrappers."""
         return {}
 
+    def held(self) -> Mapping[str, LiveTensor]:
+        """Return the live tensors under the names that a checkpoint gives them, as the object holds them now.
+
+        After a restore, each is compared with the stored tensor of its name. So ask the object afresh, and use no
+        renaming of `plan_restore`. Leave out what is only computed for a file.
+        """
+        return {}
+
+    def settings(self) -> dict[str, object]:
+        """Return the settings and plain values that the object holds now, as JSON values by dotted path.
+
+        Each path starts with the entry's name. This changes nothing, but it may call a user's `state_dict`, which
+        expects to be called on every rank.
+        """
+        return {}
+
     @abstractmethod
     def capture(self) -> EntryState:
         """Describe the value as it is at this moment. Raises TypeError or CheckpointError if it cannot be saved."""

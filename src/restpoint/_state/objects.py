@@ -12,6 +12,7 @@ from restpoint._format.reader import Role, StoredEntry
 from restpoint._log import listed
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
+from restpoint._state.settings import flat_settings
 from restpoint._torch.trees import encode_tree
 from restpoint._torch.wrappers import is_instance, unwrap
 
@@ -41,6 +42,10 @@ class ObjectEntry(Entry):
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return _torch_tensors(self.capture()) if self.role == "object" else {}
+
+    def settings(self) -> dict[str, object]:
+        # A loader's state is a position, and asking for it may start its workers.
+        return {} if self.role == "data" else flat_settings(self.value.state_dict(), self.name)
 
     def capture(self) -> EntryState:
         tree, tensors = encode_tree(self.value.state_dict(), self.name)
@@ -113,7 +118,7 @@ def note_overrides(plan: RestorePlan, label: str, saved: Mapping[str, Any], live
         for key, value in live.items()
         if key in saved and is_setting(value) and is_setting(saved[key]) and saved[key] != value
     ]
-    if changed:
+    if changed and plan.guess_overrides:
         plan.note(f"The checkpoint overrode settings of {label}: {'; '.join(changed)}.")
 
 
@@ -132,6 +137,9 @@ class ValueEntry(Entry):
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return _torch_tensors(self.capture())
+
+    def settings(self) -> dict[str, object]:
+        return flat_settings(self._state[self.name], self.name)
 
     def capture(self) -> EntryState:
         tree, tensors = encode_tree(self._state[self.name], self.name)

@@ -10,6 +10,7 @@ from restpoint._log import listed
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.objects import note_overrides
 from restpoint._state.plan import RestorePlan
+from restpoint._state.settings import flat_settings
 from restpoint._torch.tensors import identity
 from restpoint._torch.trees import encode_tree
 from restpoint._torch.wrappers import unwrap
@@ -60,6 +61,18 @@ class OptimizerEntry(Entry):
         copies = (2 if "betas" in g else 1 if g.get("momentum") else 0 for g in self.optimizer.param_groups)
         groups = zip(copies, self.optimizer.param_groups, strict=True)
         return sum(n * p.numel() * p.element_size() for n, g in groups for p in g["params"] if p.requires_grad)
+
+    def settings(self) -> dict[str, object]:
+        groups = [
+            {
+                # A rate is a tensor in a compiled or quantised optimizer.
+                key: value.item() if isinstance(value, torch.Tensor) and not value.ndim else value
+                for key, value in group.items()
+                if key not in ("params", "param_names")
+            }
+            for group in self.optimizer.param_groups
+        ]
+        return flat_settings(dict(enumerate(groups)), f"{self.name}.param_groups")
 
     def capture(self) -> EntryState:
         tree, tensors = encode_tree(self._by_name(), self.name)

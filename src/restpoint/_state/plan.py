@@ -49,7 +49,10 @@ class RestorePlan:
         cast: bool = False,
         entries: Iterable[str] = (),
         terms: CallerTerms = RUN_TERMS,
+        guess_overrides: bool = True,
     ) -> None:
+        self.guess_overrides = guess_overrides
+        """Whether to warn of each setting that differs from the saved one, though training may have changed it."""
         self.location = location
         self.terms = terms
         self.cast = cast
@@ -69,6 +72,7 @@ class RestorePlan:
         self._taken: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
         self._built: dict[StoredTensor, torch.Tensor] = {}
         self._casts: set[str] = set()
+        self._accounted: set[StoredTensor] = set()
         self._last: list[Callable[[], None]] = []
 
     def mismatch(self, problem: str) -> None:
@@ -135,6 +139,10 @@ class RestorePlan:
         elif first is not stored and not same_bits(first, stored):
             self.mismatch(f"{first_label} and {label} are one tensor here, but differ in the checkpoint")
         return None
+
+    def pass_over(self, tensors: Iterable[StoredTensor]) -> None:
+        """Declare that no live tensor takes these stored ones, as when they were only computed for a library's file."""
+        self._accounted.update(tensors)
 
     def reserve(self, tensor: LiveTensor) -> None:
         """Mark a tensor's memory as taken, so that `build` does not reuse an alias of it for another stored tensor."""
