@@ -136,6 +136,23 @@ def test_an_embedding_that_renorms_in_its_forward_pass_is_copied_at_once(tmp_pat
     assert same(dict(restpoint.open(tmp_path).weights()), before)
 
 
+@pytest.mark.parametrize(
+    ("frozen", "kind"), [(True, torch.optim.SGD), (True, torch.optim.Adam), (False, torch.optim.Adam)]
+)
+def test_a_parameter_that_its_optimizer_does_not_train_is_copied_at_once(tmp_path, monkeypatch, frozen, kind):
+    student, teacher = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3).requires_grad_(not frozen)
+    gate, model = slow_copy(monkeypatch), torch.nn.ModuleList([student, teacher])
+    optimizer = kind(model.parameters())
+    student(torch.ones(3)).sum().backward()
+    optimizer.step()
+    with restpoint.Run(tmp_path, {"model": model, "optimizer": optimizer}, overlap=True) as run:
+        before = copy_of(model)
+        run.save()
+        teacher.weight.data.lerp_(student.weight.data, 0.5)
+        gate.set()
+    assert same(dict(restpoint.open(tmp_path).weights()), before)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("memory", "overlap"), [(1, False), ("21MB", True)])
 def test_a_state_past_the_budget_streams(tmp_path, said, device, memory, overlap):

@@ -28,14 +28,19 @@ class OverlapGuard:
         self._changed: list[str] = []
 
     def optimizer_owned(self, optimizers: Iterable[torch.optim.Optimizer]) -> set[int]:
-        """Return the ids of the tensors that only a step of these optimizers changes."""
+        """Return the ids of the tensors that only a step of these optimizers changes.
+
+        That leaves out the parameters that they hold but do not train. Whatever changes those, such as the moving
+        average of a momentum encoder, does not wait for a step.
+        """
         # On every optimizer, not only these: a fused one changes parameters without torch counting it.
         self._hook = self._hook or register_optimizer_step_pre_hook(lambda *_: self.release())
         ids: set[int] = set()
         for optimizer in optimizers:
             if getattr(type(optimizer).step, "hooked", False):  # Without torch's wrapper on step(), no hook runs.
-                for group in optimizer.param_groups:
-                    ids.update(map(id, group["params"]))
+                stepped = {id(parameter) for parameter in optimizer.state}  # It is empty for plain SGD.
+                trainable = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+                ids.update(trainable & stepped if stepped else trainable)
                 for state in optimizer.state.values():
                     ids.update(map(id, state.values() if isinstance(state, dict) else ()))
         return ids
