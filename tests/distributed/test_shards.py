@@ -73,7 +73,22 @@ def test_stages_with_the_same_names_are_refused_as_soon_as_they_differ(tmp_path,
     ]
 
 
-@pytest.mark.parametrize("how", ["max_norm", "stages"])
+def test_stages_that_start_equal_are_refused_on_entering(tmp_path):
+    for error in launch(tmp_path, 2, shards.on_submesh, tmp_path / "run", outer="pp"):
+        assert isinstance(error, CheckpointError)
+        assert "2 stages of the mesh dimension 'pp'" in str(error)
+    assert steps(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize("drift", [False, True])
+def test_declared_replicas_that_drift_apart_are_reported_once(tmp_path, drift):
+    first, second = launch(tmp_path, 2, shards.train_replicated, tmp_path / "run", drift)
+    assert ["will not be bit for bit" in warning for warning in first] == [True] * drift
+    assert second == []
+    assert steps(tmp_path / "run") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("how", ["max_norm", "hook", "local steps", "averaged", "stages"])
 def test_ddp_is_not_trusted_for_what_it_does_not_keep_equal(tmp_path, how):
     assert launch(tmp_path, 2, shards.resume_under_ddp, tmp_path / "saved", how) == [True, True]
 

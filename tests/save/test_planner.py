@@ -3,7 +3,7 @@
 import pytest
 
 from restpoint import CheckpointError
-from restpoint._save.balance import WriteItem, assign
+from restpoint._save.balance import Replication, WriteItem, assign
 
 
 def writes(items_by_rank):
@@ -52,7 +52,7 @@ def test_a_tensor_that_the_manifest_would_not_list_is_refused():
 
 
 def test_only_replicas_that_are_not_known_to_be_equal_are_compared():
-    top, bottom = (rows("t", first, 4)._replace(replicas_equal=False) for first in (0, 4))
+    top, bottom = (rows("t", first, 4)._replace(replication=Replication.UNKNOWN) for first in (0, 4))
     known = rows("known", 0, 8)
     compared = [list(share.compares.values()) for share in assign([[top, known], [bottom, known], [top, known]])]
     assert compared == [[[top]], [], [[top]]]

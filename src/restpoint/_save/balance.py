@@ -3,12 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from restpoint._collector import collector_paused
 from restpoint._errors import CheckpointError
 from restpoint._format.tensors import Region, Shape, covers_exactly
 from restpoint._log import listed
+
+
+class Replication(Enum):
+    """What is known of the copies of an item that several ranks offer. Each save compares all but the checked ones."""
+
+    CHECKED = auto()
+    DECLARED = auto()
+    """An engine says that they are replicas, as a DTensor does within its mesh."""
+    UNKNOWN = auto()
 
 
 class WriteItem(NamedTuple):
@@ -20,12 +30,15 @@ class WriteItem(NamedTuple):
     offsets: Shape
     shape: Shape
     itemsize: int
-    replicas_equal: bool = True
-    """Whether all ranks that offer this item are known to hold the same bytes. If not, each save compares them."""
+    replication: Replication = Replication.CHECKED
 
 
-ReplicaGroup = tuple[str, int]
-"""An entry, and a number that stands for a set of ranks that offer the same items of it."""
+class ReplicaGroup(NamedTuple):
+    """The items of one entry that the same ranks offer."""
+
+    entry: str
+    number: int
+    declared: bool
 
 
 class Assignment(NamedTuple):
@@ -59,20 +72,20 @@ def assign(items_by_rank: Sequence[Sequence[WriteItem]]) -> list[Assignment]:
         rank = min(ranks, key=load.__getitem__)
         writes[rank].append(item)
         load[rank] += size
-    unproven = {item: ranks for _, item, ranks in replicated if not item.replicas_equal}
+    unproven = {item: ranks for _, item, ranks in replicated if item.replication != Replication.CHECKED}
     compares = _replica_groups(unproven, len(writes))
     return [Assignment(mine, compares[rank] if unproven else None) for rank, mine in enumerate(writes)]
 
 
 def _replica_groups(holders: Mapping[WriteItem, list[int]], ranks: int) -> list[dict[ReplicaGroup, list[WriteItem]]]:
     """Group the items that the same ranks hold, so that a rank sends one digest for each group, not for each item."""
-    groups: dict[tuple[str, tuple[int, ...]], list[WriteItem]] = defaultdict(list)
+    groups: dict[tuple[str, tuple[int, ...], bool], list[WriteItem]] = defaultdict(list)
     for item, members in holders.items():
-        groups[item.name[0], tuple(members)].append(item)
+        groups[item.name[0], tuple(members), item.replication == Replication.DECLARED].append(item)
     by_rank: list[dict[ReplicaGroup, list[WriteItem]]] = [{} for _ in range(ranks)]
-    for number, ((entry, group), items) in enumerate(groups.items()):
+    for number, ((entry, group, declared), items) in enumerate(groups.items()):
         for rank in group:
-            by_rank[rank][entry, number] = items
+            by_rank[rank][ReplicaGroup(entry, number, declared)] = items
     return by_rank
 
 

@@ -15,7 +15,7 @@ from restpoint._format.manifest import TensorRecord
 from restpoint._format.tensorfile import SHARD_LIMIT, FileLayout, index_file, lay_out, nbytes, shard
 from restpoint._format.tensors import Region, Shape
 from restpoint._save.assembly import ChunkPlacement
-from restpoint._save.balance import ReplicaGroup, WriteItem, assign
+from restpoint._save.balance import ReplicaGroup, Replication, WriteItem, assign
 from restpoint._save.names import check_names, rank_tag, state_key, weights_key
 from restpoint._state.entry import EntryState
 from restpoint._torch.shards import GlobalTensor
@@ -256,9 +256,10 @@ def _write_items(
     for place in loose:
         if not (item := place.item).rank_local and item.size:
             tensor = tensors[item.entry][item.name]
-            # A plain tensor that is not rank-local has already been compared with rank 0's.
-            equal = not isinstance(tensor, GlobalTensor) or tensor.replicas_in_sync
-            places[WriteItem((item.entry, item.name), item.shape, *item.region, item.dtype.size, equal)] = place
+            known = Replication.CHECKED  # A plain tensor that is not rank-local has been compared with rank 0's.
+            if isinstance(tensor, GlobalTensor):
+                known = Replication.DECLARED if tensor.replicas_in_sync else Replication.UNKNOWN
+            places[WriteItem((item.entry, item.name), item.shape, *item.region, item.dtype.size, known)] = place
     return places
 
 

@@ -1,6 +1,5 @@
 """Finds out what the ranks hold alike. That is written once, and whatever differs is rank-local or refused."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,15 +9,14 @@ import xxhash
 
 from restpoint._dist.group import Channel
 from restpoint._errors import CheckpointError
-from restpoint._format.blobs import BLOCK
 from restpoint._log import listed
 from restpoint._save.balance import ReplicaGroup
+from restpoint._save.digests import digest_of
 from restpoint._state.app_state import AppState
 from restpoint._state.entry import EntryState
 from restpoint._torch.shards import GlobalTensor, gathered
-from restpoint._torch.tensors import flat_bytes
 
-_SAMPLE = 256
+_PIPELINE_DIMENSIONS = frozenset({"pp", "pipe", "pipeline", "pipeline_parallel", "stage", "stages"})
 _Tensors = dict[str, torch.Tensor]
 
 
@@ -26,9 +24,9 @@ class _EntryDigest(NamedTuple):
     structure: int
     """The hash of the names, types and shapes."""
     trained: int
-    """The hash of the parameters or optimizer tensors. DDP keeps them equal, so under it their first bytes do."""
+    """The hash of the parameters or optimizer tensors that are not sharded."""
     rest: int
-    """The hash of the tree, and of every byte of the other tensors that are not sharded."""
+    """The hash of the tree, and of the other tensors that are not sharded."""
 
 
 def gather_whole_files(states: Sequence[EntryState]) -> None:
@@ -39,11 +37,15 @@ def gather_whole_files(states: Sequence[EntryState]) -> None:
 
 
 def find_rank_local(states: Sequence[EntryState], app_state: AppState, channel: Channel) -> dict[str, set[str]]:
-    """Find the entries in which this rank differs from rank 0, each with the tensors that it must store itself."""
-    synchronized, mutated = app_state.synchronized(), app_state.mutated_in_forward()
+    """Find the entries in which this rank differs from rank 0, each with the tensors that it must store itself.
+
+    Every byte counts, even under DDP: it averages gradients, and a forward pass, a hook or a local step can still
+    change any part of a tensor on one rank.
+    """
+    mutated = app_state.mutated_in_forward()
     by_name = {state.name: state for state in states if state.role != "files"}
     splits = {name: _split(state, mutated) for name, state in by_name.items()}
-    mine = {name: _digest(state, *splits[name], sample=name in synchronized) for name, state in by_name.items()}
+    mine = {name: _digest(state, *splits[name]) for name, state in by_name.items()}
     first = channel.gather_broadcast(mine, lambda digests: digests[0])
     if odd := sorted(first.keys() ^ mine.keys()):
         raise CheckpointError(f"Every rank's state must have the same entries; only some have {listed(odd)}.")
@@ -62,29 +64,50 @@ def find_rank_local(states: Sequence[EntryState], app_state: AppState, channel: 
     return rank_local
 
 
-def require_equal_replicas(groups: Mapping[ReplicaGroup, Iterable[torch.Tensor]], channel: Channel) -> None:
-    """Compare every byte of the shards that several ranks hold, and raise CheckpointError on all if they differ.
+def compare_replicas(groups: Mapping[ReplicaGroup, Iterable[torch.Tensor]], channel: Channel) -> list[str]:
+    """Compare every byte of the shards that several ranks hold, of which a checkpoint has room for only one copy.
 
-    Only one copy of a shard is written, and the format has no place for a second one that differs.
+    Return the entries whose declared replicas have drifted apart. Shards that differ and were never declared to be
+    replicas may be parts of the model, so for those it raises CheckpointError on every rank.
     """
 
-    def compare(digests_by_rank: list[dict[ReplicaGroup, int]]) -> str | None:
+    def differences(digests_by_rank: list[dict[ReplicaGroup, int]]) -> dict[ReplicaGroup, tuple[int, int]]:
         seen: dict[ReplicaGroup, tuple[int, int]] = {}
+        found: dict[ReplicaGroup, tuple[int, int]] = {}
         for rank, digests in enumerate(digests_by_rank):
             for group, digest in digests.items():
                 first_rank, first = seen.setdefault(group, (rank, digest))
                 if digest != first:
-                    return (
-                        f"state[{group[0]!r}] cannot be saved: ranks {first_rank} and {rank} hold the same shards of "
-                        "tensors with the same names, but their values differ, so a checkpoint would lose one rank's. "
-                        "Nothing was saved. restpoint does not support pipeline parallelism. Experts that differ "
-                        "between ranks must be sharded along a mesh dimension of their own."
-                    )
-        return None
+                    found.setdefault(group, (first_rank, rank))
+        return found
 
-    mine = {group: _hash(tensors) for group, tensors in groups.items()}
-    if problem := channel.gather_broadcast(mine, compare):
-        raise CheckpointError(problem)
+    differing = channel.gather_broadcast({group: digest_of(held) for group, held in groups.items()}, differences)
+    for group, (one, other) in differing.items():
+        if not group.declared:
+            raise CheckpointError(
+                f"state[{group.entry!r}] cannot be saved: ranks {one} and {other} hold the same shards of "
+                "tensors with the same names, but their values differ, so a checkpoint would lose one rank's. "
+                "Nothing was saved. restpoint does not support pipeline parallelism. Experts that differ "
+                "between ranks must be sharded along a mesh dimension of their own."
+            )
+    return sorted({group.entry for group in differing})
+
+
+def refuse_pipeline_stages(states: Sequence[EntryState]) -> None:
+    """Raise CheckpointError if parameters are trained on a sub-mesh that leaves out a pipeline dimension.
+
+    Stages that are built from one seed start equal, so comparing them would refuse them only after a step.
+    """
+    for state in states:
+        owners = (t.owner for t in state.tensors.values() if isinstance(t, GlobalTensor) and t.requires_grad)
+        for mesh in {owner.device_mesh for owner in owners if owner is not None and hasattr(owner, "device_mesh")}:
+            root = mesh._get_root_mesh()
+            for name, size in zip(root.mesh_dim_names or (), root.shape, strict=False):
+                if name.lower() in _PIPELINE_DIMENSIONS and size > 1 and mesh.size() * size <= root.size():
+                    raise CheckpointError(
+                        f"state[{state.name!r}] cannot be saved: it is sharded within one of the {size} stages of "
+                        f"the mesh dimension {name!r}, and restpoint does not support pipeline parallelism."
+                    )
 
 
 def _split(state: EntryState, mutated_in_forward: Collection[int]) -> tuple[_Tensors, _Tensors]:
@@ -98,39 +121,9 @@ def _split(state: EntryState, mutated_in_forward: Collection[int]) -> tuple[_Ten
     return trained, rest
 
 
-def _digest(state: EntryState, trained: _Tensors, rest: _Tensors, *, sample: bool) -> _EntryDigest:
+def _digest(state: EntryState, trained: _Tensors, rest: _Tensors) -> _EntryDigest:
     shapes = repr([(name, tensor.dtype, *tensor.shape) for name, tensor in state.tensors.items() if name[:1] != "/"])
     tree = xxhash.xxh3_64_intdigest(msgspec.json.encode(state.tree))
     return _EntryDigest(
-        xxhash.xxh3_64_intdigest(shapes.encode()),
-        _hash(trained.values(), most=_SAMPLE if sample else None),
-        _hash(rest.values(), seed=tree),
+        xxhash.xxh3_64_intdigest(shapes.encode()), digest_of(trained.values()), digest_of(rest.values(), seed=tree)
     )
-
-
-def _blocks(tensor: torch.Tensor, most: int | None) -> Iterable[torch.Tensor]:
-    size = tensor.nbytes if most is None else min(most, tensor.nbytes)
-    return (part for start in range(0, size, BLOCK) for part in flat_bytes(tensor, start, min(size, start + BLOCK)))
-
-
-def _hash(tensors: Iterable[torch.Tensor], *, most: int | None = None, seed: int = 0) -> int:
-    """Hash the tensors' bytes, or the first `most` of each. Small parts leave a device together, to save waits."""
-    digest = xxhash.xxh3_64(seed=seed)
-    waiting: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
-    held = 0
-
-    def drain() -> None:
-        for parts in waiting.values():
-            digest.update(torch.cat(parts).cpu().numpy().data)
-        waiting.clear()
-
-    for part in (part for tensor in tensors for part in _blocks(tensor, most)):
-        if part.is_cpu:
-            digest.update(part.numpy().data)
-            continue
-        waiting[part.device].append(part)
-        if (held := held + len(part)) >= BLOCK:
-            drain()
-            held = 0
-    drain()
-    return digest.intdigest()

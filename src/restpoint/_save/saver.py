@@ -14,11 +14,11 @@ from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import BLOCK
 from restpoint._format.manifest import EntryRecord, Summary
-from restpoint._log import log, size_text
+from restpoint._log import listed, log, size_text
 from restpoint._save.names import place_processors, values_key
 from restpoint._save.overlap import OverlapGuard
 from restpoint._save.plan import PlannedTensor, SavePlan
-from restpoint._save.replicas import find_rank_local, gather_whole_files, require_equal_replicas
+from restpoint._save.replicas import compare_replicas, find_rank_local, gather_whole_files, refuse_pipeline_stages
 from restpoint._save.snapshot import Snapshot
 from restpoint._save.staging import StagingBuffer
 from restpoint._save.writer import Save, SaveResult, SaveTarget
@@ -60,6 +60,7 @@ class Saver:
         self._snapshot: Snapshot | None = None
         self._pending: Future[SaveResult] | None = None
         self._said_streaming = False
+        self._drifted: set[str] = set()
 
     def validate(self, app_state: AppState) -> None:
         """Do every part of a save that needs no storage, so that a state that cannot be saved fails now."""
@@ -68,6 +69,8 @@ class Saver:
     def prewarm(self, app_state: AppState) -> None:
         """Validate the state, and start to fault in staging memory for it, so that the first stall is short."""
         captured = self._capture(app_state, preview=True)
+        if self._group.size > 1:
+            refuse_pipeline_stages(captured.states)
         plan, sources = captured.plan, captured.sources(captured.plan.items)
         expected = sum(optimizer.expected_bytes() for optimizer in app_state.optimizers()) // self._group.size
         device = next((source.device for source in sources if source.is_cuda), None)
@@ -167,8 +170,19 @@ class Saver:
             assert self._cached is not None
             captured = _Captured(states, rank_local, self._cached[1])
             if (compared := captured.plan.compared) is not None:
-                require_equal_replicas({key: captured.sources(items) for key, items in compared.items()}, channel)
+                shards = {key: captured.sources(items) for key, items in compared.items()}
+                self._warn_of_drift(compare_replicas(shards, channel))
         return captured
+
+    def _warn_of_drift(self, entries: list[str]) -> None:
+        if (new := sorted(set(entries) - self._drifted)) and self._group.is_rank0:
+            log.warning(
+                "Sharded tensors of %s are declared to be replicas on several ranks, but their values differ. Only one "
+                "rank's copy is saved, so a resume will not be bit for bit. Seed all ranks alike when you build the "
+                "model, and look for a forward pass or a hook that changes its parameters.",
+                listed(new),
+            )
+        self._drifted.update(entries)
 
     def _deferred(self, app_state: AppState, live: Sequence[LiveTensor]) -> list[int]:
         """Return the indexes of the tensors that can be copied while training goes on, until the next step."""

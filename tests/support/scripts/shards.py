@@ -1,12 +1,14 @@
 """Scripts for ranks that hold a model in other ways than FSDP2 and DDP do: a toy engine, stages and experts."""
 
 import logging
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import restpoint
@@ -87,13 +89,13 @@ def restore_toy(location, layout):
     return [(name, region, part.tolist()) for name, parts in engine.parts.items() for region, part in parts]
 
 
-def on_submesh(location, *, differ_from=None):
+def on_submesh(location, *, differ_from=None, outer="outer"):
     """Train three steps on a mesh of one rank's own, and return the local weights on entering and at the end.
 
     The ranks are replicas until step `differ_from`, at which one value of rank 1 changes.
     """
     torch.manual_seed(0)
-    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("outer", "inner"))["inner"]
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=(outer, "inner"))["inner"]
     sharded = fully_shard(nn.Linear(4, 200), mesh=mesh)
     model = nn.ModuleList([sharded, parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel())])
 
@@ -112,6 +114,22 @@ def on_submesh(location, *, differ_from=None):
         for step in run.steps(3):
             train(step)
     return entering, weights()
+
+
+def _warnings():
+    """Return a list that receives restpoint's warnings from now on."""
+    warnings, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("restpoint").addHandler(handler)
+    return warnings
+
+
+def train_replicated(location, drift):
+    model, warnings = distribute_module(nn.Linear(4, 200), init_device_mesh("cpu", (2,))), _warnings()
+    with restpoint.Run(location, {"model": model}, every=1, keep=None, progress=False) as run:
+        for _ in run.steps(3):
+            model.weight.data.to_local()[-1, -1] += drift * dist.get_rank()
+    return [warning for warning in warnings if "replicas" in warning]
 
 
 class Expert(nn.Linear):
@@ -137,26 +155,35 @@ def train_experts(location):
 
 def restore_expert(location):
     """Return the expert's one weight value, its extra state, and the warnings."""
-    expert, warnings, handler = Expert(), [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: warnings.append(record.getMessage())
-    logging.getLogger("restpoint").addHandler(handler)
+    expert, warnings = Expert(), _warnings()
     restpoint.open(location).restore({"model": expert})
     return expert.weight.unique().item(), expert.routed, warnings
 
 
 def resume_under_ddp(location, how):
-    """Make the ranks differ far into a parameter, in a way that DDP does not mend, and tell if a restore keeps that."""
+    """Make the ranks differ far into a tensor, in a way that DDP does not mend, and tell if a restore keeps that."""
+
+    def halve_the_rows_used(table, inputs):
+        table.weight.data[inputs[0]] /= 2
 
     def build():
         torch.manual_seed(0)
-        if how == "max_norm":
-            return nn.parallel.DistributedDataParallel(nn.Embedding(100, 64, max_norm=1.0))
-        groups = [dist.new_group([rank]) for rank in range(dist.get_world_size())]
-        return nn.parallel.DistributedDataParallel(nn.Embedding(100, 64), process_group=groups[dist.get_rank()])
+        table = nn.Embedding(100, 64, max_norm=1.0 if how == "max_norm" else None)
+        if how == "hook":
+            table.register_forward_pre_hook(halve_the_rows_used)
+        group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()] if how == "stages" else None
+        model = nn.parallel.DistributedDataParallel(table, process_group=group)
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)}
+
+    def tensors(state):
+        weight = state["model"].module.weight
+        return torch.stack([weight, state["optimizer"].state[weight]["momentum_buffer"]])
 
     saved, fresh = build(), build()
-    saved(torch.tensor([10 + dist.get_rank()])).sum().backward()
-    if how == "stages":
-        torch.optim.SGD(saved.parameters(), 0.1).step()
-    restpoint.save(location, {"model": saved}).restore({"model": fresh})
-    return torch.equal(saved.module.weight, fresh.module.weight)
+    with saved["model"].no_sync() if how in ("local steps", "averaged") else nullcontext():
+        saved["model"](torch.tensor([10 + dist.get_rank()])).sum().backward()
+    saved["optimizer"].step()
+    if how == "averaged":  # As in post-local SGD, which leaves each rank its own momentum.
+        dist.all_reduce(saved["model"].module.weight.data.div_(2))
+    restpoint.save(location, saved).restore(fresh)
+    return torch.equal(tensors(saved), tensors(fresh))
