@@ -21,6 +21,18 @@ def listed(items: Iterable[object], most: int = 6) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
+def distinct(labels: Iterable[str]) -> Iterator[str]:
+    """Yield the labels, with a number after each that has come before: "loss", "loss (2)"."""
+    counts: dict[str, int] = {}
+    for label in labels:
+        free = label
+        while free in counts:
+            counts[label] += 1
+            free = f"{label} ({counts[label]})"
+        counts[free] = 1
+        yield free
+
+
 def size_text(size: float) -> str:
     """Format a number of bytes in decimal units, such as "1.50 GB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

@@ -7,13 +7,15 @@ import typer
 
 from restpoint._cli.options import CHECKPOINT_HELP, Json, StepOption, chosen_step
 from restpoint._cli.output import Cell, Styled, line, print_json, table
-from restpoint._log import number_text, size_text
+from restpoint._log import distinct, number_text, printable, size_text
 
 if TYPE_CHECKING:
     from restpoint._ops.show import CheckpointDescription, EntryDescription
 
 _DETAIL_LINES = 40
 _DETAIL_WIDTH = 160
+_LABEL_WIDTH = 80
+_PREVIEW_WIDTH = 80
 
 
 def show(
@@ -68,9 +70,11 @@ def _print(checkpoint: "CheckpointDescription") -> None:
         ("bytes", f"{totals.bytes:,} in tensors ({size_text(totals.bytes)})"),
         ("files", f"{checkpoint.files:,} ({size_text(checkpoint.file_bytes)})"),
         *((f"metrics.{name}", number_text(value)) for name, value in checkpoint.metrics.items()),
-        *_detail_lines(checkpoint.details),
     ]
-    table(None, ([Styled(name, "dim"), text] for name, text in fields))
+    taken = {name for name, _ in fields}
+    fields += [(f"details.{name}" if name in taken else name, text) for name, text in _detail_lines(checkpoint.details)]
+    labels = distinct(_shortened(printable(name)) for name, _ in fields)
+    table(None, ([Styled(label, "dim"), text] for label, (_, text) in zip(labels, fields, strict=True)))
     if checkpoint.entries:
         line()
         header = ("entry", "role", "tensors", "values", "size", "dtypes", "")
@@ -85,7 +89,8 @@ def _print(checkpoint: "CheckpointDescription") -> None:
 def _entry_row(entry: "EntryDescription") -> list[Cell]:
     totals = entry.totals
     sizes = [f"{totals.tensors:,}", f"{totals.values:,}", size_text(totals.bytes)] if totals.tensors else [""] * 3
-    about = filter(None, (entry.layout, entry.class_name, entry.base and f"on {entry.base}", entry.preview))
+    preview = entry.preview and _cut(entry.preview, _PREVIEW_WIDTH)
+    about = filter(None, (entry.layout, entry.class_name, entry.base and f"on {entry.base}", preview))
     return [entry.name, entry.role, *sizes, " ".join(entry.dtypes), ", ".join(about)]
 
 
@@ -99,9 +104,9 @@ def _detail_lines(details: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield from lines
             continue
         for label, text in lines[:_DETAIL_LINES]:
-            yield label, text if len(text) <= _DETAIL_WIDTH else f"{text[:_DETAIL_WIDTH]}..."
+            yield label, _cut(text, _DETAIL_WIDTH)
         if len(lines) > _DETAIL_LINES:
-            yield name, f"and {len(lines) - _DETAIL_LINES:,} more: see --json"
+            yield f"{name}.*", f"and {len(lines) - _DETAIL_LINES:,} more: see --json"
 
 
 def _flattened(name: str, value: object) -> Iterator[tuple[str, str]]:
@@ -109,4 +114,13 @@ def _flattened(name: str, value: object) -> Iterator[tuple[str, str]]:
         for key, item in value.items():
             yield from _flattened(f"{name}.{key}", item)
     elif value is not None:
-        yield name if len(name) <= 60 else f"{name[:57]}...", str(value)
+        yield name, str(value)
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[:width]}..."
+
+
+def _shortened(label: str) -> str:
+    """Take the middle out of a long label, since its end is what tells it from its neighbours."""
+    return label if len(label) <= _LABEL_WIDTH else f"{label[:27]}...{label[30 - _LABEL_WIDTH :]}"

@@ -83,7 +83,7 @@ def _checkpoint_json(verdict: "CheckpointVerdict", *, in_full: bool) -> dict[str
 def _print(result: "Verification") -> None:
     """Print the chosen checkpoint in full, and of the others only what failed."""
     for verdict in result.checkpoints:
-        title = verdict.reader.name if len(result.checkpoints) > 1 else verdict.reader.location
+        title = _label(verdict, result) if len(result.checkpoints) > 1 else verdict.reader.location
         line(Styled(title, "bold"), ": ", _tally(verdict), " (sizes only)" if result.quick else "")
         if verdict is result.chosen:
             _print_in_full(verdict)
@@ -94,9 +94,14 @@ def _print(result: "Verification") -> None:
         line("  ", error)
     if result.whole_run and result.chosen:
         claim = "whose files are all there, at their sizes" if result.quick else "that is intact"
-        line(f"The newest checkpoint {claim}: ", Styled(result.chosen.reader.name, "bold"))
+        line(f"The newest checkpoint {claim}: ", Styled(_label(result.chosen, result), "bold"))
     elif result.whole_run and all(verdict.failures for verdict in result.checkpoints):
         line(Styled("No checkpoint of this run passes its checks.", "bold red"))
+
+
+def _label(verdict: "CheckpointVerdict", result: "Verification") -> str:
+    """Name a checkpoint by its path from the run, since each of Lightning's versions has a last.ckpt."""
+    return verdict.reader.location.removeprefix(f"{result.location}/")
 
 
 def _tally(verdict: "CheckpointVerdict") -> Styled:

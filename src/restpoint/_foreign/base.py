@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+from restpoint._errors import StorageError
 from restpoint._foreign.containers import Container, crc_pass
-from restpoint._foreign.folder import TENSOR_FILE, Folder
+from restpoint._foreign.folder import Folder, is_named_like_tensors
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._format.blobs import Blob
 from restpoint._format.integrity import Check, ChecksumPass
@@ -16,7 +18,11 @@ from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
 from restpoint._stores import join
 
-_OTHER_FRAMEWORK = re.compile(r".*\.(h5|msgpack|ot|onnx|onnx_data|tflite|gguf|mlmodel)", re.DOTALL)
+_LIBRARY_JSON = re.compile(
+    r"(.*/)?([^/]*config|tokenizer|vocab|added_tokens|special_tokens_map|chat_template|modules|[^/]*index[^/]*"
+    r"|trainer_state)\.json"
+)
+"""The JSON files that a library loads with a model. Any other is the user's, and may as well hold JSON lines."""
 
 
 @dataclass
@@ -100,9 +106,7 @@ class ForeignReader(Reader):
     @cached_property
     def files(self) -> Mapping[str, Blob]:
         keys = {key for container in self.containers for key in container.file_keys}
-        keys |= {
-            key for key in self._neighbours() if not (TENSOR_FILE.fullmatch(key) or _OTHER_FRAMEWORK.fullmatch(key))
-        }
+        keys |= {key for key in self._neighbours() if not is_named_like_tensors(key)}
         return {key: self.folder.blob(key) for key in sorted(keys)}
 
     def _neighbours(self) -> list[str]:
@@ -125,16 +129,36 @@ class ForeignReader(Reader):
     def _checksums(self, tensors: Iterable[StoredTensor] | None) -> ChecksumPass:
         return crc_pass(self.containers, tensors)
 
+    def unread_tensors(self) -> list[str]:
+        values = [item for entry in self.weight_sets().values() for item in (entry.value() or {}).items()]
+        odd = [name for name, value in values if isinstance(value, Placeholder) and value.is_tensor]
+        read = {tensor for entry in self.entries.values() for tensor in entry.tensors.values()}
+        counts = {container.file_keys[0]: count for container in self.containers if (count := container.unread(read))}
+        return [
+            *(f"{count:,} in {key}, inside objects that only their own code loads" for key, count in counts.items()),
+            *(f"{name} (sparse, quantised or wrapped)" for name in odd),
+        ]
+
     def _check_rest(self) -> Iterator[Check]:
         for key, blob in self.files.items():
-            if key.endswith(".json"):
+            if _LIBRARY_JSON.fullmatch(key):
                 blob.json()
-        values = [item for entry in self.weight_sets().values() for item in (entry.value() or {}).items()]
-        if names := [name for name, value in values if isinstance(value, Placeholder) and value.is_tensor]:
-            yield Check("other tensors", "not checked", f"sparse, quantised or wrapped, so not read: {listed(names)}")
-        if keys := [key for key in self._neighbours() if TENSOR_FILE.fullmatch(key) and key not in self.files]:
-            advice = f"no part of this checkpoint; verify each by its path: {listed(keys)}"
+        if keys := self._other_tensor_files():
+            advice = f"their tensors were not read; verify each by its path: {listed(keys)}"
             yield Check("other files", "not checked", advice)
+
+    def _other_tensor_files(self) -> list[str]:
+        """List the files of tensors that the format does not read, beside the checkpoint's or one level down."""
+        keys = dict.fromkeys(self._neighbours())
+        for at in self.folder.folders if self.whole_folder else ():
+            with suppress(StorageError):  # It is no part of the checkpoint, and may be another user's.
+                keys |= dict.fromkeys(filter(is_named_like_tensors, self.folder.matching(r"[^.].*", at)))
+        known = {key for container in self.containers for key in container.file_keys}
+        return [
+            key
+            for key in keys
+            if key not in known and (is_named_like_tensors(key) or self.folder.starts_like_tensors(key))
+        ]
 
 
 def _unused(name: str, taken: Collection[str]) -> str:

@@ -1,6 +1,6 @@
 """The kinds of file of which other tools' checkpoints are made, and the checksums that each kind has."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from restpoint._foreign.folder import Folder
@@ -32,6 +32,10 @@ class Container:
     def unguarded_as(self) -> str | None:
         """Name its format if that holds tensors with no checksums."""
         return None
+
+    def unread(self, read: Collection[StoredTensor]) -> int:
+        """Count the tensors in it that are not among `read`."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,9 @@ class TorchSaveFile(PlainFile):
 
     def unguarded_as(self) -> str | None:
         return None if self.folder.torch_file(self.key).archive else "torch.save's legacy stream"
+
+    def unread(self, read: Collection[StoredTensor]) -> int:
+        return self.folder.torch_file(self.key).count_unread(read)
 
 
 def crc_pass(containers: Sequence[Container], tensors: Iterable[StoredTensor] | None) -> ChecksumPass:

@@ -2,10 +2,9 @@
 
 from restpoint._errors import NotFoundError
 from restpoint._foreign.base import ForeignReader, LatestFile
-from restpoint._foreign.folder import TENSOR_FILE, Folder
+from restpoint._foreign.folder import TENSOR_FILE, Folder, is_named_like_tensors
 from restpoint._foreign.formats import FORMATS
-from restpoint._foreign.pickle.torchfile import is_torch_file
-from restpoint._foreign.weights import INDEX, is_safetensors
+from restpoint._foreign.weights import INDEX
 from restpoint._format.blobs import sniff_failed_download
 from restpoint._format.manifest import MANIFEST
 from restpoint._format.reader import Reader
@@ -55,8 +54,8 @@ def could_be_checkpoint(folder: Folder, key: str) -> bool:
     """Tell whether a file that the user named could be a checkpoint by itself, and is not a config or the like."""
     if key.endswith(".distcp"):
         return False
-    head = folder.head
-    return has_tensor_suffix(key) or bool(INDEX.fullmatch(key)) or is_safetensors(head(key)) or is_torch_file(head(key))
+    by_name = has_tensor_suffix(key) or INDEX.fullmatch(key) or is_named_like_tensors(key)
+    return bool(by_name) or folder.starts_like_tensors(key)
 
 
 def is_worth_opening(folder: Folder, key: str) -> bool:
@@ -64,8 +63,7 @@ def is_worth_opening(folder: Folder, key: str) -> bool:
     if key.endswith((*_SURELY_TENSORS, *_format_suffixes())):
         return True
     head = folder.head(key)
-    is_other_zip = head.startswith(b"PK") and b"data.pkl" not in head
-    return (is_safetensors(head) or is_torch_file(head)) and not is_other_zip
+    return folder.starts_like_tensors(key) and not (head.startswith(b"PK") and b"data.pkl" not in head)
 
 
 def _format_suffixes() -> tuple[str, ...]:

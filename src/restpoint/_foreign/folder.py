@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from restpoint._errors import DamagedError
-from restpoint._foreign.pickle.torchfile import TorchFile, read_torch_file
+from restpoint._foreign.pickle.torchfile import TorchFile, is_torch_file, read_torch_file
 from restpoint._format.blobs import Blob
+from restpoint._format.tensorfile import is_safetensors
 from restpoint._stores import Listing, Store, join
 
 TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|pkl|tar)", re.DOTALL)
 """The usual names of files that hold tensors."""
+
+_OTHER_FRAMEWORK = re.compile(r".*\.(h5|keras|msgpack|npy|npz|ot|onnx|onnx_data|pb|tflite|gguf|mlmodel)", re.DOTALL)
+"""The names of files of tensors in formats that restpoint does not read."""
 
 Keys = list[str]
 
@@ -19,10 +23,19 @@ class Folder:
     """The files under a store. It is only a cache: no answer depends on what was asked before.
 
     `checked` has the files that a manifest lists, by key. They are read through their checksums.
+    `named` is a file that was asked for by itself, whose faults are not blamed on the folder.
     """
 
-    def __init__(self, store: Store, listing: Listing | None = None, checked: Mapping[str, Blob] | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        listing: Listing | None = None,
+        checked: Mapping[str, Blob] | None = None,
+        *,
+        named: str | None = None,
+    ) -> None:
         self.store = store
+        self._named = named
         self._checked = checked or {}
         self._listings = {} if listing is None else {"": listing}
         self._blobs = dict(self._checked)
@@ -68,7 +81,7 @@ class Folder:
 
     def damaged(self, key: str, cause: str) -> DamagedError:
         """Make the error for a file. `cause` goes on from its name, as "is missing" does."""
-        return Blob(self.store, key, 0).damaged(cause)
+        return self._new_blob(key, 0).damaged(cause)
 
     def blob(self, key: str) -> Blob:
         """Give a file, or raise DamagedError if it is missing. One key always gives the same Blob."""
@@ -76,7 +89,7 @@ class Folder:
             if not self.has(key):
                 raise self.damaged(key, "is missing")
             at, _, name = key.rpartition("/")
-            self._blobs[key] = Blob(self.store, key, self.list(at).files[name])
+            self._blobs[key] = self._new_blob(key, self.list(at).files[name])
         return self._blobs[key]
 
     def head(self, key: str) -> bytes:
@@ -84,6 +97,11 @@ class Folder:
         if key not in self._heads:
             self._heads[key] = self.store.read(key, 0, 256)
         return self._heads[key]
+
+    def starts_like_tensors(self, key: str) -> bool:
+        """Tell whether a file begins as safetensors, torch.save or GGUF does, whatever it is called."""
+        head = self.head(key)
+        return is_safetensors(head) or is_torch_file(head) or head.startswith(b"GGUF")
 
     def json(self, key: str) -> dict[str, Any]:
         """Read a file that must hold a JSON object."""
@@ -97,6 +115,16 @@ class Folder:
         if key not in self._torch_files:
             self._torch_files[key] = read_torch_file(self.blob(key))
         return self._torch_files[key]
+
+    def _new_blob(self, key: str, size: int) -> Blob:
+        blob = Blob(self.store, key, size)
+        blob.alone = key == self._named
+        return blob
+
+
+def is_named_like_tensors(key: str) -> bool:
+    """Tell whether a file's name is that of a file of tensors, whether or not restpoint reads its format."""
+    return bool(TENSOR_FILE.fullmatch(key) or _OTHER_FRAMEWORK.fullmatch(key))
 
 
 def natural(name: str) -> list[Any]:

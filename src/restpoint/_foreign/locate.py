@@ -46,7 +46,7 @@ def find(location: Location) -> Found:
     parent, name = folder.store.split()
     listing = folder.list()
     if not (listing.files or listing.folders) and name and parent.size(name) is not None:
-        return _at_file(Folder(parent), name)
+        return _at_file(Folder(parent, named=name), name)
     return _at_folder(folder)
 
 

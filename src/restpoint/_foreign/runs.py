@@ -125,8 +125,8 @@ def _file_member(folder: Folder, name: str) -> Reader | None:
     if pointed_at(folder, name) or not is_worth_opening(folder, name):
         return None
     # In a Folder of its own, so that the pickle of a data set is freed.
-    reader = file_reader(Folder(folder.store, folder.list()), name)
-    return reader if reader.weight_sets() else None
+    reader = file_reader(Folder(folder.store, folder.list(), named=name), name)
+    return reader if reader.weight_sets() and not reader.traits.compiled else None
 
 
 def _folder_member(folder: Folder) -> Reader | None:

@@ -1,20 +1,23 @@
-"""Trees as a foreign file holds them: their tensors, their numbers, and a bounded form for `show`."""
+"""Trees as a foreign file holds them: their tensors, their numbers, and their form for `show`."""
 
 import math
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._format.tensors import StoredTensor
+from restpoint._log import distinct
 from restpoint._trees import leaves, tree_map
 
-_SHOWN_VALUES = 2000
-_SHOWN_ITEMS = 200
-_SHOWN_DEPTH = 8
-_SHOWN_TEXT = 2000
+_NAME_LIMIT = 2000
+# A few bytes of pickle can refer to one value so often that it would take years to print.
+_SIZE_LIMIT = 500_000_000
+_SIZE_OF_A_VALUE = 100
+_DEPTH_LIMIT = 120
+_REPEAT_LIMIT = 50_000
+_PAST_THE_LIMIT = "<past the limit of what is shown>"
 
 
 class Deferred:
@@ -31,10 +34,9 @@ def resolved(tree: Any) -> Any:
 
 def tensors_in(tree: Any, name: str) -> dict[str, StoredTensor]:
     """Find the tensors in a tree, under their dotted paths. A tree that is itself a tensor gets `name`."""
-    return {
-        ".".join(str(key)[-_SHOWN_TEXT:] for key in path)[-_SHOWN_TEXT:] or name: tensor
-        for path, tensor in leaves(tree, StoredTensor)
-    }
+    found = list(leaves(tree, StoredTensor))
+    names = (".".join(str(key)[-_NAME_LIMIT:] for key in path)[-_NAME_LIMIT:] or name for path, _ in found)
+    return dict(zip(distinct(names), (tensor for _, tensor in found), strict=True))
 
 
 def number_in(value: Any) -> float | None:
@@ -55,29 +57,57 @@ def count_in(value: Any) -> int | None:
 
 
 def plain(tree: Any) -> Any:
-    """Make a tree fit for JSON, cut short where it is large. A Placeholder becomes its name, with what it holds."""
-    left = _SHOWN_VALUES
+    """Make a whole tree fit for JSON. A Placeholder becomes its name, with what it holds."""
+    return _Unfolding().show(tree)
 
-    def show(value: Any, depth: int) -> Any:
-        nonlocal left
-        left -= 1
-        if left < 0 or depth > _SHOWN_DEPTH:
-            return "..."
+
+class _Unfolding:
+    """Turns a graph of objects into a tree. What holds itself is only named the second time."""
+
+    def __init__(self) -> None:
+        self._left = _SIZE_LIMIT
+        self._repeats_left = _REPEAT_LIMIT
+        self._seen: dict[int, Any] = {}
+        self._path: set[int] = set()
+
+    def show(self, value: Any, in_object: bool = False) -> Any:
         if isinstance(value, Deferred):
             value = value.read()
+        self._left -= _SIZE_OF_A_VALUE + (len(value) if isinstance(value, str) else 0)
+        if self._left < 0 or len(self._path) > _DEPTH_LIMIT:
+            return _PAST_THE_LIMIT
         if isinstance(value, Placeholder):
-            content = value.items or value.fields or value.elements or value.arguments
-            return {repr(value): show(content, depth + 1)} if content and not value.is_tensor else repr(value)
-        if isinstance(value, dict):
-            pairs = islice(value.items(), min(_SHOWN_ITEMS, max(left, 0)))
-            shown = {str(show(key, depth + 1)): show(item, depth + 1) for key, item in pairs}
-            return shown if len(shown) == len(value) else shown | {"...": f"{len(value) - len(shown):,} more"}
-        if isinstance(value, list | tuple | set | frozenset):
-            items = [show(item, depth + 1) for item in islice(value, min(_SHOWN_ITEMS, max(left, 0)))]
-            return items if len(items) == len(value) else [*items, f"... {len(value) - len(items):,} more"]
-        return _scalar(value)
+            name, content = repr(value), value.items or value.fields or value.elements or value.arguments
+            if not content or value.is_tensor:
+                return name
+        elif isinstance(value, dict | list | tuple | set | frozenset):
+            name, content = f"<{type(value).__name__}>", value
+        else:
+            return _scalar(value)
+        # The unpickler has bounded how far plain containers unfold, but not what lies inside an object.
+        if id(value) in self._path or (in_object and not self._may_show(value, len(content))):
+            return name
+        self._path.add(id(value))
+        shown = self._container(value, in_object) if content is value else {name: self.show(content, True)}
+        self._path.remove(id(value))
+        return shown
 
-    return show(tree, 0)
+    def _may_show(self, value: Any, size: int) -> bool:
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
+            return True
+        self._repeats_left -= size
+        return self._repeats_left >= 0
+
+    def _container(self, value: Any, in_object: bool) -> Any:
+        is_dict = isinstance(value, dict)
+        keys, items = [], []
+        for item in value:
+            keys.append(str(self.show(item, in_object)) if is_dict else "")
+            items.append(self.show(value[item] if is_dict else item, in_object))
+            if self._left < 0:
+                break
+        return dict(zip(distinct(keys), items, strict=True)) if is_dict else items
 
 
 def _scalar(value: Any) -> Any:
@@ -88,8 +118,7 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return f"<{len(value):,} bytes>"
     if isinstance(value, str):
-        text = value if len(value) <= _SHOWN_TEXT else value[:_SHOWN_TEXT] + "..."
-        return text.encode(errors="backslashreplace").decode()
+        return value.encode(errors="backslashreplace").decode()
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return repr(value) if isinstance(value, float | complex | StoredTensor) else f"<{type(value).__name__}>"

@@ -12,7 +12,7 @@ from restpoint._foreign.folder import Folder
 from restpoint._foreign.pickle.torchfile import is_torch_file
 from restpoint._format.blobs import is_safe_key
 from restpoint._format.layouts import Layout
-from restpoint._format.tensorfile import read_tensor_file
+from restpoint._format.tensorfile import is_safetensors, read_tensor_file
 from restpoint._hf.config import library_of
 from restpoint._log import listed
 from restpoint._stores import join
@@ -44,11 +44,6 @@ class _Stored(NamedTuple):
     state: dict[str, Any]
     metadata: dict[str, str]
     containers: list[Container]
-
-
-def is_safetensors(head: bytes) -> bool:
-    """Tell whether a file's first bytes are those of safetensors."""
-    return head[8:9] == b"{" and head[5:8] == b"\0\0\0"
 
 
 def reads_as_safetensors(key: str, head: bytes) -> bool:

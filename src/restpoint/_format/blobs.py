@@ -78,6 +78,8 @@ class Blob:
         self.size = size
         self.checksums = checksums
         self.block = block
+        self.alone = False
+        """Whether the file stands for itself, so that a fault in it says nothing of the folder around it."""
 
     def __str__(self) -> str:
         return self.source.locate(self.key)
@@ -88,6 +90,8 @@ class Blob:
 
     def damaged(self, cause: str) -> DamagedError:
         """Make the error for this file. `cause` goes on from the file's name, as "is missing" does."""
+        if self.alone:
+            return DamagedError(f"{self} {cause}.")
         return DamagedError(f"{self.source.locate('')} is damaged: {self.key} {cause}.")
 
     def check_size(self, found: int | None) -> None:

@@ -68,6 +68,8 @@ class Traits:
     """A save that was killed early looks like a plain model folder."""
     bare_weights: bool = False
     """It is a model with no training state, which a folder of another format may hold as a part."""
+    compiled: bool = False
+    """It is a program that was made from a model, so it is opened when it is named, and is no member of a run."""
     may_head_a_run: bool = False
     """Numbered checkpoints inside such a folder make it a run, with a final model at its top."""
     nests_formats: bool = False
@@ -151,6 +153,10 @@ class Reader:
     def all_entries(self) -> list[StoredEntry]:
         """Give rank 0's entries, and then those in which another rank differs."""
         return list(self.entries.values())
+
+    def unread_tensors(self) -> list[str]:
+        """Say, for a message, which tensors lie in the checkpoint's files and belong to none of its entries."""
+        return []
 
     def rank_local_entries(self) -> dict[str, Role]:
         """Give the name and role of each entry in which the ranks differ."""
@@ -253,9 +259,9 @@ class Reader:
             return raise_failures(failures + unread)
         checks = [Check("checksums", "passed", "every byte of every file")] if self.traits.checksummed else []
         checks += checksums.results()
-        if inspection:
-            checks.append(inspection.check())
         try:
+            if inspection:
+                checks += _beside_unread(inspection.check(), self.unread_tensors())
             checks += self._check_rest()
         except DamagedError as error:
             checks.append(Check("contents", "failed", str(error)))
@@ -279,3 +285,12 @@ class Reader:
     def _check_rest(self) -> Iterable[Check]:
         """Check what is no tensor, and name as not checked what the reader passes over."""
         return ()
+
+
+def _beside_unread(values: Check, unread: list[str]) -> list[Check]:
+    """Give a check of the tensors' values, which cannot pass while some tensors were not read."""
+    if not unread:
+        return [values]
+    if values.outcome == "passed":
+        values = Check(values.name, "not checked", f"{values.detail}; the other tensors were not read")
+    return [values, Check("other tensors", "not checked", f"not read: {listed(unread)}")]

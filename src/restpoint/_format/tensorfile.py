@@ -143,3 +143,8 @@ def _tensor(blob: Blob, name: str, record: _Record, data_start: int) -> StoredTe
     if not is_sane_shape(shape) or last - first != nbytes((dtype, shape)):
         raise blob.damaged(f"gives {name} {last - first:,} bytes, which do not fit {dtype.name} {list(shape[:8])}")
     return StoredTensor(dtype, shape, [StoredChunk(Region.whole(shape), blob, data_start + first)])
+
+
+def is_safetensors(head: bytes) -> bool:
+    """Tell whether a file's first bytes are those of safetensors."""
+    return head[8:9] == b"{" and head[5:8] == b"\0\0\0"

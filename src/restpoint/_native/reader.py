@@ -22,6 +22,7 @@ from restpoint._format.manifest import (
     read_summary,
 )
 from restpoint._format.reader import Reader, Role, StoredEntry, Traits
+from restpoint._format.tensorfile import is_safetensors, read_tensor_file
 from restpoint._format.tensors import LazyChunks, Region, StoredChunk, StoredTensor
 from restpoint._format.tree import decode_tree
 from restpoint._log import log
@@ -34,6 +35,7 @@ _TRAITS = {
     ),
     "export": Traits(checksummed=True, declares_entries=True, separable_state=True),
 }
+_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
 class NativeReader(Reader):
@@ -159,6 +161,22 @@ class NativeReader(Reader):
         for rank in sorted({rank for rank, _ in local}):
             entries += [entry for name, entry in self.entries_of_rank(rank).items() if (rank, name) in local]
         return entries
+
+    def unread_tensors(self) -> list[str]:
+        entries = self.manifest.contents.entries
+        read = {
+            chunk.blob.key
+            for entry in entries
+            for tensor in entry.tensors
+            if tensor.same_as is None
+            for chunk in self._chunks(tensor)
+        }
+        unread = [blob for key, blob in self.files.items() if key not in read and key.endswith(_TENSOR_SUFFIXES)]
+        # A module without parameters leaves a file of no tensors.
+        hollow = [
+            blob for blob in unread if is_safetensors(blob.read(0, min(blob.size, 9))) and not read_tensor_file(blob)[0]
+        ]
+        return [f"all in {blob.key}, which was copied as it is" for blob in unread if blob not in hollow]
 
     def rank_local_entries(self) -> dict[str, Role]:
         return {record.name: record.role for record in self.manifest.contents.entries if record.rank is not None}

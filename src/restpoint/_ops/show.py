@@ -1,6 +1,5 @@
 """Describes what one checkpoint holds, from its headers and without running any code from it."""
 
-import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,7 +46,7 @@ class EntryDescription:
     """The model that an adapter or a head was trained on."""
     class_name: str | None
     preview: str | None
-    """The shortened repr of a small plain value."""
+    """The repr of a plain value that holds no large tensor."""
     contents: list[TensorDescription] | None
     """Every tensor, if that was asked for."""
 
@@ -103,7 +102,7 @@ def _describe_entry(reader: Reader, entry: StoredEntry, *, tensors: bool) -> Ent
         dtypes=sorted({tensor.dtype.name for tensor in entry.tensors.values()}),
         base=_base_of(entry),
         class_name=class_name if isinstance(class_name, str) else None,
-        preview=reprlib.repr(entry.value()) if has_preview else None,
+        preview=repr(entry.value()) if has_preview else None,
         contents=list(contents) if tensors else None,
     )
 

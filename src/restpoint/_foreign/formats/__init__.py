@@ -5,7 +5,18 @@ whether a run may continue from it, and its `convert_state` how its RNG and othe
 """
 
 from restpoint._foreign.base import ForeignReader
-from restpoint._foreign.formats import accelerate, acestep, cosmos, dcp, lightning, models, pipeline, saved, trainer
+from restpoint._foreign.formats import (
+    accelerate,
+    acestep,
+    cosmos,
+    dcp,
+    lightning,
+    models,
+    pipeline,
+    saved,
+    torchscript,
+    trainer,
+)
 
 FORMATS: list[type[ForeignReader]] = [
     pipeline.PipelineReader,
@@ -15,6 +26,7 @@ FORMATS: list[type[ForeignReader]] = [
     accelerate.AccelerateReader,
     dcp.DcpReader,
     models.ModelReader,
+    torchscript.TorchScriptReader,
     lightning.LightningReader,
     saved.SavedReader,
 ]

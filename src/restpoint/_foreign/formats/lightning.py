@@ -61,4 +61,4 @@ class LightningReader(SavedReader):
     @property
     def details(self) -> Mapping[str, Any]:
         names = [name for name, entry in self.entries.items() if entry.role == "value" and name not in _BOOKKEEPING]
-        return {name: plain(as_state(self.entries[name].value())) for name in names[:200]}
+        return {name: plain(as_state(self.entries[name].value())) for name in names}

@@ -1,5 +1,7 @@
 """Reads what torch.save writes: a zip with a pickle and a member for each storage, or the legacy stream."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +12,7 @@ from restpoint._foreign.pickle.rebuild import Placeholder, Storage
 from restpoint._foreign.pickle.unpickle import SIZE_LIMIT, CutOffError, PickleError, unpickle
 from restpoint._format.blobs import Blob, sniff_failed_download
 from restpoint._format.dtypes import DTYPES, DType
+from restpoint._format.tensors import StoredTensor
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGE_TYPES = {
@@ -21,6 +24,8 @@ _STORAGE_TYPES = {
     )
 }
 _VIEW_LIMIT = 4 << 30
+# TorchScript keeps the tensors of a frozen or traced program apart from those that its pickle names.
+_STORAGE_MEMBER = re.compile(r".*/(data|constants)/[^/]+")
 
 
 @dataclass
@@ -33,6 +38,16 @@ class TorchFile:
     archive: Archive | None
     """The zip, or None for the legacy stream."""
     storages: dict[str, Storage]
+
+    def count_unread(self, read: Collection[StoredTensor]) -> int:
+        """Count the tensors that are not among `read`. A storage that no plain tensor views counts as one."""
+        count = 0
+        for storage in self.storages.values():
+            views = storage.views.values()
+            count += sum(view.count > 0 and view not in read for view in views) if views else storage.size > 0
+        for name, member in self.archive.members.items() if self.archive else ():
+            count += bool(member.file_size and name not in self.storages and _STORAGE_MEMBER.fullmatch(name))
+        return count
 
 
 def is_torch_file(head: bytes) -> bool:
