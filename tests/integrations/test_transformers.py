@@ -2,27 +2,24 @@ import json
 import os
 import shutil
 import signal
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import restpoint
+from restpoint._ops.ls import ls
 from support.comparing import differing
 from support.processes import torchrun
 
 
-@pytest.fixture(scope="module")
-def hf():
-    from accelerate.state import AcceleratorState
-
-    from support.scripts import with_trainer
-
-    yield with_trainer
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def steps(folder):
     return [checkpoint.step for checkpoint in restpoint.checkpoints(folder)]
+
+
+def listing(folder):
+    return [vars(row) for row in ls(folder).checkpoints]
 
 
 def assert_same(one, other):
@@ -54,7 +51,7 @@ def test_a_resume_from_any_checkpoint_is_exact(hf, options, tmp_path):
     for checkpoint in saved:
         resumed = hf.fit(tmp_path / str(checkpoint.step), resume=checkpoint.location, model_seed=1, **options)
         assert_same(unbroken, resumed)
-        assert evaluations(resumed) == evaluations(unbroken) or checkpoint == saved[-1]
+        assert evaluations(resumed) == evaluations(unbroken)
 
 
 @pytest.mark.parametrize("kind", ["llava", "vit", "mixtral", "lora"])
@@ -196,6 +193,146 @@ def test_a_hook_that_is_gone_is_named(hf, tmp_path, monkeypatch):
     monkeypatch.delattr(hf.transformers.Trainer, "_save_checkpoint")
     with pytest.raises(restpoint.CheckpointError, match=r"_save_checkpoint.*tested with"):
         hf.make(tmp_path)
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_only_the_last_checkpoint_is_finished(hf, strategy, tmp_path):
+    hf.fit(tmp_path, save_strategy=strategy, save_steps=3)
+    assert [row["finished"] for row in listing(tmp_path)] == [False, True]
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_a_signal_in_the_last_step_loses_no_evaluation(hf, strategy, tmp_path):
+    options = {"eval_strategy": "epoch", "save_strategy": strategy, "resume": True}
+    options["load_best_model_at_end"] = strategy == "epoch"
+    unbroken = hf.fit(tmp_path / "unbroken", **options)
+    with pytest.raises(restpoint.Preempted):
+        hf.fit(tmp_path / "broken", hf.Interrupt(6, signal.SIGTERM), **options)
+    for _ in range(2):
+        requeued = hf.fit(tmp_path / "broken", model_seed=1, **options)
+        assert_same(unbroken, requeued)
+        assert evaluations(requeued) == evaluations(unbroken)
+        assert requeued.state.best_global_step == unbroken.state.best_global_step
+
+
+def test_a_finished_run_that_is_extended_evaluates_each_epoch_once(hf, tmp_path):
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "resume": True}
+    hf.fit(tmp_path, num_train_epochs=1, **options)
+    assert [step for step, _ in evaluations(hf.fit(tmp_path, **options))] == [3, 6]
+
+
+def test_an_epoch_that_a_callback_has_ended_stays_over(hf, tmp_path):
+    class ShortEpochs(hf.transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step == 2
+
+    unbroken = hf.fit(tmp_path / "a", ShortEpochs())
+    assert_same(unbroken, hf.fit(tmp_path / "b", ShortEpochs(), resume=str(tmp_path / "a/checkpoint-2")))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"eval_strategy": "steps", "eval_steps": 1},
+        {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 100},
+        {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "best"},
+        {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 5},
+    ],
+)
+def test_an_early_stopped_run_stays_stopped_until_its_patience_is_raised(hf, options, tmp_path, said):
+    def train(patience, *callbacks):
+        stopping = hf.transformers.EarlyStoppingCallback(patience)
+        scoring = {"extra": {"compute_metrics": lambda _: {"score": 1}}, "metric_for_best_model": "score"}
+        return hf.fit(tmp_path, stopping, *callbacks, resume=True, **scoring, **options)
+
+    between = 3 if options["eval_strategy"] == "epoch" else 1
+    with pytest.raises(InterruptedError):
+        train(2, hf.Interrupt(3 * between))
+    stopped = train(2)
+    saved = steps(tmp_path)
+    assert stopped.state.global_step == saved[-1] == 3 * between
+    assert listing(tmp_path)[-1]["finished"]
+    assert_same(stopped, train(2))
+    assert steps(tmp_path) == saved
+    assert "stopped early" in said()
+    assert train(3).state.global_step == 4 * between
+
+
+def test_a_callback_that_only_pauses_training_does_not_end_the_run(hf, tmp_path):
+    class TimeLimit(hf.transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step % 2 == 0
+
+    assert [hf.fit(tmp_path / "a", TimeLimit(), resume=True).state.global_step for _ in range(2)] == [2, 4]
+    assert_same(hf.fit(tmp_path / "a", resume=True), hf.fit(tmp_path / "b"))
+
+
+def test_run_options_reach_the_checkpointer(hf, tmp_path):
+    committed, logged = [], []
+    options = {
+        "every": 1,
+        "keep": restpoint.Keep(last=1, every=4),
+        "on_commit": lambda checkpoint: committed.append(checkpoint.step),
+        "trackers": SimpleNamespace(log=lambda metrics, step: logged.append(step)),
+        "overlap": True,
+        "snapshot_memory": "64MB",
+        "timeout": "1m",
+        "signals": False,
+    }
+    unbroken = hf.fit(tmp_path / "a", extra={"run_options": options}, save_strategy="no", logging_steps=3)
+    assert (committed, steps(tmp_path / "a"), logged) == ([1, 2, 3, 4, 5, 6], [4, 6], [3, 6])
+    source = {"run_options": {"resume_from": tmp_path / "a/checkpoint-4"}}
+    assert_same(unbroken, hf.fit(tmp_path / "b", extra=source, model_seed=1))
+    fresh = hf.fit(tmp_path / "b", resume=True, max_steps=7, extra={"run_options": {"skip": "optimizer"}})
+    assert {int(state["step"]) for state in fresh.optimizer.state.values()} == {1}
+
+
+def test_the_keep_option_spares_the_best_that_is_loaded_at_the_end(hf, tmp_path):
+    scores = iter([1, 3, 2, 2, 2, 2])
+    extra = {"compute_metrics": lambda _: {"score": next(scores)}, "run_options": {"keep": 1}}
+    scoring = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score"}
+    hf.fit(tmp_path, extra=extra, load_best_model_at_end=True, **scoring)
+    assert steps(tmp_path) == [2, 6]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"run_options": {"kep": 2}}, "does not take 'kep'. It takes .*keep"),
+        ({"run_options": {"timeout": "soon"}}, "timeout"),
+        ({"run_options": ["keep"]}, "must be a dict"),
+        ({"extra_state": {"optimizer": 1}}, "saves 'optimizer' itself"),
+        ({"extra_state": [1]}, "must be a dict"),
+    ],
+)
+def test_bad_options_are_refused_at_once(hf, extra, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        hf.make(tmp_path, extra=extra)
+
+
+def test_extra_state_is_saved_and_restored(hf, tmp_path):
+    def train(folder, resume):
+        state = {"seen": 0, "total": torch.nn.Linear(1, 1)}
+
+        class Count(hf.transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                state["seen"] += 1
+                state["total"].weight.data += torch.rand(())
+
+        hf.fit(folder, Count(), resume=resume, extra={"extra_state": state})
+        return state
+
+    want, got = train(tmp_path / "a", None), train(tmp_path / "b", str(tmp_path / "a/checkpoint-4"))
+    assert got["seen"] == 6
+    assert not differing(got["total"].state_dict(), want["total"].state_dict())
+
+
+def test_the_ranks_wait_as_long_as_ddp_timeout_says(hf, tmp_path, monkeypatch):
+    from restpoint._run import checkpointer
+
+    monkeypatch.setattr(checkpointer, "join_group", joined := Mock(wraps=checkpointer.join_group))
+    hf.fit(tmp_path, max_steps=1, ddp_timeout=1234)
+    joined.assert_called_once_with(1234)
 
 
 @pytest.mark.slow

@@ -112,6 +112,7 @@ def _prepare(
         for name, entry in entries.items()
         if not plan.skips(name) and entry.role != "files" and (scope != "weights" or entry.role == "weights")
     }
+    live = {name: entry for name, entry in live.items() if name in reader.entries or not entry.optional}
     if scope == "weights" and not live:
         raise ValueError("init gives starting weights, but the state has no module to take them.")
     if scope == "everything" and group.is_rank0:

@@ -64,6 +64,8 @@ class Entry(ABC):
     """
 
     role: Role
+    optional = False
+    """Whether a checkpoint may lack it. A restore then leaves it as it is."""
     mutated_in_forward: Collection[int] = ()
     """The ids of its parameters that a forward pass changes, so that an optimizer step is not their only writer."""
 

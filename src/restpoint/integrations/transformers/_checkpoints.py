@@ -1,33 +1,31 @@
 """The checkpoints of one call of `train()`, as its TrainingArguments ask. Only the Trainer's public side is used."""
 
-import dataclasses
-import json
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack, closing
 from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
-from transformers import TrainerState
-from transformers.trainer_callback import ExportableState
+import msgspec
 
 from restpoint._api import Checkpoint, checkpoints
-from restpoint._binders import bind_state
 from restpoint._data import Resumable
 from restpoint._dist.group import ControlFlags
-from restpoint._errors import CheckpointError
-from restpoint._format.reader import Reader, StoredEntry
+from restpoint._format.reader import Reader
 from restpoint._log import log
-from restpoint._native.retention import Candidate, RetentionAction, RetentionDecision
+from restpoint._native.retention import Candidate, Keep, Policy, RetentionAction, RetentionDecision, judge
 from restpoint._native.scan import folder_name, step_in_name
 from restpoint._run.checkpointer import Checkpointer
+from restpoint._run.display import Display
 from restpoint._run.resume import ResumeOptions
-from restpoint._state.entry import Entry, EntryState
-from restpoint._state.plan import RestorePlan
+from restpoint._run.schedule import Schedule
 from restpoint._state.terms import CallerTerms
 from restpoint._stores import store_at
+from restpoint.integrations._options import RunOptions
+from restpoint.integrations.transformers._draft import SubclassFiles, clear_drafts
+from restpoint.integrations.transformers._record import LoopPosition, RecordEntry, read_state
+from restpoint.integrations.transformers._state import TrainerAppState
 
-_STATE_FILE = "trainer_state.json"
 _TERMS = CallerTerms(
     target="this Trainer",
     entry="the Trainer's {name}",
@@ -37,96 +35,119 @@ _TERMS = CallerTerms(
 )
 
 
-class _TrainerStateEntry(Entry):
-    """The Trainer's own record, saved under the name that the stock Trainer and other tools read."""
-
-    role = "files"
-
-    def __init__(self, trainer: Any) -> None:
-        super().__init__("trainer")
-        self._trainer = trainer
-
-    def capture(self) -> EntryState:
-        trainer = self._trainer
-        fields = {field.name: getattr(trainer.state, field.name) for field in dataclasses.fields(trainer.state)}
-        callbacks = [*trainer.callback_handler.callbacks, trainer.control]
-        exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
-        fields["stateful_callbacks"] = TrainerState(stateful_callbacks=exportable).stateful_callbacks
-        return EntryState(self.name, self.role, files={_STATE_FILE: json.dumps(fields, sort_keys=True).encode()})
-
-    def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        """Do nothing: `TrainerCheckpoints.saved_state` reads the file, from the stock Trainer's checkpoints too."""
-
-
 class TrainerCheckpoints:
-    """Holds the Checkpointer of a Trainer. Entering resumes from `resume_from`, or else from the newest in `folder`."""
+    """Holds the Checkpointer of a Trainer. Entering resumes from `resume_from`, or else from the newest in `folder`.
 
-    def __init__(self, trainer: Any, data: Resumable, folder: str, resume_from: str | None) -> None:
-        state = {
-            "model": trainer.model,
-            "optimizer": trainer.optimizer,
-            "scheduler": trainer.lr_scheduler,
-            "scaler": trainer.accelerator.scaler,
-            "data": data,
-            "tokenizer": trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None),
-        }
-        state = {name: value for name, value in state.items() if value is not None}
+    `save_now` makes the Trainer save its current step, through the methods of its subclass.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        data: Resumable,
+        folder: str,
+        resume_from: str | None,
+        options: RunOptions,
+        extra_state: MutableMapping[str, Any],
+        save_now: Callable[[], None],
+    ) -> None:
         self.resumed_from: Reader | None = None
-        self._trainer, self._folder = trainer, folder
-        self._app_state = bind_state(state, rng=True, extra=[_TrainerStateEntry(trainer)])
-        self._checkpointer = Checkpointer(store_at(folder), keep=self._retention)
-        self._options = ResumeOptions(
-            resume_from=resume_from,
-            go_back=resume_from is not None,
-            resume_option="resume_from_checkpoint",
-            terms=_TERMS,
-        )
+        self.folder = folder
+        self.signal = 0
+        """The signal on which all ranks have agreed to stop."""
+        self._trainer, self._options, self._save_now = trainer, options, save_now
+        self._limit = trainer.args.save_total_limit or 0
+        self._record = RecordEntry(trainer)
+        self.state = TrainerAppState(trainer, data, extra_state, self._record)
+        self._schedule = Schedule(options.values.get("every"))
+        display = Display(options.values.get("trackers", ()), self.state)
+        chosen = options.for_checkpointer | {"keep": self._rules(), "display": display}
+        self._checkpointer = Checkpointer(store_at(folder), **chosen)
+        self._resume_options = ResumeOptions(terms=_TERMS, **options.for_resume_options)
+        if resume_from is not None:
+            self._resume_options = self._resume_options._replace(
+                init=None, resume_from=resume_from, go_back=True, resume_option="resume_from_checkpoint"
+            )
+        elif self._resume_options.resume_from is None:
+            self._resume_options = self._resume_options._replace(resume_option="resume_from_checkpoint")
         self._best_at: dict[int, int | None] = {}
         """For each saved step, the step that was the best then."""
 
-    def __enter__(self) -> Self:
-        try:
-            self.resumed_from = self._checkpointer.resume(self._app_state, self._options).reader
-        except BaseException:
-            self._app_state.close()
-            raise
+    def __enter__(self) -> "TrainerCheckpoints":
+        settings = {"timeout": self._trainer.args.ddp_timeout, "staging_memory": self._options.staging_memory}
+        with ExitStack() as stack:
+            stack.enter_context(closing(self.state))
+            point = self._checkpointer.resume(self.state, self._resume_options, **settings | self._options.for_resume)
+            stack.push(lambda kind, error, traceback: self._checkpointer.close(error))
+            if self.is_rank0:
+                clear_drafts(self.folder)
+            stack.pop_all()
+        self.resumed_from = point.reader
+        self._schedule.restart(point.step)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         def last_save(signal: int) -> None:  # Without a signal, what is saved is the choice of save_strategy.
-            if signal and self.step > self._checkpointer.durable_step:
-                self.save()
+            if signal and not self.is_saved:
+                self._save_now()
 
-        with closing(self._app_state):
+        with closing(self.state):
             self._checkpointer.close(error, last_save=last_save)
 
     @property
-    def step(self) -> int:
-        """The number of completed steps."""
-        return self._checkpointer.step
+    def is_rank0(self) -> bool:
+        return self._checkpointer.is_rank0
 
-    def end_step(self) -> None:
-        """Count the Trainer's latest step, if it is new. After a signal, save it and raise Preempted."""
-        checkpointer = self._checkpointer
+    @property
+    def is_saved(self) -> bool:
+        """Whether the current step has a checkpoint, or one on its way."""
+        return self._checkpointer.saved_step == self._checkpointer.step
+
+    @property
+    def saved_position(self) -> LoopPosition:
+        """The position of the last save of this call."""
+        return self._record.position
+
+    def end_step(self) -> bool:
+        """Count the Trainer's latest step, if it is new, and tell whether the `every` option wants it saved."""
+        checkpointer, schedule = self._checkpointer, self._schedule
         if checkpointer.step >= self._trainer.state.global_step:
-            return
+            return False
         checkpointer.step += 1
-        if signal := checkpointer.end_step(self._app_state, ControlFlags()).signal:
-            self.save()
-            checkpointer.preempt(signal)
+        agreed = checkpointer.end_step(self.state, ControlFlags(due=self.is_rank0 and schedule.time_is_due()))
+        self.signal = agreed.signal
         checkpointer.publish_metrics_if_due()
         checkpointer.pause_for_drill(checkpointer.first_step)
+        return agreed.due or schedule.step_is_due(checkpointer.step)
 
-    def save(self) -> None:
+    def stop_if_signalled(self) -> None:
+        """After a signal, see that the current step is saved, and raise Preempted."""
+        if self.signal:
+            if not self.is_saved:
+                self._save_now()
+            self._checkpointer.preempt(self.signal)
+
+    def save(self, files: SubclassFiles, position: LoopPosition, *, finished: bool) -> None:
         """Save the current step in the background."""
-        state = self._trainer.state
-        if state.best_global_step == self.step:
-            state.best_model_checkpoint = os.path.join(self._folder, folder_name(self.step, 1))
-        self._best_at[self.step] = _step_of(state.best_model_checkpoint)
+        step = self._checkpointer.step
+        self._best_at[step] = _step_of(self._trainer.state.best_model_checkpoint)
         self._checkpointer.raise_failures()
-        self._checkpointer.save(self._app_state)
+        self._record.position, self.state.subclass_files = position, files
+        self.state.companions.look_for_changes()
+        try:
+            overlap = bool(self._options.values.get("overlap")) and not finished
+            self._checkpointer.save(self.state, finished=finished, overlap=overlap)
+        finally:
+            self.state.subclass_files = SubclassFiles()
+        self._schedule.restart(step)
+
+    def note_best(self) -> None:
+        """Record the checkpoint that is about to be saved as the best, if its step is."""
+        state = self._trainer.state
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = os.path.join(self.folder, folder_name(state.global_step, 1))
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Log metrics for the Trainer's current step."""
@@ -139,13 +160,7 @@ class TrainerCheckpoints:
     def saved_state(self) -> Any:
         """Read the TrainerState of the checkpoint that was resumed."""
         assert self.resumed_from is not None
-        blob = self.resumed_from.files.get(_STATE_FILE)
-        if blob is None:
-            raise CheckpointError(
-                f"{self.resumed_from.location} has no {_STATE_FILE}, so no Trainer can go on from it."
-            )
-        known = {field.name for field in dataclasses.fields(TrainerState)}
-        state = TrainerState(**{name: value for name, value in blob.json().items() if name in known})
+        state = read_state(self.resumed_from)
         state.best_model_checkpoint = self.find_best(state.best_model_checkpoint)
         return state
 
@@ -163,18 +178,40 @@ class TrainerCheckpoints:
         log.warning("The best checkpoint, %s, is gone.", recorded)
         return None
 
-    def _retention(self, candidates: Sequence[Candidate]) -> list[RetentionDecision]:
-        """Apply save_total_limit as the stock Trainer does, which counts the best checkpoint within the limit."""
-        args = self._trainer.args
+    def _rules(self) -> Keep | Policy | None:
+        """Give the retention rules. The `keep` option replaces save_total_limit, and spares the best all the same."""
+        if "keep" not in self._options.values:
+            return self._within_limit
+        keep: Keep | None = self._options.values["keep"]
+        if not self._trainer.args.load_best_model_at_end:
+            return keep
+
+        def sparing_the_best(candidates: Sequence[Candidate]) -> list[RetentionDecision]:
+            best = [candidate.name for candidate in self._best_among(candidates)]
+            return [
+                msgspec.structs.replace(decision, action=RetentionAction.KEEP)
+                if decision.name in best and decision.action == RetentionAction.DELETE
+                else decision
+                for decision in judge(keep, candidates)
+            ]
+
+        return sparing_the_best
+
+    def _best_among(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         good = [candidate for candidate in candidates if not candidate.damaged]
-        best = [candidate for candidate in good if candidate.step == self._best_at.get(good[-1].step)][-1:]
-        by_worth = list(dict.fromkeys(candidate.name for candidate in (*best, *reversed(good))))
-        kept = set(by_worth[: args.save_total_limit] if (args.save_total_limit or 0) > 0 else by_worth)
+        return [candidate for candidate in good if candidate.step == self._best_at.get(good[-1].step)][-1:]
+
+    def _within_limit(self, candidates: Sequence[Candidate]) -> list[RetentionDecision]:
+        """Apply save_total_limit as the stock Trainer does, which counts the best checkpoint within the limit."""
+        good = [candidate for candidate in candidates if not candidate.damaged]
+        by_worth = list(dict.fromkeys(candidate.name for candidate in (*self._best_among(good), *reversed(good))))
+        kept = set(by_worth[: self._limit] if self._limit > 0 else by_worth)
+        strips = self._trainer.args.save_only_model
 
         def action(candidate: Candidate) -> RetentionAction:
             if candidate.name not in kept:
                 return RetentionAction.DELETE
-            return RetentionAction.STRIP if args.save_only_model and candidate.full else RetentionAction.KEEP
+            return RetentionAction.STRIP if strips and candidate.full else RetentionAction.KEEP
 
         return [RetentionDecision(candidate.name, action(candidate), ()) for candidate in candidates]
 

@@ -1,21 +1,39 @@
-"""The Trainer mixin. Every use of the Trainer's private methods is in this file."""
+"""The Trainer mixin. This file and `_subclass.py` hold every use of the Trainer's private methods."""
 
 import inspect
 import math
 import numbers
 import os
+from collections.abc import Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
-import torch
 import transformers
 
 from restpoint import _api
 from restpoint._data import Resumable, adopt, resumable, stop_reading
-from restpoint._data.seeds import ForkedRng
 from restpoint._errors import CheckpointError
 from restpoint._log import listed, log
+from restpoint.integrations._options import RUN_KEYWORDS, RunOptions
 from restpoint.integrations.transformers._checkpoints import TrainerCheckpoints, listed_in
+from restpoint.integrations.transformers._draft import SubclassFiles
+from restpoint.integrations.transformers._record import (
+    LoopPosition,
+    has_subclass_files,
+    judges,
+    read_position,
+    restore_patience,
+)
+from restpoint.integrations.transformers._state import check_extra_state
+from restpoint.integrations.transformers._subclass import (
+    SubclassSaving,
+    forked_rngs,
+    load_subclass_state,
+    loading_by_subclass,
+    overrides,
+    put_stand_in_beneath,
+)
 
 TESTED = "5.27"
 
@@ -28,12 +46,20 @@ _HOOKS = {
     "_run_epoch": ("epoch", "epochs_trained", "steps_trained_in_current_epoch", "resume_from_checkpoint"),
     "get_resumed_dataloader": ("dataloader", "num_batches"),
     "_maybe_log_save_evaluate": ("tr_loss", "grad_norm", "model", "trial", "epoch"),
+    "_evaluate": (),
     "_save_checkpoint": ("model", "trial"),
+    "_save": ("output_dir", "state_dict"),
+    "_save_optimizer_and_scheduler": ("output_dir",),
+    "_save_scaler": ("output_dir",),
+    "_save_rng_state": ("output_dir",),
     "_push_from_checkpoint": ("checkpoint_folder",),
     "_finalize_training": (),
     "_get_output_dir": ("trial",),
     "_load_best_model": (),
     "_load_callback_state": (),
+    "_load_from_checkpoint": (),
+    "_load_optimizer_and_scheduler": ("checkpoint",),
+    "_load_scaler": ("checkpoint",),
     "_load_rng_state": ("checkpoint",),
 }
 
@@ -59,6 +85,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """Gives a Trainer subclass asynchronous saves and exact resumes.
 
     Put it first among the bases: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
+
+    run_options: options of `restpoint.Run`, such as `mirror`, `keep` or `on_commit`.
+    extra_state: more objects to save and restore, by name, as in the `state` of a `Run`.
     """
 
     __module__ = "restpoint.integrations.transformers"
@@ -69,23 +98,35 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super().__init_subclass__(**options)
         if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             raise TypeError(f"{cls.__name__} must name TrainerMixin before the Trainer class, or it has no effect.")
+        put_stand_in_beneath(cls)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        run_options: Mapping[str, Any] | None = None,
+        extra_state: MutableMapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
         _require_hooks()
+        accepted = [name for name in RUN_KEYWORDS if name != "progress"]  # The Trainer shows its own.
+        self.__options = RunOptions({} if run_options is None else run_options, "run_options", accepted)
+        self.__extra_state = {} if extra_state is None else extra_state
+        check_extra_state(self.__extra_state)
         super().__init__(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Train as the Trainer does, but `resume_from_checkpoint=True` also starts a run that has no checkpoint yet."""
         if self.is_deepspeed_enabled:
             raise CheckpointError("restpoint cannot save DeepSpeed's state. Use transformers.Trainer with it.")
-        self.__request = resume_from_checkpoint
+        self._restpoint_request = resume_from_checkpoint
+        self._restpoint_shown = self.__expected_checkpoint(trial)
         self.__started = False
-        return super().train(None, trial, *args, **kwargs)
+        return super().train(self._restpoint_shown, trial, *args, **kwargs)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         try:
             with ExitStack() as self.__stack:
-                return super()._inner_training_loop(*args, **kwargs)
+                return super()._inner_training_loop(*args, **kwargs | {"resume_from_checkpoint": self._restpoint_shown})
         finally:
             self.__checkpoints = None
 
@@ -99,57 +140,92 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return values
 
     def _init_training_state(
-        self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int, _: None, trial: Any
+        self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int, _: Any, trial: Any
     ) -> tuple[int, int]:
         """Resume, and return the position in the data. The restore needs the optimizer, so that is prepared early."""
         super()._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, None, trial)
         self.__prepared = super()._prepare_for_training(max_steps, self.__loader, None)
-        self.__until_first_epoch: ExitStack | None = None
-        self.__step_seen = 0
-        if (checkpoints := self.__open(self._get_output_dir(trial))) is None or checkpoints.resumed_from is None:
+        self.__until_first_epoch: ExitStack | None = self.__stack.enter_context(ExitStack())
+        self.__trial, self.__step_seen, self.__at_epoch_end = trial, 0, False
+        self.__resumed: LoopPosition | None = None
+        self.__stopped_by: dict[str, int | None] | None = None
+        self.__reported: set[str] = set()
+        checkpoints = self.__open(self._get_output_dir(trial))
+        if checkpoints is None or (reader := checkpoints.resumed_from) is None:
             return 0, 0
+        position = self.__resumed = read_position(reader) or LoopPosition()
+        if position.stopped_by == judges(self):
+            self.__stopped_by = position.stopped_by
         self.state = checkpoints.saved_state()
         self.state.compute_steps(self.args, max_steps)
         self.state.init_training_references(self, max_steps, num_train_epochs, trial)
         self._load_callback_state()
         self.control.should_save = False
-        self.__step_seen = checkpoints.step
+        self.__step_seen = self.state.global_step
+        load_subclass_state(self, reader)
+        if checkpoints.is_rank0:
+            self.__warn_of_losses(checkpoints, reader.location, position)
         # What callbacks and eval_on_start draw before the first epoch, the unbroken run did not draw here.
-        device = self.args.device
-        self.__until_first_epoch = self.__stack.enter_context(ExitStack())
-        self.__until_first_epoch.enter_context(ForkedRng())
-        if device.type != "cpu":
-            self.__until_first_epoch.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        if self.state.global_step >= max_steps:
+        self.__until_first_epoch.enter_context(forked_rngs(self.args.device))
+        if self.__stopped_by is not None:
+            log.info(
+                "Training was stopped early, at step %d. To go on, raise the patience, or take out the callback.",
+                self.state.global_step,
+            )
+        elif self.state.global_step >= max_steps:
             log.info("Step %d is already reached. There is nothing to train.", max_steps)
-            return num_train_epochs, 0
-        return self.__position()
+        else:
+            position.ends_epoch &= position.cuts_epoch_short
+            return self.__position()
+        return (min(self.__data.epoch, num_train_epochs - 1) if position.ends_epoch else num_train_epochs), 0
 
     def _prepare_for_training(self, *_: Any, **__: Any) -> Any:
         return self.__prepared
 
     def _run_epoch(self, **arguments: Any) -> Any:
-        if self.__until_first_epoch is not None:
-            self.__until_first_epoch.close()
-            self.__until_first_epoch = None
-            arguments["resume_from_checkpoint"] = "restored"
-        return super()._run_epoch(**arguments)
+        if self.__until_first_epoch is None:
+            return super()._run_epoch(**arguments)
+        self.__until_first_epoch.close()
+        self.__until_first_epoch = None
+        if self.__checkpoints is not None:
+            self.__checkpoints.state.companions.begin_training()
+        if self.__resumed is None:
+            return super()._run_epoch(**arguments)
+        restore_patience(self)  # Only now, since eval_on_start would count against it.
+        if self.__resumed.ends_epoch:
+            return self.__end_epoch(**arguments)
+        with patch.object(self, "_load_rng_state", lambda checkpoint: None):
+            return super()._run_epoch(**arguments | {"resume_from_checkpoint": "restored"})
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        pass
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: int, *args: Any, **kwargs: Any
     ) -> None:
         # It is called after each step, and once more when an epoch ends.
-        if self.state.global_step == self.__step_seen and not self.control.should_training_stop:
+        self.__at_epoch_end = self.state.global_step == self.__step_seen
+        if self.__at_epoch_end and (self.state.epoch >= epoch + 1 or not self.control.should_training_stop):
             self.__data.set_epoch(epoch + 1)
         self.__step_seen = self.state.global_step
+        if (checkpoints := self.__checkpoints) is None:
+            return super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
+        self.__due = False
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
-        self.__end_step()
+        self.__due |= checkpoints.end_step()
+        # Without a checkpoint that records an early stop, the next start would train on.
+        stop_is_unsaved = self.__stopped_by not in (None, checkpoints.saved_position.stopped_by)
+        stop_is_unsaved &= self.__resumed is None or self.__stopped_by is not self.__resumed.stopped_by
+        if (self.__due and not checkpoints.is_saved) or (stop_is_unsaved and self.args.save_strategy != "no"):
+            self.__save(model, trial)
+        return checkpoints.stop_if_signalled()
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        was_stopping = self.control.should_training_stop
+        metrics = super()._evaluate(*args, **kwargs)
+        if self.control.should_training_stop and not was_stopping and self.is_in_train:
+            self.__stopped_by = judges(self)
+        return metrics
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().log(logs, *args, **kwargs)
@@ -160,35 +236,39 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.__checkpoints is None:
             raise CheckpointError("A checkpoint was asked for outside train(), or with save_strategy='no'.")
-        self.store_flos()
-        self.__end_step()
-        self.__checkpoints.save()
-        callbacks = self.callback_handler.callbacks
-        if self.args.push_to_hub or any(type(c).on_save is not transformers.TrainerCallback.on_save for c in callbacks):
-            self.__checkpoints.wait()  # They count on finding the files.
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(_api.open(self._get_output_dir(trial)).location)
+        self.__is_wanted = True
+        super()._save_checkpoint(model, trial)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        checkpoints, self.__checkpoints = self.__checkpoints, None
+        checkpoints = self.__checkpoints
         self.__stack.close()
+        self.__checkpoints = None
         if checkpoints is not None:
             self.state.best_model_checkpoint = checkpoints.find_best(self.state.best_model_checkpoint)
+            self.accelerator.wait_for_everyone()  # A rank that went on to train again would find rank 0's lock.
         # With a limit of 1, the Trainer would remove every folder with a checkpoint's name but the best.
-        limit, self.args.save_total_limit = self.args.save_total_limit, None
-        try:
+        with patch.object(self.args, "save_total_limit", None):
             return super()._finalize_training(*args, **kwargs)
-        finally:
-            self.args.save_total_limit = limit
 
     def _load_best_model(self) -> None:
         _api.open(self.state.best_model_checkpoint).restore({"model": self.model})
+        with loading_by_subclass(self):
+            super()._load_best_model()
+
+    def __expected_checkpoint(self, trial: Any) -> str | None:
+        """Name the checkpoint to show a subclass that reads it in its own `train`, before anything is restored."""
+        request = self._restpoint_request
+        if not request or not overrides(self, "train", "_inner_training_loop"):
+            return None
+        found = listed_in(self._get_output_dir(trial) if request is True else os.fspath(request))
+        usable = [reader for reader in map(_api.reader_of, found) if not (reader.stripped or reader.damage)]
+        return usable[-1].location if usable and has_subclass_files(usable[-1]) else None
 
     def __open(self, folder: str) -> TrainerCheckpoints | None:
         # auto_find_batch_size comes here again after running out of memory, and then goes on from what is saved.
         again, self.__started = self.__started, True
-        request = True if again and listed_in(folder) else self.__request
-        if not request and self.args.save_strategy == "no":
+        request = True if again and listed_in(folder) else self._restpoint_request
+        if not request and self.args.save_strategy == "no" and not self.__options.values:
             return None
         if not request and (found := listed_in(folder)):
             raise CheckpointError(
@@ -196,12 +276,68 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "on from it, call train(resume_from_checkpoint=True). To start from zero, use another output_dir."
             )
         named = None if isinstance(request, bool | None) else os.fspath(request)
-        self.__checkpoints = self.__stack.enter_context(TrainerCheckpoints(self, self.__data, folder, named))
-        return self.__checkpoints
+        checkpoints = TrainerCheckpoints(
+            self, self.__data, folder, named, self.__options, self.__extra_state, self.__save_at_once
+        )
+        # On the instance, this comes before the methods of every subclass, whichever side of the mixin it is on.
+        self.__stack.enter_context(patch.object(self, "_save_checkpoint", self.__save))
+        self.__checkpoints = self.__stack.enter_context(checkpoints)
+        self.__subclass = SubclassSaving(self, checkpoints)
+        return checkpoints
 
-    def __end_step(self) -> None:
-        if self.__checkpoints is not None:
-            self.__checkpoints.end_step()
+    def __save_at_once(self) -> None:
+        self.__save(self.model_wrapped, self.__trial, insist=True)
+
+    def __save(self, model: Any, trial: Any = None, *, insist: bool = False) -> None:
+        checkpoints, control = self.__checkpoints, self.control
+        assert checkpoints is not None
+        self.__due = checkpoints.end_step()
+        self.store_flos()
+        checkpoints.note_best()
+        files = SubclassFiles()
+        if self.__subclass.is_needed:
+            self.__is_wanted = insist
+            files = self.__subclass.files(lambda: type(self)._save_checkpoint(self, model, trial))
+            if not (self.__is_wanted or files.keys or files.parts):  # The subclass has passed over this step.
+                return
+        is_over = control.should_training_stop or control.should_epoch_stop
+        position = LoopPosition(
+            ends_epoch=is_over and not self.__at_epoch_end,
+            cuts_epoch_short=control.should_epoch_stop,
+            stopped_by=self.__stopped_by,
+            not_saved=self.__subclass.state_not_saved(),
+        )
+        if checkpoints.is_rank0 and (new := [name for name in position.not_saved if name not in self.__reported]):
+            self.__reported.update(new)
+            log.warning("A resume from step %d will not be exact. It lacks %s.", self.state.global_step, listed(new))
+        checkpoints.save(files, position, finished=control.should_training_stop)
+        callbacks = self.callback_handler.callbacks
+        if self.args.push_to_hub or any(type(c).on_save is not transformers.TrainerCallback.on_save for c in callbacks):
+            checkpoints.wait()  # They count on finding the files.
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(_api.open(checkpoints.folder).location)
+
+    def __end_epoch(
+        self, *, model: Any, epoch: int, trial: Any, ignore_keys_for_eval: Any, start_time: float, **_: Any
+    ) -> None:
+        """Do what followed the checkpoint in an epoch that has no step left to train."""
+        is_last = self.__stopped_by is not None or self.state.global_step >= self.state.max_steps
+        self.control.should_training_stop = is_last
+        self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+        self._maybe_log_save_evaluate(self._tr_loss, None, model, trial, epoch, ignore_keys_for_eval, start_time)
+
+    def __warn_of_losses(self, checkpoints: TrainerCheckpoints, location: str, position: LoopPosition) -> None:
+        checkpoints.state.companions.warn_if_not_restored(location)
+        if position.not_saved:
+            log.warning("This resume is not exact: %s lacks %s.", location, listed(position.not_saved))
+        if self._restpoint_shown not in (None, location):
+            log.warning(
+                "%s.train() was given %s, but training goes on from %s. If it has read files of its own from the "
+                "first, stop this job and start it again.",
+                type(self).__name__,
+                self._restpoint_shown,
+                location,
+            )
 
     def __position(self) -> tuple[int, int]:
         """Return the epoch, and the batches of it that the Trainer is to count as done."""

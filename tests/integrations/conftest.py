@@ -1,0 +1,11 @@
+import pytest
+
+
+@pytest.fixture(scope="module")
+def hf():
+    from accelerate.state import AcceleratorState
+
+    from support.scripts import with_trainer
+
+    yield with_trainer
+    AcceleratorState._reset_state(reset_partial_state=True)
