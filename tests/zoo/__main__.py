@@ -12,6 +12,8 @@ from pathlib import Path
 # Some default configs name a backbone on the Hub.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
 import restpoint
 from zoo import diffusers_models, optimizers, peft_methods, transformers_models
 from zoo.results import FAULTS, Outcome, append_result, read_results
@@ -45,6 +47,8 @@ def matches(case, pattern):
 
 
 def import_what_cases_share():
+    """Do once, before forking, what each child would otherwise do on first use."""
+    get_checkpoint_conversion_mapping("llama")
     for module in pkgutil.walk_packages(restpoint.__path__, "restpoint."):
         if not module.name.startswith(
             ("restpoint.integrations", "restpoint.__main__", "restpoint._export.smoke_child")

@@ -78,7 +78,7 @@ def lora_on_all_linear_layers(miniature, subject_class=PeftAdapter):
     """Return a subject with a LoRA on all linear layers, or on as many as PEFT takes, or else on the convolutions."""
 
     def with_targets(targets):
-        subject = subject_class(miniature, peft.LoraConfig(r=2, lora_alpha=6, lora_dropout=0.1, target_modules=targets))
+        subject = subject_class(miniature, peft.LoraConfig(r=2, lora_alpha=6, target_modules=targets))
         if not subject.loss(subject.build_model()).requires_grad:
             raise ValueError("The output does not depend on the adapter.")
         return subject

@@ -64,7 +64,8 @@ def shrink(config, scale, overrides, token_ids=None):
     """Return a small config of the same class. `overrides` has the last word, with a dict for each sub-config."""
     token_ids = {} if token_ids is None else token_ids
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
-    given = {name: value for name, value in vars(config).items() if name in defaults}
+    stored_as = {name: config.attribute_map.get(name, name) for name in defaults}
+    given = {name: vars(config)[key] for name, key in stored_as.items() if key in vars(config)}
     layer_counts = {name: count for name, count in given.items() if is_layer_count(name, count)}
     kept_layers = {count: layers_of_each_kind(given, count) for count in layer_counts.values()}
 
