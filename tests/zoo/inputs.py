@@ -8,18 +8,19 @@ import torch
 BATCH, LENGTH = 2, 8
 
 
-def candidate_inputs(model):
+def candidate_inputs(model, extra):
     """Yield functions that each make a batch, the fullest first. Text alone is a multimodal model's last resort."""
     accepted = inspect.signature(model.forward).parameters
     text = {"input_ids": token_ids(), "attention_mask": torch.ones(BATCH, LENGTH, dtype=torch.long)}
     text = {name: value for name, value in text.items() if name in accepted and "input_ids" in accepted}
     decoder = {"decoder_input_ids": token_ids()} if "decoder_input_ids" in accepted else {}
+    extra = {name: make() for name, make in extra.items()}
 
     def batch(*parts):
-        return {name: value for part in parts for name, value in part.items() if name in accepted}
+        return {name: value for part in (*parts, extra) for name, value in part.items() if name in accepted}
 
     for media in (*images(model.config, accepted), *sounds(model.config, accepted)):
-        if text and hasattr(model.config, "image_token_id") and "pixel_values" in media:
+        if text and getattr(model.config, "image_token_id", None) is not None and "pixel_values" in media:
             yield partial(lambda media: batch(text_around_image(model, batch(media)), media, decoder), media)
         elif text and getattr(model.config, "audio_token_id", None) is not None:
             yield partial(lambda media: batch(text_around_sound(model, batch(media)), media, decoder), media)
@@ -27,7 +28,7 @@ def candidate_inputs(model):
             yield partial(batch, media, text, decoder)
             if text and decoder:
                 yield partial(batch, media, decoder)
-    if text or not accepted.keys() & {"pixel_values", "input_features", "input_values"}:
+    if text or extra:
         yield partial(batch, text, decoder)
 
 
@@ -81,7 +82,7 @@ def sounds(config, accepted):
         yield {"input_values": torch.randn(BATCH, 1, 4000)}
         yield {"input_values": torch.randn(BATCH, setting(config, "max_length", default=64), bins or 80)}
     if "input_features" in accepted:
-        bins, frames = bins or 80, 2 * min(setting(config, "max_source_positions", default=32), 1500)
+        bins, frames = bins or 80, 64
         mask = torch.ones(BATCH, frames, dtype=torch.long)
         for shape in ((frames, bins), (bins, frames)):
             features = torch.randn(BATCH, *shape)
@@ -89,17 +90,17 @@ def sounds(config, accepted):
 
 
 def text_around_image(model, media):
-    return text_with_placeholders(model, model.config.image_token_id, model.get_image_features, media)
+    return text_with_placeholders(model, model.config.image_token_id, "get_image_features", media)
 
 
 def text_around_sound(model, media):
-    return text_with_placeholders(model, model.config.audio_token_id, model.get_audio_features, media)
+    return text_with_placeholders(model, model.config.audio_token_id, "get_audio_features", media)
 
 
 @torch.no_grad()
-def text_with_placeholders(model, placeholder, encode, media):
+def text_with_placeholders(model, placeholder, method, media):
     """Make a prompt with as many placeholder tokens as the encoder gives embeddings."""
-    features = encode(**media)
+    features = getattr(model if hasattr(model, method) else model.base_model, method)(**media)
     features = getattr(features, "pooler_output", features)
     values = sum(part.numel() for part in features)
     count = values // model.get_input_embeddings().embedding_dim // BATCH

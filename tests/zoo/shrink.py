@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from transformers import PreTrainedConfig
+from transformers.backbone_utils import BackboneConfigMixin
 
 VOCABULARY = 192
 HEADS = 2
@@ -32,9 +33,12 @@ CAPS = {
     re.compile(r".*vocab_size.*|vocab_offset|.*_group_vocab"): VOCABULARY,
     re.compile(r"n_groups?|topk_group|num_expert_group|mamba_n_groups"): 1,
     re.compile(r"(.*_)?max_(\w+_)?position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length"): 256,
-    re.compile(r"codebook_size|num_embeddings"): 64,
-    re.compile(r"(mamba_)?chunk_size|num_queries|num_denoising|two_stage_num_proposals|index_topk"): 8,
-    re.compile(r"num_frames|frames_per_clip"): 4,
+    re.compile(r"codebook_size|num_embeddings|index_topk|position_embedding_size"): 64,
+    re.compile(r"(mamba_)?chunk_size|num_queries|num_denoising|two_stage_num_proposals"): 8,
+    re.compile(r"num_frames|frames_per_clip|num_filters"): 4,
+    re.compile(r"base_channels|latent_channels|max_source_positions"): 32,
+    re.compile(r"num_res_blocks"): 1,
+    re.compile(r"mm_tokens_per_image"): 4,
 }
 
 
@@ -61,7 +65,10 @@ SCALES = (
 
 
 def shrink(config, scale, overrides, token_ids=None):
-    """Return a small config of the same class. `overrides` has the last word, with a dict for each sub-config."""
+    """Return a small config of the same class.
+
+    `overrides` has the last word. It has a dict for each sub-config, which replaces it whole if it has a `model_type`.
+    """
     token_ids = {} if token_ids is None else token_ids
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     stored_as = {name: config.attribute_map.get(name, name) for name in defaults}
@@ -72,7 +79,8 @@ def shrink(config, scale, overrides, token_ids=None):
     settings = {}
     for name, value in given.items():
         if isinstance(value, PreTrainedConfig):
-            settings[name] = shrink(value, scale, overrides.get(name, {}), token_ids)
+            inner = overrides.get(name, {})
+            settings[name] = dict(inner) if "model_type" in inner else shrink(value, scale, inner, token_ids)
         elif name in layer_counts:
             settings[name] = len(kept_layers[value])
         elif is_per_layer(name, value, kept_layers):
@@ -84,16 +92,47 @@ def shrink(config, scale, overrides, token_ids=None):
         else:
             settings[name] = shrink_value(name, value, scale, token_ids)
 
-    if scale.width and given.get("qk_rope_head_dim"):
-        settings |= {name: scale.width // HEADS for name in ("head_dim",) if name in settings}
-        settings.pop("qk_head_dim", None)
-    if scale.small_images and type(given.get("image_size")) is int:
-        patch = given.get("patch_size")
-        settings["image_size"] = min(given["image_size"], 4 * patch if type(patch) is int and patch > 7 else 64)
+    settings |= fit_attention(config, settings, scale) | fit_images(given, scale)
     if layer_counts:
         settings |= renumber_layers(settings, max(layer_counts.values()), min(map(len, kept_layers.values())))
-    settings |= {name: value for name, value in overrides.items() if not isinstance(given.get(name), PreTrainedConfig)}
+    if isinstance(config, BackboneConfigMixin):
+        settings |= keep_feature_maps(config)
+    for name, value in overrides.items():
+        if not isinstance(given.get(name), PreTrainedConfig):
+            settings[name] = value
     return type(config)(**settings)
+
+
+def fit_attention(config, settings, scale):
+    """Make the settings that divide up a head agree with its new width."""
+    if scale.width is None:
+        return {}
+    head = scale.width // HEADS
+    changed = {"rotary_dim": head // 2} if settings.get("rotary_dim") else {}
+    rope = settings.get("rope_parameters") or {}
+    if "mrope_section" in {*rope, *(config.ignore_keys_at_rope_validation or ())}:
+        pairs = int(head * rope.get("partial_rotary_factor", 1)) // 2
+        changed["rope_parameters"] = {**rope, "mrope_section": [pairs // 4, pairs // 4, pairs - pairs // 4 * 2]}
+    return changed
+
+
+def fit_images(given, scale):
+    """Make images 4 patches wide, and narrow the first stage of a model that doubles its width at each stage."""
+    changed = {}
+    if scale.small_images and type(given.get("image_size")) is int:
+        patch = given.get("patch_size")
+        changed["image_size"] = min(given["image_size"], 4 * patch if type(patch) is int and patch > 7 else 64)
+    if "depths" in given and type(given.get("embed_dim")) is int and scale.width:
+        changed["embed_dim"] = scale.width // 4
+    return changed
+
+
+def keep_feature_maps(config):
+    """Let a backbone give as many feature maps as before, since the head that takes them counts on that."""
+    count = len(config.out_indices)
+    if count > 1 and len(config.stage_names) - 1 == vars(config).get("num_hidden_layers"):
+        return {"num_hidden_layers": count, "out_indices": list(range(1, count + 1))}
+    return {"out_indices": config.out_indices} if count > 1 else {}
 
 
 def is_layer_count(name, value):

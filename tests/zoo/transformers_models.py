@@ -7,7 +7,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from zoo.inputs import candidate_inputs
-from zoo.overrides import OVERRIDES
+from zoo.overrides import EXTRA_INPUTS, OVERRIDES
 from zoo.pretrained import Miniature, WholeModel, build_if_small, lora_on_all_linear_layers
 from zoo.results import Check
 from zoo.shrink import SCALES, shrink
@@ -61,7 +61,10 @@ def miniature(model_type, class_name):
         config = shrink(default, scale, overrides)
         model = build_if_small(lambda: model_class(config))
         return Miniature.save(
-            model, first_that_works(partial(accepted, model, make) for make in candidate_inputs(model))
+            model,
+            first_that_works(
+                partial(accepted, model, make) for make in candidate_inputs(model, EXTRA_INPUTS.get(model_type, {}))
+            ),
         )
 
     return first_that_works(partial(at_scale, scale) for scale in SCALES)
