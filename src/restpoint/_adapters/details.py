@@ -28,6 +28,8 @@ class AdapterDetails(msgspec.Struct, kw_only=True):
     """The settings of each further adapter, by name."""
     transposed: list[str] | None = None
     """The adapted modules that store inputs by outputs. PEFT's one setting for this cannot describe a mixed model."""
+    parameters: dict[str, str] | None = None
+    """The parameter that each of PEFT's `target_parameters` layers adapts. Several of one module are nested."""
     base: dict[str, Any] | None = None
     """A `BaseRecord`. It has a row for each frozen tensor, so only `recorded_base` decodes it."""
     joined: list[str] | None = None

@@ -1,13 +1,7 @@
-"""Pairs a saved PEFT adapter with a live one, and compares their settings."""
+"""Compares the settings of a saved adapter with those of a live one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-from restpoint._adapters.details import Settings, details_of
-from restpoint._adapters.names import by_component, component_settings, group_by_file, peft_label
-from restpoint._format.layouts import Layout
-from restpoint._format.reader import StoredEntry
-from restpoint._format.tensors import StoredTensor
 
 # These say where an adapter goes. Many spellings pick the same modules, so they count only if the tensors differ.
 _PLACES = frozenset(
@@ -16,6 +10,7 @@ _PLACES = frozenset(
 # These change neither what the saved tensors mean nor what the model computes from them.
 _INCIDENTAL = frozenset(
     {
+        "astra_config",
         "auto_mapping",
         "base_model_name_or_path",
         "corda_config",
@@ -26,42 +21,36 @@ _INCIDENTAL = frozenset(
         "lora_ga_config",
         "megatron_core",
         "peft_version",
+        "progressbar",
         "revision",
         "runtime_config",
+        "runtime_offload_base_weight",
         "task_type",
         "tokenizer_kwargs",
         "tokenizer_name_or_path",
     }
 )
-
-
-def peft_adapters(
-    saved: StoredEntry, main: str, live: Sequence[str]
-) -> tuple[dict[str, StoredTensor], dict[str, Settings | None]]:
-    """Return the saved tensors by label and the settings by adapter, for a model whose main adapter is `main`.
-
-    A lone adapter may have been renamed: PEFT's files do not hold its name.
-    """
-    details, groups = details_of(saved), group_by_file(saved.tensors)
-    top = details.adapter if details.adapters and details.adapter and details.adapter in live else main
-    configs = {top: details.config, **(details.adapters or {})}
-    names = {peft_label(name): name for name in (*groups.trained.values(), *groups.live.values())}
-    for folder, keys in groups.adapters.items():
-        adapter = folder or top
-        if saved.layout == Layout.DIFFUSERS_LORA and len(components := by_component(keys)) == 1:
-            ((component, keys),) = components.items()
-            configs[adapter] = component_settings(configs.get(adapter), component)
-        names |= {peft_label(key if adapter == main else f"{adapter}/{key}"): name for key, name in keys.items()}
-    return {label: saved.tensors[name] for label, name in names.items()}, configs
+# These sound like ways of initialising, but give AdaLoRA its scale and PSOFT the frozen factors that it does not save.
+_LASTING = frozenset({"init_r", "ab_svd_init"})
 
 
 def differing_settings(saved: Mapping[str, Any], live: Mapping[str, Any], same_places: bool) -> Iterator[str]:
     """Describe each setting that differs and matters. `same_places` says that both adapt the same modules."""
     for name, value in live.items():
-        incidental = name in _INCIDENTAL or "dropout" in name or "init" in name.split("_")
-        if name in saved and not incidental and not (same_places and name in _PLACES):
-            there, here = (
-                sorted(v, key=str) if name in _PLACES and isinstance(v, list) else v for v in (saved[name], value)
-            )
-            if (there or None) != (here or None):
-                yield f"{name} is {there!r} in the checkpoint, {here!r} here"
+        incidental = name in _INCIDENTAL or "dropout" in name or ("init" in name.split("_") and name not in _LASTING)
+        if name not in saved or incidental or (same_places and name in _PLACES):
+            continue
+        there, here = (_comparable(name, each, same_places) for each in (saved[name], value))
+        if (there or None) != (here or None):
+            yield f"{name} is {there!r} in the checkpoint, {here!r} here"
+
+
+def _comparable(name: str, value: Any, same_places: bool) -> Any:
+    """Sort each list of names, since PEFT uses it as a set and may write it in any order. Lists of numbers stay."""
+    if isinstance(value, dict):
+        return {key: _comparable(key, item, same_places) for key, item in value.items()}
+    if not isinstance(value, list) or not (name in _PLACES or all(isinstance(item, str) for item in value)):
+        return value
+    if name == "target_parameters" and same_places:  # The tensors' names show the modules, but not the parameters.
+        value = [item.rpartition(".")[2] for item in value]
+    return sorted(dict.fromkeys(value), key=str)

@@ -134,7 +134,7 @@ class LycorisEntry(PartialEntry):
                 plan.then(self.name, lambda scalar=tensor: scalar.detach().fill_(1))  # type: ignore[misc]
         for name in written:
             if exact and f"{stem}.{name}" not in split.adapter_tensors:
-                tensors.pop(f"{stem}.{name}", None)
+                plan.pass_over(filter(None, [tensors.pop(f"{stem}.{name}", None)]))
 
     def _other_alphas(self, tensors: dict[str, StoredTensor]) -> list[str]:
         """Name the modules whose alpha differs. Each fixes its scale when it is built, so loading would not help."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from restpoint._adapters.details import AdapterDetails, details_of
+from restpoint._adapters.details import AdapterDetails, Settings, details_of
 from restpoint._adapters.entries.base_check import filled_by, live_base, plan_base_check
 from restpoint._adapters.entries.configs import LiveConfigs
 from restpoint._adapters.entries.history import History
+from restpoint._adapters.entries.method_state import METHOD_STATE, MethodState
 from restpoint._adapters.entries.origins import find_origin
 from restpoint._adapters.entries.split import Split
 from restpoint._adapters.files import adapter_files
@@ -18,6 +19,7 @@ from restpoint._adapters.fingerprints.base import Base, recorded_base
 from restpoint._errors import CheckpointError
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
+from restpoint._format.renaming import renamed
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed, log
 from restpoint._state.entry import Entry, EntryState, WeightFile
@@ -52,13 +54,14 @@ class PartialEntry(Entry):
         self._rendered_base: tuple[Base, dict[str, Any]] | None = None
         self._configs = LiveConfigs(base, self._subject)
         self._bare_names = {id(part): BareNames(part) for part in (module, base)}
+        self._method_state: tuple[int, MethodState] | None = None
 
     @abstractmethod
     def split(self) -> Split:
         """Sort the live tensors by what a save does with them."""
 
     def computed(self, split: Split) -> dict[str, torch.Tensor]:
-        """Return what the adapter's file holds that no live tensor does. It is written, and never read back."""
+        """Return what a save holds beside the live tensors, or in their place, since its library's file differs."""
         return {}
 
     def describe(self) -> AdapterDetails:
@@ -68,6 +71,10 @@ class PartialEntry(Entry):
     def pair(self, saved: StoredEntry, split: Split, plan: RestorePlan) -> dict[str, StoredTensor]:
         """Return the saved tensors under the names that a save would give them, and report settings that differ."""
         return dict(saved.tensors)
+
+    def saved_settings(self, saved: StoredEntry) -> Mapping[str, Settings | None]:
+        """Return the saved settings of each PEFT adapter, by its live name."""
+        return {}
 
     def label(self, name: str) -> str:
         """Spell a tensor's name in the checkpoint as messages and `skip` do."""
@@ -85,6 +92,9 @@ class PartialEntry(Entry):
     def state_of(self, module: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """Return the tensors and the extra state of the entry's module or its base, by bare name."""
         return self._bare_names[id(module)].split(module.state_dict(keep_vars=True))
+
+    def held(self) -> dict[str, torch.Tensor]:
+        return self.split().by_stored_name()
 
     def preview(self) -> EntryState:
         """Describe what a save would hold, without counting it as a checkpoint of the run."""
@@ -125,8 +135,7 @@ class PartialEntry(Entry):
             for name, recorded in expected.fingerprints.items()
         )
         cast, plan.cast = plan.cast, plan.cast or recast
-        labelled = {self.label(name): tensor for name, tensor in tensors.items()}
-        plan.match(self.name, labelled, {self.label(name): tensor for name, tensor in live.items()})
+        plan.match(self.name, renamed(tensors, self.label, self.name), renamed(live, self.label, self.name))
         plan.cast = cast
         self._plan_extra(saved, split, plan)
         found = live_base(self.origin(), split, tracker.fingerprints)
@@ -162,7 +171,7 @@ class PartialEntry(Entry):
         return split
 
     def _refresh(self, split: Split) -> None:
-        tensors = split.adapter_tensors | {split.stored[name]: tensor for name, tensor in split.base.items()}
+        tensors = split.by_stored_name()
         for name, tensor in tensors.items():
             if nn.parameter.is_lazy(tensor):
                 raise TypeError(f"{self._subject} cannot be saved at {self.label(name)}: {unsavable(tensor)}.")
@@ -183,10 +192,13 @@ class PartialEntry(Entry):
         tensors |= self.computed(split)
         aliases = find_aliases(trained)
         files = adapter_files(self.layout, (name for name in tensors if name not in aliases), details)
+        extra = {name: value for name, value in split.extra.items() if name.endswith("_extra_state")}
+        if method_state := self._methods(split).get():
+            extra[METHOD_STATE] = method_state
         return weights_state(
             self,
             tensors,
-            {name: value for name, value in split.extra.items() if name.endswith("_extra_state")},
+            extra,
             layout=self.layout,
             weight_files=[WeightFile(key, *file, whole=True) for key, file in files.weights.items()],
             aliases=aliases,
@@ -218,13 +230,24 @@ class PartialEntry(Entry):
             self._rendered_base = base, base.to_json()
         return self._rendered_base[1]
 
+    def _methods(self, split: Split) -> MethodState:
+        """Find the state of PEFT's methods. The search is repeated only after an adapter has been added or removed."""
+        size = len(split.base) + len(split.adapter_tensors)
+        if self._method_state is None or self._method_state[0] != size:
+            self._method_state = size, MethodState(self.module)
+        return self._method_state[1]
+
     def _undo_failed_restore(self) -> None:
         for part, values in self._displaced:
             part.copy_(values)
         self._displaced = []
 
     def _plan_extra(self, saved: StoredEntry, split: Split, plan: RestorePlan) -> None:
-        for name, value in (saved.value() or {}).items():
+        extra = dict(saved.value() or {})
+        method_state = extra.pop(METHOD_STATE, {})
+        if not plan.cast:  # Starting weights bring no training state with them.
+            self._methods(split).plan_restore(self.name, method_state, self.saved_settings(saved), plan)
+        for name, value in extra.items():
             if plan.skips(self.name, name):
                 continue
             if name not in split.extra:

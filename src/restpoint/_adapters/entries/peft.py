@@ -1,22 +1,25 @@
 """The entry for a PEFT model, or for a model into which PEFT has injected adapters."""
 
-import dataclasses
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import PeftModel, PeftType
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
-from restpoint._adapters.details import AdapterDetails, Settings
+from restpoint._adapters.details import AdapterDetails, Settings, details_of
+from restpoint._adapters.entries import adalora
+from restpoint._adapters.entries.embeddings import ResizedEmbeddings
 from restpoint._adapters.entries.partial import PartialEntry
+from restpoint._adapters.entries.peft_keys import KeyMap, base_of, file_prefix, main_adapter
+from restpoint._adapters.entries.peft_labels import peft_adapters, peft_label
 from restpoint._adapters.entries.split import Split, in_training, statistics
-from restpoint._adapters.names import LIVE, PEFT_PREFIX, TRAINED, check_adapter_name, peft_label
-from restpoint._adapters.settings import differing_settings, peft_adapters
+from restpoint._adapters.names import LIVE
+from restpoint._adapters.settings import differing_settings
 from restpoint._errors import CheckpointError
 from restpoint._format.layouts import Layout
 from restpoint._format.reader import StoredEntry
@@ -24,11 +27,6 @@ from restpoint._format.tensors import StoredTensor
 from restpoint._hf.models import layout_of
 from restpoint._log import listed
 from restpoint._state.plan import RestorePlan
-from restpoint._torch.tensors import is_sharded
-from restpoint._torch.wrappers import bare_name, unwrap
-
-_INSIDE = ("base_layer.", "original_module.", "token_adapter.base_layer.")
-"""Where PEFT's layers keep the module that they stand in for."""
 
 
 def has_adapters(module: nn.Module) -> bool:
@@ -39,170 +37,197 @@ def has_adapters(module: nn.Module) -> bool:
     return bool(vars(module).get("peft_config")) and any(isinstance(m, BaseTunerLayer) for m in module.modules())
 
 
-@dataclasses.dataclass
-class _KeyMap:
-    """Where each key of the live state dict goes. Finding that out takes longer than a save, so it is kept."""
-
-    keys: tuple[str, ...]
-    adapter_tensors: dict[str, str] = dataclasses.field(default_factory=dict)
-    base: dict[str, str] = dataclasses.field(default_factory=dict)
-    stored: dict[str, str] = dataclasses.field(default_factory=dict)
-    bypassed: set[str] = dataclasses.field(default_factory=set)
-    computed: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    """By adapter, the names in its file that PEFT works out when it saves."""
-    layers: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
 class PeftEntry(PartialEntry):
     """Saves a model's adapters in the files that PEFT or Diffusers loads."""
 
+    _keys: KeyMap
+    """Set by `split`, which comes before every other use."""
+
     def __init__(self, name: str, model: Any) -> None:
-        wrapped = isinstance(model, PeftModel)
-        super().__init__(name, model, unwrap(model.get_base_model()) if wrapped else model)
-        lora = all(_plain(config.peft_type) == "LORA" for config in model.peft_config.values())
+        super().__init__(name, model, base_of(model))
+        lora = all(config.peft_type == PeftType.LORA for config in model.peft_config.values())
         self.layout = Layout.DIFFUSERS_LORA if lora and layout_of(model) == Layout.DIFFUSERS else Layout.PEFT
-        self._inner = ""
-        self._prefix = PEFT_PREFIX
-        if wrapped:
-            self._inner = "base_model." if model.active_peft_config.is_prompt_learning else PEFT_PREFIX
-            self._prefix = ""
-        elif self.layout == Layout.DIFFUSERS_LORA:
-            self._prefix = "unet." if "unet" in type(model).__name__.lower() else "transformer."
-        self._key_map: _KeyMap | None = None
+        self._prefix = file_prefix(model, self.layout)
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return self.state_of(self.module)[0]
 
     def split(self) -> Split:
         tensors, extra = self.state_of(self.module)
-        if self._key_map is None or self._key_map.keys != tuple(tensors):
-            self._key_map = self._map_keys(tensors)
-        names = self._key_map
-        if merged := [path for path, layer in names.layers.items() if getattr(layer, "merged_adapters", None)]:
+        if not hasattr(self, "_keys") or self._keys.keys != tuple(tensors):
+            self._keys = KeyMap(self.module, self.layout, tensors, self._subject)
+        keys = self._keys
+        if merged := [path for path, layer in keys.layers.items() if getattr(layer, "merged_adapters", None)]:
             raise CheckpointError(
                 f"state[{self.name!r}] has its adapter merged into the base ({listed(merged, 2)}), so the two "
                 "cannot be told apart. Nothing was changed. Call unmerge_adapter() first."
             )
-        base = {name: tensors[key] for name, key in names.base.items()}
-        adapter_tensors = {name: tensors[key] for name, key in names.adapter_tensors.items()}
-        extra = {key.removeprefix(self._inner): value for key, value in extra.items()}
-        return Split(base, in_training(base) | statistics(base), names.stored, adapter_tensors, names.bypassed, extra)
+        tensors |= keys.loose_tensors()
+        base = {name: tensors[key] for name, key in keys.base.items()}
+        adapter_tensors = {name: tensors[key] for name, key in keys.adapter_tensors.items()}
+        extra = {key.removeprefix(keys.inner): value for key, value in extra.items()}
+        wanted = in_training(base) | statistics(base)
+        if resized := self._embeddings.parameter_ids():
+            wanted |= {name for name, tensor in base.items() if id(tensor) in resized} - keys.bypassed
+        return Split(base, wanted, keys.stored, adapter_tensors, keys.bypassed, extra)
+
+    def held(self) -> dict[str, torch.Tensor]:
+        # Where the file's tensor is cut down, the live one is stored under its own key.
+        return {LIVE + key: tensor for key, tensor in self.parameters().items()} | super().held()
 
     def computed(self, split: Split) -> dict[str, torch.Tensor]:
-        assert self._key_map is not None
         found: dict[str, torch.Tensor] = {}
-        for adapter, keys in self._key_map.computed.items():
-            written = self._ask_peft(adapter, self.state_of(self.module)[0])
-            found |= {self._stored(adapter, key): written[key].detach() for key in keys}
+        for adapter, keys in self._keys.computed.items():
+            written = self._keys.ask_peft(adapter, self.state_of(self.module)[0])
+            found |= {self._keys.name_in_checkpoint(adapter, key): written[key].detach() for key in keys}
+        for adapter in self.module.peft_config:
+            for name, axis, mask in self._adalora_factors(adapter, self._ranks_in_file(adapter)):
+                if (factor := split.adapter_tensors[name]).shape[axis] != sum(mask):
+                    found |= {name: adalora.cut(factor, axis, mask), LIVE + self._keys.adapter_tensors[name]: factor}
         return found
 
     def describe(self) -> AdapterDetails:
-        assert self._key_map is not None
-        configs = {name: self._settings(config) for name, config in self.module.peft_config.items()}
-        main = self._main()
+        configs = {adapter: self._settings(adapter) for adapter in self.module.peft_config}
+        main, inner = main_adapter(self.module), self._keys.inner
         return AdapterDetails(
             model_class=type(self.base).__name__,
             adapter=main,
             config=configs.pop(main),
             adapters=dict(configs) or None,
-            transposed=[
-                path.removeprefix(self._inner) for path, layer in self._key_map.layers.items() if _is_transposed(layer)
-            ],
+            transposed=[path.removeprefix(inner) for path, layer in self._keys.layers.items() if _is_transposed(layer)],
+            parameters=self._adapted_parameters() or None,
         )
 
     def label(self, name: str) -> str:
         return peft_label(name, self._prefix)
 
     def pair(self, saved: StoredEntry, split: Split, plan: RestorePlan) -> dict[str, StoredTensor]:
-        assert self._key_map is not None
-        computed = {self._stored(adapter, key) for adapter, keys in self._key_map.computed.items() for key in keys}
-        by_label = {self.label(name): name for name in (*split.stored.values(), *split.adapter_tensors, *computed)}
-        theirs, configs = peft_adapters(saved, self._main(), list(self.module.peft_config))
-        tensors = {by_label.get(label, label): tensor for label, tensor in theirs.items()}
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in computed}
-        if configs.keys() != self.module.peft_config.keys():
-            here = listed(self.module.peft_config)
-            plan.mismatch(f"{self.name} has the adapters {here} here, but {listed(configs)} in the checkpoint")
+        keys = self._keys
+        theirs, configs = peft_adapters(saved, main_adapter(self.module), list(self.module.peft_config))
+        if not any(label.startswith(LIVE) for label in theirs):
+            self._leave_what_peft_rebuilds(theirs, split, plan)
+            self._expand_cut_factors(theirs, configs, split, plan)
+        tensors = {}
+        live = {name: (keys.adapter_tensors[name], tensor) for name, tensor in split.adapter_tensors.items()}
+        live |= {keys.stored[name]: (keys.base[name], tensor) for name, tensor in split.base.items()}
+        # The live tensor's own copy comes first, where the file has one that was computed from it.
+        labels = {name: (self.label(LIVE + key), self.label(name)) for name, (key, _) in live.items()}
+        for name, (_, tensor) in live.items():
+            if found := [theirs[label] for label in labels[name] if label in theirs]:
+                tensors[name] = next((stored for stored in found if stored.shape == tensor.shape), found[0])
+        known = {label for pair in labels.values() for label in pair}
+        known |= {self.label(keys.name_in_checkpoint(a, key)) for a, names in keys.computed.items() for key in names}
+        plan.pass_over({stored for label, stored in theirs.items() if label in known} - set(tensors.values()))
+        if surplus := {label: stored for label, stored in theirs.items() if label not in known}:
+            tensors |= surplus
+            split.adapter_tensors |= {label: t for label, t in self._second_copies().items() if label in surplus}
         same_places = split.adapter_tensors.keys() == tensors.keys() - split.stored.values()
-        for adapter, config in self.module.peft_config.items():
-            title = self.name if len(configs) == 1 else f"{self.name}, adapter {adapter}"
-            if adapter in configs and configs[adapter] is None:
-                plan.note(f"{title}: {plan.location} records no settings, so its alpha could not be checked.")
-            for problem in differing_settings(configs.get(adapter) or {}, self._settings(config), same_places):
-                plan.mismatch(f"{title}: {problem}")
+        self._compare_settings(configs, same_places, plan)
+        self._compare_parameters(details_of(saved).parameters or {}, plan)
         return tensors
+
+    def saved_settings(self, saved: StoredEntry) -> Mapping[str, Settings | None]:
+        return peft_adapters(saved, main_adapter(self.module), list(self.module.peft_config))[1]
 
     def origin(self) -> tuple[str | None, str | None]:
         name, revision = super().origin()
-        config = self.module.peft_config[self._main()]
+        config = self.module.peft_config[main_adapter(self.module)]
         return name or config.base_model_name_or_path or None, revision or config.revision
 
-    def _main(self) -> str:
-        """Name the adapter that lies at the top of the entry's folder."""
-        return "default" if "default" in self.module.peft_config else str(next(iter(self.module.peft_config)))
+    @cached_property
+    def _embeddings(self) -> ResizedEmbeddings:
+        return ResizedEmbeddings(self.base, *self.origin())
 
-    def _stored(self, adapter: str, key: str) -> str:
-        return f"{'' if adapter == self._main() else f'{adapter}/'}{self._prefix}{key}"
-
-    def _ask_peft(self, adapter: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Ask PEFT what it would write. "auto" embeddings would ask the Hub, and a prompt encoder may use the RNG."""
-        devices = {tensor.device.index for tensor in tensors.values() if tensor.is_cuda}
-        with torch.no_grad(), torch.random.fork_rng(sorted(devices)):
-            written: dict[str, torch.Tensor] = get_peft_model_state_dict(
-                self.module, state_dict=dict(tensors), adapter_name=adapter, save_embedding_layers=False
-            )
-        return written
-
-    def _map_keys(self, tensors: Mapping[str, torch.Tensor]) -> _KeyMap:
-        names = _KeyMap(tuple(tensors))
-        # An alias for each key shows which one PEFT took, also among tied ones. Given a DTensor, it would gather it.
-        aliases = {key: _alias(tensor) for key, tensor in tensors.items()}
-        key_of = {id(alias): key for key, alias in aliases.items()}
+    def _leave_what_peft_rebuilds(self, theirs: dict[str, StoredTensor], split: Split, plan: RestorePlan) -> None:
+        """Do without the live tensors that only restpoint saves, as far as PEFT's own loading does."""
+        keys, lost = self._keys, []
         for adapter in self.module.peft_config:
-            check_adapter_name(adapter)
-            written = self._ask_peft(adapter, aliases)
-            if not written:
-                raise CheckpointError(f"state[{self.name!r}] cannot be saved: its adapter {adapter!r} has no tensors.")
-            for key, tensor in written.items():
-                if id(tensor) in key_of:
-                    names.adapter_tensors[self._stored(adapter, key)] = key_of[id(tensor)]
-                else:
-                    names.computed.setdefault(adapter, []).append(key)
-        for path, module in self.module.named_modules(remove_duplicate=False):
-            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
-                names.layers[bare_name(self.module, path)] = module
-        taken = set(names.adapter_tensors.values())
-        plain = {key: self._name_in_base(key, names.layers) for key in tensors if key not in taken}
-        held = {id(tensors[key]) for key in tensors if key in taken or plain[key]}
-        for key, name in plain.items():
-            if name:
-                names.base[name] = key
-                # PEFT loads whatever its file holds under a name of the model. Diffusers takes only LoRA's.
-                names.stored[name] = self._prefix + key if self.layout == Layout.PEFT else TRAINED + name
-                wrapper = names.layers.get(key.partition(".original_module.")[0])
-                if self.module.peft_config.keys() <= set(getattr(wrapper, "modules_to_save", ())):
-                    names.bypassed.add(name)
-            elif id(tensors[key]) not in held:
-                names.adapter_tensors[LIVE + key] = key
-        return names
+            prompt = self.label(keys.name_in_checkpoint(adapter, "prompt_embeddings"))
+            encoder = [name for name in split.adapter_tensors if name.startswith(f"{LIVE}prompt_encoder.{adapter}.")]
+            if prompt in theirs and encoder == [f"{LIVE}prompt_encoder.{adapter}.embedding.weight"]:
+                theirs[encoder[0]] = theirs.pop(prompt)
+        for name, tensor in list(split.adapter_tensors.items()):
+            if name.startswith(LIVE) and name not in theirs:
+                if not tensor.requires_grad and not (keys.computed and isinstance(tensor, nn.Parameter)):
+                    del split.adapter_tensors[name]
+                elif not plan.skips(self.name, self.label(name)):
+                    lost.append(name)
+        if lost and keys.computed:
+            plan.mismatch(
+                f"{self.name}: PEFT's file holds only what was computed from the trained tensors, so it serves "
+                "PeftModel.from_pretrained but cannot be restored"
+            )
 
-    def _name_in_base(self, key: str, layers: Mapping[str, Any]) -> str | None:
-        """Translate a live key into the base's own name. None for a tensor that an adapter brought."""
-        if not key.startswith(self._inner):
-            return None
-        parts = key.split(".")
-        for count in range(1, len(parts)):
-            if (path := ".".join(parts[:count])) in layers:
-                rest = key[len(path) + 1 :]
-                if not rest.startswith(_INSIDE):
-                    return None
-                while inside := next((step for step in _INSIDE if rest.startswith(step)), None):
-                    rest = rest.removeprefix(inside)
-                return f"{path}.{rest}".removeprefix(self._inner)
-        return key.removeprefix(self._inner)
+    def _second_copies(self) -> dict[str, torch.Tensor]:
+        """Label the adapters' tensors by their live keys. PEFT saves those in a resized embedding again under them."""
+        return {
+            self.label(self._keys.name_in_checkpoint(adapter, f"{key}.".replace(f".{adapter}.", ".")[:-1])): tensor
+            for key, tensor in self.parameters().items()
+            for adapter in self.module.peft_config
+            if f".{adapter}." in f"{key}."
+        }
 
-    def _settings(self, config: Any) -> Settings:
-        settings: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=_plain))
+    def _expand_cut_factors(
+        self, theirs: dict[str, StoredTensor], configs: Mapping[str, Settings | None], split: Split, plan: RestorePlan
+    ) -> None:
+        """Plan to fill an AdaLoRA that has all its ranks from a file that has only the kept ones."""
+        for adapter in self.module.peft_config:
+            pattern = (configs.get(adapter) or {}).get("rank_pattern") if self._is_adalora(adapter) else None
+            for name, axis, mask in self._adalora_factors(adapter, adalora.kept_ranks(pattern, self.base)):
+                factor, stored = split.adapter_tensors[name], theirs.get(self.label(name))
+                shape = (*factor.shape[:axis], sum(mask), *factor.shape[axis + 1 :])
+                is_cut = stored is not None and stored.shape == shape and sum(mask) < len(mask) == factor.shape[axis]
+                if is_cut and not plan.skips(self.name, self.label(name)):
+                    values = plan.build(f"{self.name}.{self.label(name)}", stored)
+                    plan.then(self.name, partial(adalora.fill_from_cut, factor, axis, mask, values))
+                    plan.pass_over([theirs.pop(self.label(name))])
+                    del split.adapter_tensors[name]
+
+    def _compare_settings(self, configs: Mapping[str, Settings | None], same_places: bool, plan: RestorePlan) -> None:
+        if configs.keys() != self.module.peft_config.keys():
+            here = listed(self.module.peft_config)
+            plan.mismatch(f"{self.name} has the adapters {here} here, but {listed(configs)} in the checkpoint")
+        for adapter in self.module.peft_config:
+            title = self.name if len(configs) == 1 else f"{self.name}, adapter {adapter}"
+            if adapter in configs and configs[adapter] is None:
+                plan.note(f"{title}: {plan.location} records no settings, so its alpha could not be checked.")
+            for problem in differing_settings(configs.get(adapter) or {}, self._settings(adapter), same_places):
+                plan.mismatch(f"{title}: {problem}")
+
+    def _compare_parameters(self, recorded: Mapping[str, str], plan: RestorePlan) -> None:
+        """Check that each adapter of a parameter adapts the one that it was trained on, which its name does not say."""
+        live = self._adapted_parameters()
+        if other := [path for path in live if recorded.get(path, live[path]) != live[path]]:
+            path = other[0]
+            plan.mismatch(f"{self.name}: {path} adapts {recorded[path]} in the checkpoint, but {live[path]} here")
+
+    def _adapted_parameters(self) -> dict[str, str]:
+        layers = {path: layer for path, layer in self._keys.layers.items() if "parameter_name" in vars(layer)}
+        return {path.removeprefix(self._keys.inner): layer.parameter_name for path, layer in layers.items()}
+
+    def _is_adalora(self, adapter: str) -> bool:
+        return bool(self.module.peft_config[adapter].peft_type == PeftType.ADALORA)
+
+    def _ranks_in_file(self, adapter: str) -> adalora.KeptRanks:
+        """Return the ranks that an AdaLoRA's file keeps. It is empty if the file must have them all."""
+        if not self._is_adalora(adapter):
+            return {}
+        kept = adalora.kept_ranks(self.module.peft_config[adapter].rank_pattern, self.base)
+        values = {path: self._keys.layers[self._keys.inner + path].lora_E[adapter] for path in kept}
+        return kept if adalora.can_be_cut(kept, values) else {}
+
+    def _adalora_factors(self, adapter: str, kept: adalora.KeptRanks) -> Iterator[tuple[str, int, list[bool]]]:
+        """Yield the name in a checkpoint of each factor of these modules, its axis of ranks, and the kept ones."""
+        for path, mask in kept.items():
+            for factor, axis in adalora.RANK_AXES.items():
+                name = self._keys.name_in_checkpoint(adapter, f"{self._keys.inner}{path}.{factor}")
+                if name in self._keys.adapter_tensors:
+                    yield name, axis, mask
+
+    def _settings(self, adapter: str) -> Settings:
+        settings: dict[str, Any] = json.loads(json.dumps(self.module.peft_config[adapter].to_dict(), default=_plain))
+        if self._is_adalora(adapter):
+            settings["rank_pattern"] = adalora.file_pattern(self._ranks_in_file(adapter))
         if self.layout == Layout.PEFT:
             settings["inference_mode"] = True
             settings["base_model_name_or_path"] = settings.get("base_model_name_or_path") or super().origin()[0]
@@ -210,10 +235,6 @@ class PeftEntry(PartialEntry):
                 kind = next(kind for kind in type(self.base).__mro__ if not kind.__name__.startswith("FSDP"))
                 settings["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
         return settings
-
-
-def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if is_sharded(tensor) else tensor.detach()
 
 
 def _is_transposed(layer: Any) -> bool:

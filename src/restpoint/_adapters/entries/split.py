@@ -27,6 +27,10 @@ class Split:
     extra: dict[str, Any] = field(default_factory=dict)
     """What the base's state dict has beside tensors."""
 
+    def by_stored_name(self) -> dict[str, torch.Tensor]:
+        """Return all tensors, under the names that a checkpoint would give them."""
+        return self.adapter_tensors | {self.stored[name]: tensor for name, tensor in self.base.items()}
+
 
 def in_training(tensors: Mapping[str, torch.Tensor]) -> set[str]:
     """Name the parameters that need gradients, and the buffers of modules in which all parameters do."""

@@ -1,0 +1,42 @@
+"""Finds the embeddings that a script has resized, whose new rows are in none of the base's files."""
+
+from typing import Any
+
+import torch
+
+from restpoint._format.layouts import Layout
+from restpoint._hf.models import layout_of
+from restpoint._log import log
+
+
+class ResizedEmbeddings:
+    """Compares a live Transformers model's vocabulary with the one in its files, as PEFT does, but asks no server."""
+
+    def __init__(self, model: Any, name: str | None, revision: str | None) -> None:
+        self._model = model
+        self._stored_size = _stored_size(model, name, revision) if layout_of(model) == Layout.TRANSFORMERS else None
+
+    def parameter_ids(self) -> set[int]:
+        """Return the ids of the parameters in the input and output embeddings, if those have been resized."""
+        if self._stored_size is None or _vocabulary_size(self._model.config) == self._stored_size:
+            return set()
+        layers = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+        return {id(p) for layer in layers if isinstance(layer, torch.nn.Module) for p in layer.parameters()}
+
+
+def _stored_size(model: Any, name: str | None, revision: str | None) -> int | None:
+    if not name:
+        return None
+    try:
+        from transformers.utils import cached_file
+
+        # Given a folder without a config, `from_pretrained` would return the default settings.
+        file = cached_file(name, "config.json", revision=revision, local_files_only=True)
+        return _vocabulary_size(type(model.config).from_pretrained(file)) if file else None
+    except Exception as error:  # The fingerprints still guard the embeddings, so this must not stop training.
+        log.debug(f"The config of {name} cannot be read, so its embeddings count as not resized: {error}")
+        return None
+
+
+def _vocabulary_size(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None)
