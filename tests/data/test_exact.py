@@ -153,7 +153,8 @@ def test_batches_do_not_depend_on_the_workers(sampler):
 def test_iterable_datasets(dataset, workers, said):
     stride = 1 if workers == "no workers" or dataset is Rewinding else 3
     assert_exact(lambda seed: wrapped(dataset(), seed, batch_size=4, **WORKERS[workers]), 2, stride)
-    assert ("restpoint cannot check" in said()) == (dataset is Stream)
+    assert ("their checksum is as it was" in said()) == (dataset is Stream)
+    assert "not exact" not in said()
 
 
 @pytest.mark.parametrize("options", [{"batch_size": None}, {"batch_size": 3}, {"batch_size": 4, "drop_last": True}])

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from restpoint._data.source import BatchSource, Failure, State
+from restpoint._data.source import BatchSource, DataTerms, Failure, State
 from restpoint._errors import MismatchError
 from restpoint._log import log
 
@@ -130,6 +130,11 @@ def stop_reading(data: Resumable) -> None:
     reading, data._reading = data._reading, None
     if reading is not None:
         reading.close()
+
+
+def set_terms(data: Resumable, terms: DataTerms) -> None:
+    """Word a loader's messages for a framework's user, who has not called `resumable`."""
+    data._source.terms = terms
 
 
 class _Batches:

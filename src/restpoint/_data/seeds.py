@@ -1,6 +1,7 @@
 """Derives seeds from a position, and forks the global RNGs for the code that loads data."""
 
 import ctypes
+import pickle
 import random
 from typing import Any
 
@@ -25,6 +26,12 @@ def seed_globals(seed: int) -> None:
     # These two are one algorithm and take 32 bits, so equal seeds would give them equal numbers.
     np.random.seed(seed >> 31)
     torch.default_generator.manual_seed(seed & _WORD)
+
+
+def global_states() -> object:
+    """Return a value that changes whenever one of the generators of `seed_globals` is drawn from."""
+    numpy = pickle.dumps(np.random.get_state(legacy=False))
+    return random.getstate(), numpy, torch.default_generator.get_state().numpy().tobytes()
 
 
 class ForkedRng:

@@ -33,6 +33,14 @@ class Failure:
         raise self.error
 
 
+@dataclass(frozen=True)
+class DataTerms:
+    """The phrases of a loader's messages that depend on its caller. The defaults are those of `resumable`."""
+
+    without_replay: str = "pass replay=False to restpoint.resumable"
+    """How to resume an iterable dataset without reading its epoch again."""
+
+
 class BatchSource(ABC):
     """Makes batches and keeps a position. Reading runs ahead of training, so only `take` moves the position."""
 
@@ -45,6 +53,9 @@ class BatchSource(ABC):
         """The number of this epoch's batches that were taken."""
         self.read_by_one_rank = False
         """Whether one rank reads for all, so that the position does not depend on the number of ranks."""
+        self.replay: bool | None = None
+        """The user's choice of how to resume an iterable dataset. See `resumable`."""
+        self.terms = DataTerms()
 
     @property
     def ranks(self) -> int:

@@ -1,107 +1,37 @@
-"""Reads iterable datasets. A position is restored from the dataset's `state_dict`, or by reading up to it again."""
+"""The position in an iterable dataset, which a resume reaches by the dataset's `state_dict` or by a replay."""
 
-import copy
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, count, islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from restpoint._data.seeds import derive, seed_globals
+from restpoint._data.pipeline import own_state
+from restpoint._data.seeds import derive
 from restpoint._data.source import BatchSource, Reading, State
-from restpoint._data.workers import Job, Workers, describe_worker, tell_epoch
+from restpoint._data.stream_job import Cursor, ReadStream, Start
+from restpoint._data.workers import Workers
 from restpoint._errors import MismatchError
 from restpoint._log import log
 
+# Release 0.1.0 takes no other keys in a cursor, so the other fields are stored beside the cursors.
+_RELEASED_FIELDS = ("batches", "ended", "dataset", "iterator")
+_LEAST_CHECKED = 2
+"""How many batches before its position a stream of the `datasets` library is loaded, if it has fewer workers."""
 
-@dataclass(frozen=True)
-class _Cursor:
-    """How far one worker has come in an epoch."""
 
-    batches: int = 0
-    ended: bool = False
-    dataset: Any = None
-    iterator: Any = None
+class _Place(NamedTuple):
+    """A place in an epoch: each worker's cursor, and the worker whose turn it is."""
+
+    cursors: list[Cursor]
+    turn: int = 0
 
     @property
-    def is_restorable(self) -> bool:
-        return not self.batches or self.dataset is not None or self.iterator is not None
-
-
-@dataclass(frozen=True)
-class _Start:
-    """A worker's first key, which tells it where to start and makes no batch."""
-
-    seed: int
-    epoch: int
-    worker: int
-    cursor: _Cursor
-    load: bool
-
-
-def _state_of(value: Any) -> Any:
-    stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return copy.deepcopy(value.state_dict()) if stateful else None
-
-
-class _Read(Job):
-    """Reads one worker's stream. For the key True, it returns a list of at most one batch and the cursor after it."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        super().__init__(loader)
-        self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
-        self._seed = 0
-        self._cursor = _Cursor()
-        self._iterator: Any = None
-        self._just_loaded = False
-
-    def __getitem__(self, key: _Start | bool) -> tuple[list[Any], _Cursor]:
-        with self.fork_rng():
-            if isinstance(key, _Start):
-                self._start(key)
-            elif key and not self._cursor.ended:
-                return self._next(), self._cursor
-        return [], self._cursor
-
-    def _start(self, start: _Start) -> None:
-        self._seed, self._cursor = derive(start.seed, start.epoch, start.worker), start.cursor
-        cursor, begun = start.cursor, start.cursor.batches or start.cursor.ended
-        if self.in_worker:
-            describe_worker(seed=derive(start.seed, start.epoch) // 2 + start.worker)
-        seed_globals(derive(start.seed, start.epoch, "dataset"))
-        # A state from within this epoch must outlast set_epoch; one from before it must not.
-        if begun:
-            tell_epoch(self.dataset, start.epoch)
-        if start.load and cursor.dataset is not None:
-            self.dataset.load_state_dict(copy.deepcopy(cursor.dataset))
-            self._just_loaded = cursor.ended or not cursor.batches
-        if not begun:
-            tell_epoch(self.dataset, start.epoch)
-        if not cursor.ended:
-            seed_globals(self._seed)
-            self._iterator = iter(self.dataset)
-            if cursor.iterator is not None:
-                self._iterator.load_state_dict(copy.deepcopy(cursor.iterator))
-
-    def _next(self) -> list[Any]:
-        size, batches = self._batch_size or 1, self._cursor.batches
-        seed_globals(derive(self._seed, batches))
-        samples = list(islice(self._iterator, size))
-        if self._just_loaded and not samples:
-            # Its state was taken after an epoch's end, and it has now finished that epoch again.
-            self._just_loaded = False
-            seed_globals(self._seed)
-            self._iterator = iter(self.dataset)
-            return self._next()
-        self._just_loaded = False
-        ended = len(samples) < size
-        made = []
-        if samples and not (ended and self._drop_last):
-            made.append(self.collate(samples if self._batch_size else samples[0]))
-        iterator = None if self._iterator is self.dataset else _state_of(self._iterator)
-        self._cursor = _Cursor(batches + len(made), ended, _state_of(self.dataset), iterator)
-        return made
+    def batches(self) -> int:
+        return sum(cursor.batches for cursor in self.cursors)
 
 
 class StreamedSource(BatchSource):
@@ -112,64 +42,143 @@ class StreamedSource(BatchSource):
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         super().__init__(seed)
         self._loader = loader
-        self._workers = Workers(loader, _Read(loader))
-        self._cursors = self._fresh()
-        self._turn = 0
-        self._final: list[_Cursor] | None = None
+        self._name = type(loader.dataset).__name__
+        self._job = ReadStream(loader)
+        self._workers = Workers(loader, self._job)
+        self._earlier: deque[_Place] = deque(maxlen=max(_LEAST_CHECKED, loader.num_workers))
+        """The places before the last few batches."""
+        self._final: list[Cursor] | None = None
         self._loaded = False
+        self._start_from(self._each(Cursor()))
 
-    def _fresh(self) -> list[_Cursor]:
-        return [_Cursor()] * max(1, self._loader.num_workers)
+    def _each(self, cursor: Cursor) -> list[Cursor]:
+        return [cursor] * max(1, self._loader.num_workers)
 
-    @property
-    def _needs_replay(self) -> bool:
-        counted = sum(cursor.batches for cursor in self._cursors) == self.batches
-        return not (counted and all(cursor.is_restorable for cursor in self._cursors))
+    def _start_from(self, cursors: list[Cursor]) -> None:
+        self.batches, self._place, self._origins = 0, _Place(cursors), list(cursors)
+        self._earlier.clear()
 
     def read(self) -> Reading:
-        if not self._needs_replay:
-            yield from self._read(list(self._cursors), self._turn)
-            return
-        log.warning(
-            f"{type(self._loader.dataset).__name__} left no state_dict, so the first {self.batches:,} batches of "
-            f"epoch {self.epoch} are read again and dropped. That is exact only if it gives the same samples in the "
-            "same order each time, which restpoint cannot check."
+        yield from self._resume() if self.batches else self._read(self._place)
+
+    def _resume(self) -> Reading:
+        """Return a reading that stands at the position, which is within the epoch."""
+        place = self._place
+        if place.batches != self.batches or not all(cursor.is_restorable for cursor in place.cursors):
+            if self.replay is not False:
+                return self._replay(f"{self._name} left no state_dict")
+            log.warning(
+                f"{self._name} left no state_dict, and replay is False. Epoch {self.epoch} starts again, which may "
+                f"repeat the samples of {self.batches:,} batches."
+            )
+            self._start_from(self._origins)
+            self._loaded = True
+            return self._read(self._place, rewinds=True)
+        if self.replay:
+            return self._replay("replay is True")
+        if gap := self._job.pipeline.gap(drew=any(cursor.drew for cursor in place.cursors)):
+            reason = f"The state_dict of {self._name} leaves out {gap}"
+            if self.replay is None:
+                return self._replay(reason)
+            log.warning(f"{reason}, and replay is False. The rest of epoch {self.epoch} may skip or repeat samples.")
+        elif self.replay is None and self._job.pipeline.streams and self._earlier:
+            return self._load_checked()
+        return self._read(place)
+
+    def _load_checked(self) -> Reading:
+        """Load a state from a few batches back, and trust it only if those batches come out as they did."""
+        earlier = self._earlier[0]
+        reading = self._read(earlier)
+        try:
+            reached = _advance(reading, earlier, self.batches)
+        except LookupError as error:  # The library fails so on a state whose form it does not expect.
+            return self._replay(f"{self._name} cannot load its state_dict ({error!r})", may_give_up=True)
+        if reached.batches == self.batches and not self._differs(reached, "digest"):
+            return reading
+        reading.close()
+        return self._replay(f"The state_dict of {self._name} does not bring back its last batches", may_give_up=True)
+
+    def _replay(self, reason: str, *, may_give_up: bool = False) -> Reading:
+        """Read the epoch again up to the position. With `may_give_up`, not if its first batches have changed."""
+        log.info(
+            f"{reason}, so the first {self.batches:,} batches of epoch {self.epoch} are read again and dropped. That "
+            f"takes as long as loading them did. To do without it, and without an exact resume, "
+            f"{self.terms.without_replay}."
         )
-        reading = self._read(self._fresh(), 0)
-        if (found := sum(1 for _ in islice(reading, self.batches))) < self.batches:
+        started, reached = time.monotonic(), _Place(list(self._origins))
+        reading = self._read(reached, rewinds=True)
+        reached = _advance(reading, reached, min(self.batches, len(self._origins)))
+        if may_give_up and self._differs(reached, "first_digest"):
+            reading.close()
+            self._warn_of_other_samples("It goes on from its state_dict instead")
+            return self._read(self._place)
+        reached = _advance(reading, reached, self.batches)
+        if reached.batches < self.batches:
             raise MismatchError(
                 f"The data position is {self.batches:,} batches into epoch {self.epoch}, but the dataset now ends "
-                f"after {found:,}. Bring back the data as it was, or start afresh: a Run does so for an entry "
-                "that is named in its skip option."
+                f"after {reached.batches:,}. Bring back the data as it was, or {self.terms.without_replay}."
             )
-        yield from reading
+        if self._differs(reached, "digest"):
+            self._warn_of_other_samples("It goes on after the same number of batches")
+        elif any(cursor.digest is None for cursor in (*reached.cursors, *self._place.cursors)):
+            log.warning(
+                f"The resume is exact only if {self._name} gave the same {self.batches:,} batches as before, which "
+                "restpoint cannot check: the position has no checksum of their samples."
+            )
+        else:
+            log.info(f"Reading them took {time.monotonic() - started:,.1f} s, and their checksum is as it was.")
+        self._place = reached
+        return reading
 
-    def _read(self, cursors: list[_Cursor], turn: int) -> Reading:
+    def _differs(self, reached: _Place, field: str) -> bool:
+        """Tell whether a worker's checksum is known both here and at the position, and is not the same."""
+        pairs = zip(reached.cursors, self._place.cursors, strict=True)
+        digests = [(getattr(ours, field), getattr(saved, field)) for ours, saved in pairs]
+        return any(None not in pair and pair[0] != pair[1] for pair in digests)
+
+    def _warn_of_other_samples(self, outcome: str) -> None:
+        log.warning(
+            f"{self._name} gave other samples than before when epoch {self.epoch} was read again, so this resume is "
+            f"not exact. {outcome}. Either the data has changed, or it is shuffled or augmented without a fixed seed."
+        )
+
+    def _read(self, place: _Place, *, rewinds: bool = False) -> Reading:
         load, self._loaded = self._loaded or bool(self.batches), False
-        starts = [_Start(self.seed, self.epoch, worker, cursor, load) for worker, cursor in enumerate(cursors)]
+        cursors, size = list(place.cursors), len(place.cursors)
+        starts = [Start(self.seed, self.epoch, worker, cursor, load, rewinds) for worker, cursor in enumerate(cursors)]
         turns = takewhile(lambda _: not all(cursor.ended for cursor in cursors), count())
-        keys = chain(starts, (number >= turn for number in turns))
+        keys = chain(starts, (number >= place.turn for number in turns))
+        self._final = None
         try:
             results: Iterator[Any] = self._workers.run(keys, derive(self.seed, self.epoch))
             for number, (made, cursor) in enumerate(results):
-                cursors[number % len(cursors)] = cursor
+                cursors[number % size] = cursor
+                if not cursor.has_begun:
+                    self._origins[number % size] = cursor
                 for batch in made:
-                    yield batch, (list(cursors), (number + 1) % len(cursors))
+                    yield batch, _Place(list(cursors), (number + 1) % size)
         except BaseException:
             self._workers.shutdown()
             raise
         self._final = cursors
 
-    def take(self, mark: tuple[list[_Cursor], int]) -> None:
+    def take(self, mark: _Place) -> None:
         super().take(mark)
-        self._cursors, self._turn = mark
+        self._earlier.append(self._place)
+        self._place = mark
 
     def begin(self, epoch: int) -> None:
         super().begin(epoch)
-        last, self._final = self._final or self._cursors, None
-        lasting = self._loader.persistent_workers or not self._loader.num_workers
-        self._cursors = [_Cursor(dataset=cursor.dataset) for cursor in last] if lasting else self._fresh()
-        self._turn = 0
+        last, self._final = self._final or self._place.cursors, None
+        carried = [Cursor(dataset=cursor.dataset, attributes=cursor.attributes) for cursor in last]
+        self._start_from(carried if self._job.lasts else self._each(Cursor()))
+        if self._loaded:
+            self._restore_attributes()
+
+    def _restore_attributes(self) -> None:
+        """At an epoch's start, set the dataset's counters and generators now, before the user's loop can set them."""
+        if not (self.batches or self._loader.num_workers):
+            self._job.pipeline.set_attributes(self._place.cursors[0].attributes)
 
     def _settings(self) -> State:
         loader = self._loader
@@ -179,10 +188,21 @@ class StreamedSource(BatchSource):
         return super().state_at(epoch, batches) | self._settings() | {"cursors": [], "turn": 0}
 
     def state(self) -> State:
-        cursors = self._cursors
+        cursors = self._place.cursors
         if not (self.batches or self._loaded or self._loader.num_workers):
-            cursors = [replace(cursors[0], dataset=_state_of(self._loader.dataset))]
-        return super().state() | {"cursors": [dict(vars(cursor)) for cursor in cursors], "turn": self._turn}
+            attributes = self._job.pipeline.attributes()
+            cursors = [replace(cursors[0], dataset=own_state(self._loader.dataset), attributes=attributes)]
+        fields = [vars(cursor) for cursor in cursors]
+        state = super().state() | {
+            "cursors": [{name: held[name] for name in _RELEASED_FIELDS} for held in fields],
+            "turn": self._place.turn,
+            "notes": [{name: held[name] for name in held if name not in _RELEASED_FIELDS} for held in fields],
+            "origins": [dict(vars(cursor)) for cursor in self._origins] if self.batches else None,
+        }
+        if self._earlier and self._job.pipeline.streams:
+            earlier = self._earlier[0]
+            state["earlier"] = {"cursors": [dict(vars(cursor)) for cursor in earlier.cursors], "turn": earlier.turn}
+        return state
 
     def mismatches(self, saved: Mapping[str, Any]) -> list[str]:
         if saved["ranks"] != self.ranks:
@@ -199,17 +219,40 @@ class StreamedSource(BatchSource):
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self._workers.shutdown()
-        self.epoch, self.batches = saved["epoch"], 0
-        self._cursors, self._turn, self._final, self._loaded = self._fresh(), 0, None, True
+        self.epoch, self._final, self._loaded = saved["epoch"], None, True
+        self._start_from(self._each(Cursor(attributes=self._attributes_after(self.epoch))))
         if saved["ranks"] != self.ranks:
             log.warning(
                 f"The number of ranks went from {saved['ranks']} to {self.ranks}, and an iterable dataset's "
                 f"position cannot be shared out anew. Epoch {self.epoch} starts again, which repeats "
                 f"{saved['batches']:,} steps' samples."
             )
-            return
-        self.seed, self.batches = saved["seed"], saved["batches"]
+        else:
+            self.seed, self.batches = saved["seed"], saved["batches"]
+            self._load_places(saved)
+        self._restore_attributes()
+
+    def _load_places(self, saved: Mapping[str, Any]) -> None:
+        # What a position leaves out if release 0.1.0 or another tool wrote it.
+        unknown: State = {"digest": None, "attributes": self._attributes_after(self.epoch + 1)} if self.batches else {}
+        self._place = _Place([replace(origin, **unknown) for origin in self._origins])
         if saved["num_workers"] == self._loader.num_workers and saved["cursors"]:
-            self._cursors, self._turn = [_Cursor(**cursor) for cursor in saved["cursors"]], saved["turn"]
+            notes = saved.get("notes") or [{}] * len(saved["cursors"])
+            rows = zip(self._place.cursors, saved["cursors"], notes, strict=True)
+            self._place = _Place([replace(blank, **cursor, **more) for blank, cursor, more in rows], saved["turn"])
+            if origins := saved.get("origins"):
+                self._origins = [Cursor(**cursor) for cursor in origins]
+            if earlier := saved.get("earlier"):
+                self._earlier.append(_Place([Cursor(**cursor) for cursor in earlier["cursors"]], earlier["turn"]))
         elif any(cursor["dataset"] is not None for cursor in saved["cursors"]):
             log.warning("num_workers has changed, so what the dataset kept from earlier epochs is not restored.")
+
+    def _attributes_after(self, passes: int) -> State:
+        return self._job.pipeline.attributes_after(passes) if self._job.lasts else {}
+
+
+def _advance(reading: Reading, place: _Place, batches: int) -> _Place:
+    """Drop batches until a reading that is at `place` has given so many in all, or has ended. Return where it is."""
+    last = deque(islice(reading, batches - place.batches), maxlen=1)
+    reached: _Place = last[0][1] if last else place
+    return reached

@@ -15,14 +15,25 @@ from restpoint._data.streamed import StreamedSource
 from restpoint._log import log
 
 
-def resumable(loader: DataLoader[Any]) -> Resumable:
+def resumable(loader: DataLoader[Any], *, replay: bool | None = None) -> Resumable:
     """Give a DataLoader an exact position, to put in a run's `state`. Iterate the result in its place.
 
     The order and all random augmentation follow from one seed. It is drawn here, from the loader's `generator`,
     or else from torch's global one.
+
+    replay: whether an iterable dataset resumes by reading its epoch again, up to the position. By default it does so
+        where its own `state_dict` is missing or incomplete. True always does. False never does, and may skip or
+        repeat samples.
     """
-    if (known := _position_of(loader)) is not None:
-        return known
+    if not isinstance(replay, bool | None):
+        raise TypeError(f"replay must be True, False or None, not {replay!r}.")
+    data = _position_of(loader) or _wrap(loader)
+    if replay is not None:
+        data._source.replay = replay
+    return data
+
+
+def _wrap(loader: DataLoader[Any]) -> Resumable:
     if (plain := prepared.loader_inside(loader)) is not None:
         return prepared.take_over(loader, _source(plain))
     source = _source(loader)
