@@ -26,15 +26,15 @@ rules = st.builds(
     full=st.none() | counts,
 )
 scores = st.just({}) | st.fixed_dictionaries({"loss": st.floats(0, 1) | st.just(math.nan)})
-histories = st.lists(
-    st.tuples(st.integers(0, 30), scores, st.booleans(), st.booleans(), st.booleans()), max_size=12
-).map(lambda rows: [Candidate(f"c{number}", *row) for number, row in enumerate(rows)])
+histories = st.lists(st.tuples(st.integers(0, 30), scores, *[st.booleans()] * 4), max_size=12).map(
+    lambda rows: [Candidate(f"c{number}", *row) for number, row in enumerate(rows)]
+)
 
 
 def survivors(keep, candidates):
     verdicts = judge(keep, candidates)
     return [
-        Candidate(c.name, c.step, c.metrics, c.full and v.action == "keep", c.finite, c.damaged)
+        Candidate(c.name, c.step, c.metrics, c.full and v.action == "keep", c.finite, c.damaged, c.finite_optimizer)
         for c, v in zip(candidates, verdicts, strict=True)
         if v.action != "delete"
     ]
@@ -44,7 +44,8 @@ def survivors(keep, candidates):
 def test_the_way_back_is_never_taken_or_thinned(keep, candidates):
     left = survivors(keep, candidates)
     good = [c for c in candidates if not c.damaged]
-    for tier in (good, [c for c in good if c.full], [c for c in good if c.full and c.finite]):
+    finite = [c for c in good if c.full and c.finite]
+    for tier in (good, [c for c in good if c.full], finite, [c for c in finite if c.finite_optimizer]):
         assert not tier or tier[-1] in left
     assert all(c in left for c in candidates if c.damaged)
     assert all(verdict.reasons for verdict in judge(keep, candidates))
@@ -142,6 +143,20 @@ def test_a_run_that_diverges_keeps_its_way_back(tmp_path, said, poison):
     assert steps(tmp_path) == [2, 6, 7, 8]
     assert "NaN or Inf in model.0.weight. checkpoint-2 is the last with finite weights" in said()
     restpoint.open(tmp_path, step=2).restore(state)
+
+
+def test_an_infinite_moment_is_divergence_though_the_weights_stay_finite(tmp_path, said):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with restpoint.Run(tmp_path, {"model": model, "optimizer": optimizer}, every=1, keep=Keep(2, full=1)) as run:
+        for step in run.steps(6):
+            model.weight.grad = torch.full((1, 2), 1e25 if step == 3 else 1.0)
+            optimizer.step()
+    assert model.weight.isfinite().all()
+    assert steps(tmp_path) == [2, 5, 6]
+    assert "checkpoint-3 has NaN or Inf in optimizer.state/model.weight/exp_avg_sq" in said()
+    restpoint.open(tmp_path, step=2).restore({"model": model, "optimizer": optimizer})
+    assert optimizer.state[model.weight]["exp_avg_sq"].isfinite().all()
 
 
 def test_an_infinite_mask_is_no_divergence(tmp_path, said):

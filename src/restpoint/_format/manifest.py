@@ -49,6 +49,8 @@ class Summary(msgspec.Struct, kw_only=True):
     """Whether training had reached its last step."""
     finite: bool = True
     """Whether the weights are free of NaN and Inf."""
+    finite_optimizer: bool = True
+    """Whether the optimizers' state is too. Release 0.1.0 did not look."""
     ranks: int = 1
     time: str = msgspec.field(default_factory=now)
     tensors: int = 0
@@ -61,6 +63,11 @@ class Summary(msgspec.Struct, kw_only=True):
     """The `skip` patterns that the run has already acted on."""
     versions: dict[str, str] = {}
     code: Code | None = None
+
+    @property
+    def diverged(self) -> bool:
+        """Whether training cannot usefully go on from it. A weight with an infinite moment never moves again."""
+        return not (self.finite and self.finite_optimizer)
 
 
 class FileRecord(msgspec.Struct, omit_defaults=True):

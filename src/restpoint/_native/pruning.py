@@ -96,7 +96,7 @@ def _find_damage(readers: Sequence[NativeReader], keep: Keep, on_progress: Progr
                 log.warning("%s", error)
                 damage[reader.name] = str(error)
             else:
-                if reader.summary.finite:
+                if not reader.summary.diverged:
                     break
     return damage
 

@@ -79,6 +79,7 @@ class Candidate(msgspec.Struct, frozen=True):
     """Whether it still has its training state."""
     finite: bool = True
     damaged: bool = False
+    finite_optimizer: bool = True
 
 
 class RetentionAction(StrEnum):
@@ -243,5 +244,10 @@ def _safety_net(good: Sequence[Candidate]) -> dict[str, RetentionReason]:
     """Name what no rule may delete or strip: a run that diverges must not rotate away its way back."""
     full = [candidate for candidate in good if candidate.full]
     finite = [candidate for candidate in full if candidate.finite]
-    tiers = ((finite, "the newest with finite weights"), (full, "the newest that can resume"), (good, "the newest"))
+    tiers = (
+        ([each for each in finite if each.finite_optimizer], "the newest with finite weights and optimizer state"),
+        (finite, "the newest with finite weights"),
+        (full, "the newest that can resume"),
+        (good, "the newest"),
+    )
     return {tier[-1].name: RetentionReason(ReasonKind.SAFETY_NET, text) for tier, text in tiers if tier}

@@ -88,8 +88,16 @@ class RunIndex:
 
 def candidate(reader: Reader) -> Candidate:
     """Describe a checkpoint to the retention rules."""
-    finite = reader.summary is None or reader.summary.finite
-    return Candidate(reader.name, reader.step or 0, reader.metrics, not reader.stripped, finite, bool(reader.damage))
+    summary = reader.summary
+    return Candidate(
+        reader.name,
+        reader.step or 0,
+        reader.metrics,
+        full=not reader.stripped,
+        finite=summary is None or summary.finite,
+        damaged=bool(reader.damage),
+        finite_optimizer=summary is None or summary.finite_optimizer,
+    )
 
 
 def rank_checkpoints(readers: Sequence[Reader], metric: str, direction: MetricDirection) -> list[Reader]:

@@ -17,6 +17,7 @@ class Remark(StrEnum):
     FINISHED = "finished"
     WEIGHTS_ONLY = "weights only"
     NOT_FINITE = "NaN or Inf in its weights"
+    OPTIMIZER_NOT_FINITE = "NaN or Inf in its optimizer state"
     NOT_COUNTED = "not in the run's sequence"
 
 
@@ -36,6 +37,7 @@ class Overview:
     finished: bool = False
     weights_only: bool = False
     finite: bool | None = None
+    finite_optimizer: bool = True
     damage: str | None = None
     counted: bool = True
     """False for a checkpoint that lies in the run but outside its sequence, because it was renamed or copied in."""
@@ -48,6 +50,7 @@ class Overview:
             Remark.FINISHED: self.finished and self.restorable,
             Remark.WEIGHTS_ONLY: self.weights_only,
             Remark.NOT_FINITE: self.finite is False,
+            Remark.OPTIMIZER_NOT_FINITE: bool(self.finite) and not (self.finite_optimizer or self.weights_only),
             Remark.NOT_COUNTED: not self.counted,
         }
         return [remark for remark, holds in applies.items() if holds]
@@ -102,6 +105,7 @@ def _overview(reader: Reader, *, counted: bool) -> Overview:
     row.weights_only, row.damage = reader.stripped, reader.damage
     if summary := reader.summary:
         row.time, row.finished, row.finite = summary.time, summary.finished, summary.finite
+        row.finite_optimizer = summary.finite_optimizer
         row.seconds = {name: float(text) for name, text in summary.seconds.items()}
         row.file_bytes = None if reader.stripped else summary.bytes
     try:

@@ -21,6 +21,8 @@ class RankPart(NamedTuple):
     """The records, without their chunks. Rank 0 gives the common ones, and the others only rank-local ones."""
     placements: list[ChunkPlacement]
     not_finite: list[str]
+    """The weights that hold NaN or Inf."""
+    not_finite_in_optimizer: Sequence[str] = ()
 
 
 def assemble(parts: Sequence[RankPart]) -> Contents:

@@ -6,6 +6,7 @@ Working this out takes longer than a stall should, so it is done once and reused
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from restpoint._dist.group import Channel, ProcessGroup
@@ -24,6 +25,15 @@ from restpoint._torch.tensors import FORMAT_DTYPES
 _LEAST_SHARD = 64 << 20
 
 
+class Watched(Enum):
+    """The kinds of tensor in which NaN or Inf means that training has diverged."""
+
+    PARAMETER = auto()
+    BUFFER = auto()
+    """It may be infinite, as a mask is."""
+    OPTIMIZER_STATE = auto()
+
+
 class PlannedTensor(NamedTuple):
     """One part of a tensor that this rank holds."""
 
@@ -36,9 +46,7 @@ class PlannedTensor(NamedTuple):
     """Its index among the parts of a `GlobalTensor`. It is None for a plain tensor."""
     rank_local: bool
     """Whether it differs from rank 0's, so that this rank stores a copy for itself."""
-    weights: bool
-    """Whether NaN or Inf in it means that training has diverged."""
-    buffer: bool
+    watched: Watched | None
 
     @property
     def label(self) -> str:
@@ -69,7 +77,7 @@ class Block:
     """The part of the file's header that falls in this block."""
     segments: list[Segment] = field(default_factory=list)
     floats: list[tuple[int, int, DType, bool]] = field(default_factory=list)
-    """The runs of weights to check for NaN: start, stop, type, and whether they are buffers."""
+    """The runs of watched values to check for NaN: start, stop, type, and whether they are buffers."""
 
 
 class TensorFilePlan(NamedTuple):
@@ -220,10 +228,11 @@ class SavePlan:
                 block, base = self.blocks[first + number], number * BLOCK
                 a, b = max(start, base) - base, min(stop, base + BLOCK) - base
                 block.segments.append(Segment(len(self.items), a, base + a - start, b - a))
-                if item.weights and item.dtype.kind in ("float", "complex"):
-                    if block.floats and block.floats[-1][1:] == (a, item.dtype, item.buffer):
+                if item.watched and item.dtype.kind in ("float", "complex"):
+                    is_buffer = item.watched == Watched.BUFFER
+                    if block.floats and block.floats[-1][1:] == (a, item.dtype, is_buffer):
                         a = block.floats.pop()[0]
-                    block.floats.append((a, b, item.dtype, item.buffer))
+                    block.floats.append((a, b, item.dtype, is_buffer))
             self.items.append(item)
             self._blocks_of.append(range(first + numbers.start, first + numbers.stop))
 
@@ -234,13 +243,20 @@ def _parts(state: EntryState, rank_local: set[str]) -> _Parts:
         if name in state.aliases:
             continue
         dtype, shape = FORMAT_DTYPES[tensor.dtype], tuple(tensor.shape)
-        weights = not name.startswith("/") if state.role == "weights" else tensor.requires_grad
-        traits = name in rank_local, weights, name in state.buffers
+        traits = name in rank_local, _watched(state, name)
         regions: Iterable[tuple[int | None, Region]] = (
             enumerate(tensor.regions) if isinstance(tensor, GlobalTensor) else [(None, Region.whole(shape))]
         )
         parts[name] = [PlannedTensor(state.name, name, dtype, shape, region, part, *traits) for part, region in regions]
     return parts
+
+
+def _watched(state: EntryState, name: str) -> Watched | None:
+    if state.role == "weights":
+        return None if name.startswith("/") else Watched.BUFFER if name in state.buffers else Watched.PARAMETER
+    if state.tensors[name].requires_grad:
+        return Watched.PARAMETER
+    return Watched.OPTIMIZER_STATE if state.role == "optimizer" else None
 
 
 def _write_items(

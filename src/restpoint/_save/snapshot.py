@@ -15,7 +15,7 @@ import torch
 
 from restpoint._format.blobs import BLOCK, checksum
 from restpoint._format.dtypes import all_finite
-from restpoint._save.plan import Block, SavePlan, TensorFilePlan
+from restpoint._save.plan import Block, SavePlan, TensorFilePlan, Watched
 from restpoint._save.staging import EXTENT_BLOCKS, StagingBuffer
 from restpoint._threads import for_each
 from restpoint._torch.tensors import flat_bytes
@@ -28,7 +28,8 @@ class BlockFindings(NamedTuple):
 
     checksums: list[str]
     """The checksum of each block."""
-    not_finite: list[str]
+    not_finite: dict[str, Watched]
+    """The label and kind of each tensor that holds NaN or Inf."""
 
 
 class Snapshot:
@@ -104,30 +105,30 @@ class Snapshot:
             self._copied.wait()
 
     def inspect(self) -> BlockFindings:
-        """Hash every block, and look for NaN and Inf in the weights while the block is in the cache."""
+        """Hash every block, and look for NaN and Inf in it while the block is in the cache."""
         self.await_copy()
-        findings = BlockFindings([], [])
+        findings = BlockFindings([], {})
         for number, block in enumerate(self._blocks):
             self._await_block(number)
             data = self._staging.view(number % self._slots, block.size)
             findings.checksums.append(checksum(data))
             if block.floats:
-                findings.not_finite.extend(self._not_finite(block, np.frombuffer(data, np.uint8)))
+                findings.not_finite.update(self._not_finite(block, np.frombuffer(data, np.uint8)))
             if self.streams:
                 with self._changed:
                     self._hashed = number + 1
                     self._changed.notify_all()
         return findings
 
-    def _not_finite(self, block: Block, data: Any) -> list[str]:
+    def _not_finite(self, block: Block, data: Any) -> dict[str, Watched]:
         if all(all_finite(data[a:b], dtype, allow_infinity=buffer) for a, b, dtype, buffer in block.floats):
-            return []
-        return [
-            item.label
+            return {}
+        return {
+            item.label: item.watched
             for index, offset, _, size in block.segments
-            if (item := self._plan.items[index]).weights
-            and not all_finite(data[offset : offset + size], item.dtype, allow_infinity=item.buffer)
-        ]
+            if (item := self._plan.items[index]).watched
+            and not all_finite(data[offset : offset + size], item.dtype, allow_infinity=item.watched == Watched.BUFFER)
+        }
 
     def _copy_block(self, number: int, addresses: dict[int, int], last: bool) -> None:
         if number >= self._slots:

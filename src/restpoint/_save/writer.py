@@ -14,7 +14,7 @@ from restpoint._save.assembly import RankPart, assemble
 from restpoint._save.names import STATE
 from restpoint._save.origin import training_code, versions
 from restpoint._save.overlap import OverlapGuard
-from restpoint._save.plan import SavePlan, TensorFilePlan
+from restpoint._save.plan import SavePlan, TensorFilePlan, Watched
 from restpoint._save.snapshot import Snapshot
 from restpoint._stores import Store, folders_of
 from restpoint._threads import for_each, on_thread
@@ -39,6 +39,7 @@ class SaveResult(NamedTuple):
 
     name: str
     not_finite: list[str]
+    """The weights that hold NaN or Inf, or else the optimizer's tensors that do."""
     seconds: float
     """From the start of the stall until durable."""
 
@@ -119,7 +120,9 @@ class Save:
             FileRecord(file.key, file.size, findings.checksums[file.blocks.start : file.blocks.stop], state=file.state)
             for file in files
         ]
-        part = RankPart([*records, *written], self.entries, self.plan.placements(), findings.not_finite)
+        in_optimizer = [label for label, kind in findings.not_finite.items() if kind == Watched.OPTIMIZER_STATE]
+        in_weights = [label for label, kind in findings.not_finite.items() if kind != Watched.OPTIMIZER_STATE]
+        part = RankPart([*records, *written], self.entries, self.plan.placements(), in_weights, in_optimizer)
         not_finite = self._channel.gather_broadcast(part, self._commit)
         return SaveResult(name, not_finite, time.perf_counter() - self._started)
 
@@ -162,8 +165,9 @@ class Save:
         )
         contents.files += _records_of(late)
         not_finite = list(dict.fromkeys(name for part in parts for name in part.not_finite))
+        in_optimizer = list(dict.fromkeys(name for part in parts for name in part.not_finite_in_optimizer))
         summary = self._summary
-        summary.finite = not not_finite
+        summary.finite, summary.finite_optimizer = not not_finite, not in_optimizer
         summary.bytes = sum(file.size for file in contents.files)
         summary.tensors = sum(len(entry.tensors) for entry in contents.entries if entry.rank is None)
         summary.versions, summary.code = versions(), training_code()
@@ -171,7 +175,7 @@ class Save:
         self._snapshot.raise_if_abandoned()
         self._destination.confirm()
         transaction.commit(encode_manifest(Manifest(summary, contents)))
-        return not_finite
+        return not_finite or in_optimizer
 
     def _abort(self, error: BaseException) -> None:
         """Give the space back at once, if no other rank can still be writing there."""
