@@ -89,8 +89,14 @@ def test_declared_replicas_that_drift_apart_are_reported_once(tmp_path, drift):
 
 
 @pytest.mark.parametrize("how", ["max_norm", "hook", "local steps", "averaged", "stages"])
-def test_ddp_is_not_trusted_for_what_it_does_not_keep_equal(tmp_path, how):
+def test_ddp_is_not_trusted_for_what_it_does_not_keep_equal(tmp_path, said, how):
     assert launch(tmp_path, 2, shards.resume_under_ddp, tmp_path / "saved", how) == [True, True]
+    if how == "stages":
+        with pytest.raises(CheckpointError, match="no one rank's are the whole model"):
+            restpoint.open(tmp_path / "saved").weights()
+    else:
+        assert list(restpoint.open(tmp_path / "saved").weights()) == ["weight"]
+        assert ("drifted apart" in said()) == (how != "averaged")
 
 
 @pytest.fixture(scope="module")
@@ -107,16 +113,25 @@ def test_stripping_keeps_each_ranks_own_parameters(tmp_path, experts):
     assert launch(tmp_path, 2, shards.restore_expert, best) == [(1, 1, []), (101, 101, [])]
 
 
-def test_rank_0s_parameters_are_never_taken_for_the_model_silently(tmp_path, experts, caplog):
+def test_rank_0s_parameters_are_never_taken_for_the_model_silently(tmp_path, experts):
     best = experts / "checkpoint-1"
     [(value, _, warnings)] = launch(tmp_path, 1, shards.restore_expert, best)
     assert value == 1
     assert "not the whole model" in "".join(warnings)
-    restpoint.open(best).weights()
-    assert "rank 0's alone" in caplog.text
-    caplog.clear()
-    restpoint.open(best).export(tmp_path / "export")
-    assert "rank 0's alone" in caplog.text
+    for use in (restpoint.open(best).weights, lambda: restpoint.open(best).export(tmp_path / "export")):
+        with pytest.raises(CheckpointError, match="no one rank's are the whole model"):
+            use()
+    assert not (tmp_path / "export").exists()
+
+
+def test_stripping_keeps_each_ranks_own_buffers_and_an_export_ships_rank_0s(tmp_path):
+    assert launch(tmp_path, 2, shards.strip_and_restore_buffers, tmp_path / "run") == [1, 101]
+    best = restpoint.open(tmp_path / "run", step=1)
+    assert not (tmp_path / "run/checkpoint-1/state").exists()
+    assert best.weights()["running_mean"].tolist() == [1, 1]
+    best.export(tmp_path / "export")
+    assert [path.name for path in (tmp_path / "export").rglob("*.safetensors")] == ["model.safetensors"]
+    assert not (tmp_path / "export/rank_local").exists()
 
 
 def test_a_rank_whose_parameters_an_earlier_release_stripped_is_refused(tmp_path, experts):

@@ -65,7 +65,7 @@ def plan_export(source: ExportSource, options: ExportOptions) -> ExportPlan:
         return ExportPlan(package, origins, [], inputs)
     entries = [source.entry, *(entry for entry in source.other_models if entry.name in origins.components.values())]
     for entry in entries:
-        source.reader.warn_if_rank_local(entry.name)
+        source.reader.require_whole_weights(entry.name)
     return ExportPlan(package, origins, [tensor for entry in entries for tensor in entry.tensors.values()], inputs)
 
 

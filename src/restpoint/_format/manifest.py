@@ -19,6 +19,8 @@ from restpoint._format.tensorfile import is_sane_shape
 MANIFEST = "restpoint.json"
 VERSION = 1
 SIZE_LIMIT = 500_000_000
+DATA_PARALLEL = "data_parallel"
+"""A detail of a rank-local record: DDP wrapped the module, so each rank's copy is a whole model."""
 _HEAD = 256 << 10
 _MAX_BLOCK = 16 << 20
 _T = TypeVar("_T")

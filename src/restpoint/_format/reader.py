@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from restpoint._errors import DamagedError, NotFoundError
+from restpoint._errors import CheckpointError, DamagedError, NotFoundError
 from restpoint._format.blobs import Blob
 from restpoint._format.integrity import Check as Check
 from restpoint._format.integrity import ChecksumPass, Inspection, raise_failures, read_files_once
@@ -166,17 +166,22 @@ class Reader:
         """Give the sets of weights whose parameters differ between ranks, each with whether all ranks' are stored."""
         return {}
 
-    def warn_if_rank_local(self, name: str) -> None:
-        """Warn if a set of weights that is about to be used as the whole model is only rank 0's."""
-        if name in self.rank_local_weights():
-            log.warning(
-                "The ranks that saved %s held different parameters in %r, and these are rank 0's alone. If the ranks "
-                "held parts of one model, such as pipeline stages or experts, this is not the whole model. "
-                "A restore on %d ranks gives each rank its own.",
-                self.location,
-                name,
-                self.ranks,
+    def is_data_parallel(self, name: str) -> bool:
+        """Tell whether each rank's own copy of a set of weights is known to be a whole model."""
+        return False
+
+    def require_whole_weights(self, name: str) -> None:
+        """Raise CheckpointError if a set of weights that is about to be used as the model may be only rank 0's part."""
+        if name not in self.rank_local_weights():
+            return
+        differ = f"The {self.ranks} ranks that saved {self.location} held different parameters in {name!r}"
+        if not self.is_data_parallel(name):
+            raise CheckpointError(
+                f"{differ}, as pipeline stages or experts do, so no one rank's are the whole model. A restore on "
+                f"{self.ranks} ranks gives each rank its own. If rank 0's are the model that you want, restore them in "
+                "one process, with Checkpoint.restore, and save that model."
             )
+        log.warning("%s. They were replicas under DDP that had drifted apart, and these are rank 0's.", differ)
 
     def manifest_bytes(self) -> bytes | None:
         """Read the manifest as it lies, for a copy to commit with. Give None for a format that has none."""
@@ -215,7 +220,7 @@ class Reader:
         if (name or "model") not in sets:
             problem = "has several sets of weights" if name is None else f"has no weights called {name!r}"
             raise NotFoundError(f"{self.location} {problem}. Choose one of: {listed(sets, 20)}.")
-        self.warn_if_rank_local(name or "model")
+        self.require_whole_weights(name or "model")
         return sets[name or "model"]
 
     def integrity(

@@ -12,6 +12,7 @@ from restpoint._errors import DamagedError, NotFoundError
 from restpoint._format.blobs import Blob, MemorySource, blob_at
 from restpoint._format.dtypes import DTYPES
 from restpoint._format.manifest import (
+    DATA_PARALLEL,
     MANIFEST,
     EntryRecord,
     Manifest,
@@ -147,13 +148,17 @@ class NativeReader(Reader):
         records = self.manifest.contents.entries
         return {r.name: self._is_stored(r) for r in records if r.rank is not None and _has_parameters(r)}
 
+    def is_data_parallel(self, name: str) -> bool:
+        records = self.manifest.contents.entries
+        return all(r.details.get(DATA_PARALLEL) for r in records if r.name == name and r.rank is not None)
+
     def _is_stored(self, local: EntryRecord) -> bool:
-        """Tell whether a rank's own record has outlived any stripping, which leaves only a rank's own parameters."""
+        """Tell whether a rank's own record has outlived any stripping, which leaves only a rank's own weights."""
         if not self.stripped:
             return True
-        # Release 0.1.0 wrote those parameters to the files of training state.
-        keys = (chunk.blob.key for tensor in local.tensors for chunk in self._chunks(tensor))
-        return _has_parameters(local) and all(key in self.files for key in keys)
+        # Release 0.1.0 wrote those to the files of training state.
+        keys = [local.values, *(chunk.blob.key for tensor in local.tensors for chunk in self._chunks(tensor))]
+        return local.role == "weights" and all(key in self.files for key in keys if key is not None)
 
     def all_entries(self) -> list[StoredEntry]:
         entries = super().all_entries()

@@ -1,6 +1,6 @@
 """The names of a checkpoint's files."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from restpoint._format.blobs import is_safe_key
 from restpoint._state.entry import EntryState
@@ -19,16 +19,21 @@ def weights_key(state: EntryState, name: str) -> str:
     return f"{state.folder}/{name}".lstrip("/")
 
 
+def rank_local_key(state: EntryState, name: str) -> str:
+    """Return the key of a file of one rank's own weights. Some loaders read every weights file of a model's folder."""
+    return weights_key(state, f"rank_local/{name}")
+
+
 def rank_tag(rank: int) -> str:
     return f"rank-{rank:05d}"
 
 
-def values_key(state: EntryState, rank: int | None, rank_local: Collection[str]) -> str:
+def values_key(state: EntryState, rank: int | None) -> str:
     """Return the key of the file for an entry's tree. A module's extra state stays wherever its parameters are."""
     if rank is None:
         return weights_key(state, "extra_state.json") if state.role == "weights" else state_key("values.json")
     name = f"{rank_tag(rank)}.json"
-    return weights_key(state, f"extra_state.{name}") if state.has_parameters(rank_local) else state_key(name)
+    return rank_local_key(state, name) if state.role == "weights" else state_key(name)
 
 
 def place_processors(states: Sequence[EntryState]) -> None:

@@ -17,7 +17,7 @@ from restpoint._format.tensorfile import SHARD_LIMIT, FileLayout, index_file, la
 from restpoint._format.tensors import Region, Shape
 from restpoint._save.assembly import ChunkPlacement
 from restpoint._save.balance import ReplicaGroup, Replication, WriteItem, assign
-from restpoint._save.names import check_names, rank_tag, state_key, weights_key
+from restpoint._save.names import check_names, rank_local_key, rank_tag, state_key, weights_key
 from restpoint._state.entry import EntryState
 from restpoint._torch.shards import GlobalTensor
 from restpoint._torch.tensors import FORMAT_DTYPES
@@ -152,7 +152,7 @@ class SavePlan:
         chosen = [place for item, place in places.items() if item in writes]
         mine = [place for place in chosen if isinstance(place, _Loose)]
         for state in states:
-            mine += self._rank_local(state, parts[state.name], rank_local.get(state.name, set()))
+            mine += self._rank_local(state, parts[state.name])
         for draft in (*(draft for draft in chosen if isinstance(draft, _FileDraft)), *_into_files(mine)):
             self._add(draft)
 
@@ -199,14 +199,14 @@ class SavePlan:
         else:
             loose += [_Loose(state_key(self._tag), True, f"{state.name}/{item.name}", item) for item in rest]
 
-    def _rank_local(self, state: EntryState, parts: _Parts, names: set[str]) -> list[_Loose]:
+    def _rank_local(self, state: EntryState, parts: _Parts) -> list[_Loose]:
         """Place the tensors that this rank stores for itself.
 
-        Parameters are weights, and this is their only copy, so stripping must leave them. Buffers alone, such as
-        BatchNorm statistics, are training state: rank 0's are the model's.
+        A module's are weights, and this is their only copy, so stripping must leave them. That goes for buffers too:
+        they may be BatchNorm's statistics, but also the packed weights of a quantised expert.
         """
-        are_weights = state.has_parameters(names)
-        stem = weights_key(state, f"rank_local.{self._tag}") if are_weights else state_key(self._tag)
+        are_weights = state.role == "weights"
+        stem = rank_local_key(state, self._tag) if are_weights else state_key(self._tag)
         items = (item for items in parts.values() for item in items if item.rank_local and item.size)
         return [_Loose(stem, not are_weights, f"{state.name}/{item.name}", item) for item in items]
 

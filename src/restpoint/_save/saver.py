@@ -13,7 +13,7 @@ from restpoint._collector import collector_paused
 from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import BLOCK
-from restpoint._format.manifest import EntryRecord, Summary
+from restpoint._format.manifest import DATA_PARALLEL, EntryRecord, Summary
 from restpoint._log import listed, log, size_text
 from restpoint._save.names import place_processors, values_key
 from restpoint._save.overlap import OverlapGuard
@@ -104,7 +104,7 @@ class Saver:
             )
         summary.ranks = self._group.size
         save = Save(self._group, self._group.channel(), destination, summary, plan, snapshot, started)
-        self._describe(save, captured.states, captured.rank_local)
+        self._describe(save, captured, app_state)
 
         def finish() -> SaveResult:
             result = save.write()
@@ -194,8 +194,9 @@ class Saver:
             i for i, t in enumerate(owners) if t is not None and id(t) in optimizer_owned and (t.is_cpu or t.is_cuda)
         ]
 
-    def _describe(self, save: Save, states: Sequence[EntryState], rank_local: dict[str, set[str]]) -> None:
+    def _describe(self, save: Save, captured: _Captured, app_state: AppState) -> None:
         """Give the save this rank's entry records and small files."""
+        states, rank_local = captured.states, captured.rank_local
         rank = None if self._group.is_rank0 else self._group.rank
         trees: dict[str, dict[str, Any]] = defaultdict(dict)
         for state in states:
@@ -205,12 +206,14 @@ class Saver:
                 continue
             record = EntryRecord(state.name, state.role, save.plan.records[state.name], rank=rank)
             if state.tree is not None:
-                record.values = values_key(state, rank, rank_local.get(state.name, ()))
+                record.values = values_key(state, rank)
                 trees[record.values][state.name] = state.tree
             if rank is None:
                 record.layout, record.folder, record.details = state.layout, state.folder, state.details
             else:
                 record.tensors = [tensor for tensor in record.tensors if tensor.name in rank_local[state.name]]
+                if state.role == "weights" and state.name in app_state.synchronized():
+                    record.details = {DATA_PARALLEL: True}
             save.entries.append(record)
         save.tree_files = {key: msgspec.json.encode(content) for key, content in trees.items()}
         if rank is None:

@@ -52,10 +52,6 @@ class EntryState:
     details: dict[str, Any] = field(default_factory=dict)
     """Plain JSON for the manifest. It comes back as `StoredEntry.details`."""
 
-    def has_parameters(self, among: Collection[str]) -> bool:
-        """Tell whether any of these tensors is a parameter of a module."""
-        return self.role == "weights" and not self.buffers.issuperset(among)
-
 
 class Entry(ABC):
     """Saves and restores one value of `state`. It is made once and kept for the run, and making it changes nothing.

@@ -153,6 +153,17 @@ def train_experts(location):
             run.log(loss=step)
 
 
+def strip_and_restore_buffers(location):
+    """Return this rank's statistics as the first checkpoint has them, once that is weights-only."""
+    norm, keep = nn.BatchNorm1d(2), restpoint.Keep(last=2, full=1)
+    with restpoint.Run(location, {"model": norm}, every=1, keep=keep, progress=False) as run:
+        for step in run.steps(2):
+            norm.running_mean.fill_(100 * dist.get_rank() + step)
+    dist.barrier()
+    restpoint.open(location, step=1).restore({"model": norm})
+    return norm.running_mean.unique().item()
+
+
 def restore_expert(location):
     """Return the expert's one weight value, its extra state, and the warnings."""
     expert, warnings = Expert(), _warnings()
