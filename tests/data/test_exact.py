@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from support.datasets import Noisy, Rewinding, StartsWhereLoaded, StatefulIterator, Stream, trace, wrapped
+from support.datasets import Noisy, Rewinding, StartsWhereLoaded, StatefulIterator, Stream, assert_exact, trace, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -113,20 +113,6 @@ WORKERS = {
     "workers": {"num_workers": 2},
     "persistent": {"num_workers": 2, "persistent_workers": True},
 }
-
-
-def assert_exact(make, epochs=3, stride=1):
-    """`make(seed)` builds the loader. The resumed one has another seed, so all must come from the state."""
-    data = make(0)
-    first = data.state_dict()
-    events, states = trace(data, epochs)
-    assert len(events) > 2 * epochs
-    for done, state in list(enumerate([first, *states]))[::stride]:
-        resumed = make(1)
-        resumed.load_state_dict(state)
-        again = make(2)
-        again.load_state_dict(resumed.state_dict())
-        assert trace(again, epochs)[0] == events[done:], f"after {done} events"
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -112,9 +112,9 @@ class StatefulIterator(Stream):
         return _Cursor(self)
 
 
-def wrapped(dataset, seed=0, **options):
+def wrapped(dataset, seed=0, replay=None, **options):
     torch.manual_seed(seed)
-    return restpoint.resumable(DataLoader(dataset, **options))
+    return restpoint.resumable(DataLoader(dataset, **options), replay=replay)
 
 
 def trace(data, epochs):
@@ -127,6 +127,29 @@ def trace(data, epochs):
         events.append(f"end of {epoch}")
         states.append(data.state_dict())
     return events, states
+
+
+def assert_exact(make, epochs=3, stride=1):
+    """`make(seed)` builds the loader. The resumed one has another seed, so all must come from the state."""
+    data = make(0)
+    first = data.state_dict()
+    events, states = trace(data, epochs)
+    assert len(events) > 2 * epochs
+    for done, state in list(enumerate([first, *states]))[::stride]:
+        resumed = make(1)
+        resumed.load_state_dict(state)
+        again = make(2)
+        again.load_state_dict(resumed.state_dict())
+        assert trace(again, epochs)[0] == events[done:], f"after {done} events"
+
+
+def as_released(state):
+    """Cut the position in an iterable dataset down to what release 0.1.0 stored."""
+    return {key: value for key, value in state.items() if key not in ("notes", "origins", "earlier")}
+
+
+def numbers(samples):
+    return torch.tensor([float(sample["n"]) for sample in samples], dtype=torch.float64)
 
 
 def indices(batches):

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import transformers
 
 from restpoint import _api
-from restpoint._data import Resumable, adopt, resumable, stop_reading
+from restpoint._data import DataTerms, Resumable, adopt, resumable, set_terms, stop_reading
 from restpoint._errors import CheckpointError
 from restpoint._log import listed, log
 from restpoint.integrations._options import RUN_KEYWORDS, RunOptions
@@ -132,6 +132,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self.__data: Resumable = resumable(dataloader)
+        set_terms(self.__data, DataTerms(without_replay="set ignore_data_skip=True, which starts the epoch again"))
         self.__stack.callback(stop_reading, self.__data)
         # A prepared loader now iterates its Resumable; a plain one is replaced by it.
         self.__loader = self.__data if adopt(dataloader) is None else dataloader
