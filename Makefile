@@ -3,13 +3,16 @@ VENV := .venv
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test test-slow lint demo bench
+.PHONY: test test-slow test-zoo lint demo bench
 
 test: $(READY)
 	$(VENV)/bin/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(READY)
 	$(VENV)/bin/pytest -n 2 --dist loadfile -m slow
+
+test-zoo: $(READY)
+	PYTHONPATH=tests $(VENV)/bin/python -m zoo $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

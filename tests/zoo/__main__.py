@@ -16,7 +16,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import restpoint
 from zoo import diffusers_models, optimizers, peft_methods, transformers_models
-from zoo.results import FAULTS, Outcome, append_result, read_results
+from zoo.results import FAULTS, Outcome, append_result, is_due, read_results
 from zoo.sweep import sweep
 from zoo.tables import progress_line, tables
 
@@ -29,15 +29,15 @@ def parse_arguments():
     parser.add_argument(
         "--results", type=Path, default=ROOT / "build/zoo.jsonl", help="the file that keeps the results"
     )
-    parser.add_argument("--fresh", action="store_true", help="run the cases again even if the file has their results")
+    parser.add_argument("--fresh", action="store_true", help="rerun even the cases that have a result on this commit")
     parser.add_argument(
         "--rerun",
         action="append",
         default=[],
         choices=[outcome.name.lower() for outcome in Outcome],
-        help="run the cases again that had this outcome in any check",
+        help="keep the results of earlier commits, and rerun the cases that had this outcome",
     )
-    parser.add_argument("--failed", action="store_true", help="rerun what was refused, wrong or crashed")
+    parser.add_argument("--failed", action="store_true", help="the same for refused, wrong and crashed")
     parser.add_argument("--verbose", action="store_true", help="show what the cases print, and their tracebacks")
     return parser, parser.parse_args()
 
@@ -65,11 +65,11 @@ def main():
         parser.error(f"No case matches {unknown[0]!r}.")
     cases = [case for case in cases if any(matches(case, pattern) for pattern in options.patterns or ["*"])]
 
-    results = {} if options.fresh else read_results(options.results)
-    again = [Outcome[name.upper()] for name in options.rerun] + ([Outcome.REFUSED, *FAULTS] if options.failed else [])
-    waiting = [case for case in cases if case.id not in results or results[case.id].has(*again)]
     git = ["git", "-C", ROOT, "describe", "--always", "--dirty", "--exclude=*"]
     commit = subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()
+    results = {} if options.fresh else read_results(options.results)
+    again = [Outcome[name.upper()] for name in options.rerun] + ([Outcome.REFUSED, *FAULTS] if options.failed else [])
+    waiting = [case for case in cases if is_due(results.get(case.id), commit, again)]
     options.results.parent.mkdir(parents=True, exist_ok=True)
     import_what_cases_share()
     for number, result in enumerate(sweep(waiting, commit, options.verbose), 1):

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 BATCH, LENGTH = 2, 8
+MEDIA = {"pixel_values", "pixel_values_videos", "input_features", "input_values"}
 
 
 def candidate_inputs(model, extra):

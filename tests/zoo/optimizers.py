@@ -151,9 +151,12 @@ def build_optimizer(optimizer_class, grouping, model):
     return optimizer_class(**arguments | ARGUMENTS.get(optimizer_class, {}))
 
 
+# Settings without which an optimizer would have no state, or less than in real use.
+LOW_RANK = {"rank": 2, "update_proj_gap": 5, "scale": 1.0, "projection_type": "std"}
 ARGUMENTS = {
     torch.optim.SGD: {"momentum": 0.9},
     bitsandbytes.optim.PytorchLARS: {"momentum": 0.9},
+    **dict.fromkeys([pytorch_optimizer.GaLore, pytorch_optimizer.Fira, pytorch_optimizer.APOLLO], LOW_RANK),
     torch.optim.LBFGS: {"max_iter": 2, "history_size": 4},
     **{
         getattr(bitsandbytes.optim, f"{kind}{bits}"): {"momentum": 0.9}

@@ -1,4 +1,4 @@
-"""A case for each PEFT method and each variant of LoRA, on a Llama, and on a GPT-2 with its transposed weights."""
+"""Cases for each PEFT method, and for the variants that change what it stores or how it merges."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,9 +12,23 @@ from zoo.pretrained import PeftAdapter
 from zoo.subject import ADAPTER_CHECKS, Case
 from zoo.transformers_models import miniature
 
-BASES = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel"}
-TARGETS = {"llama": ["q_proj", "v_proj", "down_proj"], "gpt2": ["c_attn", "c_fc"]}
-EMBEDDINGS = {"llama": "embed_tokens", "gpt2": "wte"}
+BASES = {
+    "llama": "LlamaForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "opt": "OPTForCausalLM",
+    "convnext": "ConvNextForImageClassification",
+}
+TARGETS = {
+    "llama": ["q_proj", "v_proj", "down_proj"],
+    "gpt2": ["c_attn", "c_fc"],
+    "opt": ["q_proj", "v_proj", "fc2"],
+    "convnext": ["patch_embeddings", "downsampling_layer.1", "pwconv1"],
+}
+NOT_ON_GPT2 = {
+    *("adamss", "beft", "boft", "c3a", "delora", "glora", "hra", "lily", "loha", "lokr", "miss", "oft", "osf", "paca"),
+    *("peanut", "poly", "psoft", "road", "shira", "supertuning", "xlora", "lora+kasa"),
+}
+ON_CONVOLUTIONS = {"boft", "hira", "hra", "ia3", "loha", "lokr", "lora", "lora+dora", "oft"}
 PROMPT = {"num_virtual_tokens": 4}
 
 # What a method needs beyond its defaults, mostly to fit layers that are 32 wide.
@@ -27,7 +41,6 @@ SETTINGS = {
     "cpt": {"cpt_token_ids": [5, 6, 7, 8], "cpt_mask": [1] * 4, "cpt_tokens_type_mask": [1, 2, 3, 4]},
     "fourierft": {"n_frequency": 50, "scaling": 10.0},
     "frod": {"progressbar": False, "sparse_rate": 0.1},
-    "ia3": {"target_modules": None},
     "ln_tuning": {"target_modules": None},
     "multitask_prompt_tuning": {**PROMPT, "num_tasks": 2},
     "oft": {"r": 0, "oft_block_size": 8},
@@ -54,7 +67,7 @@ VARIANTS = {
     "lora+olora": {"init_lora_weights": "olora"},
     "lora+orthogonal": {"init_lora_weights": "orthogonal"},
     "lora+modules_to_save": {"modules_to_save": ["lm_head"]},
-    "lora+embeddings": {"target_modules": [*EMBEDDINGS.values(), "lm_head"]},
+    "lora+embeddings": {"target_modules": ["embed_tokens", "wte", "lm_head"]},
     "lora+trainable_tokens": {"trainable_token_indices": [12, 13, 15]},
     "lora+layer_replication": {"layer_replication": [(0, 2), (1, 2)]},
     "lora+alora": {"alora_invocation_tokens": [12]},
@@ -80,17 +93,29 @@ class PeftMethod(PeftAdapter):
 
 def cases():
     for name in sorted([*(method.value.lower() for method in PEFT_TYPE_TO_CONFIG_MAPPING), *VARIANTS]):
-        for base in BASES:
+        for base in bases_for(name):
             yield Case("peft", name, base, ADAPTER_CHECKS, partial(method_on, base, name))
+
+
+def bases_for(name):
+    """Llama has no biases. GPT-2 has, with tied embeddings and transposed weights, which not every method takes."""
+    yield "llama"
+    if name != "lora+layer_replication":
+        yield "opt" if name in NOT_ON_GPT2 else "gpt2"
+    if name in ON_CONVOLUTIONS:
+        yield "convnext"
 
 
 def method_on(base, name):
     method = name.partition("+")[0]
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(method.upper())]
-    usual = {"task_type": "CAUSAL_LM", "r": 4, "target_modules": TARGETS[base], "fan_in_fan_out": base == "gpt2"}
+    task = None if base == "convnext" else "CAUSAL_LM"
+    usual = {"task_type": task, "r": 4, "target_modules": TARGETS[base], "fan_in_fan_out": base == "gpt2"}
     settings = {key: value for key, value in usual.items() if key in config_class.__dataclass_fields__}
     settings |= SETTINGS.get(method, {}) | VARIANTS.get(name, {})
     model = miniature(base, BASES[base])
+    if method == "ia3":
+        settings["feedforward_modules"] = TARGETS[base][-1:]
     if method == "xlora":
         settings |= {"hidden_size": 32, "xlora_size": 8, "adapters": saved_loras(model, TARGETS[base])}
     if method in ("poly", "multitask_prompt_tuning"):

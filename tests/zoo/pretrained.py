@@ -21,12 +21,13 @@ class Miniature:
     model_class: type
     folder: str
     inputs: dict
+    notes: tuple[str, ...] = ()
 
     @classmethod
-    def save(cls, model, inputs):
+    def save(cls, model, inputs, notes=()):
         folder = str(Path("base").resolve())
         model.save_pretrained(folder)
-        return cls(type(model), folder, inputs)
+        return cls(type(model), folder, inputs, notes)
 
     def load(self, folder=None):
         if folder is not None:
@@ -48,7 +49,7 @@ def build_if_small(build):
 
 class WholeModel(Subject):
     def __init__(self, miniature):
-        self.miniature, self.inputs = miniature, miniature.inputs
+        self.miniature, self.inputs, self.notes = miniature, miniature.inputs, miniature.notes
 
     def build_model(self):
         return self.miniature.load()
@@ -59,7 +60,8 @@ class WholeModel(Subject):
 
 class PeftAdapter(Subject):
     def __init__(self, miniature, config):
-        self.miniature, self.inputs, self.config = miniature, miniature.inputs, config
+        self.miniature, self.inputs, self.notes = miniature, miniature.inputs, miniature.notes
+        self.config = config
 
     def build_model(self):
         return peft.get_peft_model(self.miniature.load(), copy.deepcopy(self.config))
@@ -83,20 +85,24 @@ def lora_on_all_linear_layers(miniature, subject_class=PeftAdapter):
             raise ValueError("The output does not depend on the adapter.")
         return subject
 
-    def on_layers(is_target):
-        return with_targets([name for name, module in miniature.load().named_modules() if is_target(name, module)])
+    def on_layers(is_target, note):
+        subject = with_targets([name for name, module in miniature.load().named_modules() if is_target(name, module)])
+        subject.notes += (note,)
+        return subject
 
     def is_plain_linear(name, module):
         # PEFT refuses the layers whose weights a Mamba block reads without calling them.
         return isinstance(module, nn.Linear) and not name.endswith(("out_proj", "lm_head"))
 
     def is_plain_convolution(name, module):
-        return isinstance(module, nn.Conv2d | nn.Conv3d) and module.groups == 1
+        return type(module) in (nn.Conv2d, nn.Conv3d) and module.groups == 1
 
     return first_that_works(
         [
             partial(with_targets, "all-linear"),
-            partial(on_layers, is_plain_linear),
-            partial(on_layers, is_plain_convolution),
+            partial(
+                on_layers, is_plain_linear, 'The LoRA is on a list of linear layers, as PEFT fails with "all-linear"'
+            ),
+            partial(on_layers, is_plain_convolution, "The LoRA is on the convolutions"),
         ]
     )

@@ -39,7 +39,8 @@ class Result(msgspec.Struct):
     case: str
     commit: str
     verdicts: dict[Check, Verdict]
-    inputs: list[str] = []
+    notes: list[str] = []
+    """Where the case covers less than its kind usually does."""
     warnings: list[str] = []
     cpu_seconds: float = 0.0
 
@@ -56,3 +57,12 @@ def read_results(path):
 def append_result(path, result):
     with path.open("ab") as file:
         file.write(msgspec.json.encode(result) + b"\n")
+
+
+def is_due(result, commit, outcomes_to_rerun):
+    """Say whether a case must be run. Unless only some outcomes are rerun, a result holds for its own commit alone."""
+    if result is None:
+        return True
+    if outcomes_to_rerun:
+        return result.has(*outcomes_to_rerun)
+    return result.commit != commit or commit.endswith("-dirty")

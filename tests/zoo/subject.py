@@ -30,6 +30,7 @@ class Subject:
 
     stop_step, last_step = 1, 2
     inputs: Mapping
+    notes: tuple[str, ...] = ()
 
     def build_model(self):
         """Return the model as the script has it before training."""
@@ -110,4 +111,4 @@ def first_that_works(attempts):
             return attempt()
         except Exception as error:
             errors.append(error)
-    raise errors[0]
+    raise errors[0] if errors else LookupError("There is nothing to try.")

@@ -24,7 +24,7 @@ EXTRA_MEMORY = 4 << 30
 
 
 def run_case(case, report=lambda verdicts: None):
-    """Run a case in the current folder, and return its verdicts and the names of its model's inputs.
+    """Run a case in the current folder, and return its verdicts and its subject's notes.
 
     Before each stage, `report` gets the verdicts that hold if the process dies in that stage.
     """
@@ -56,7 +56,7 @@ def run_case(case, report=lambda verdicts: None):
         verdicts[check] = judge(test)
         if check in library_failures:
             verdicts[check] = Verdict(Outcome.LIBRARY_FAILS, library_failures[check], uncounted=verdicts[check])
-    return verdicts, list(trial.subject.inputs)
+    return verdicts, list(trial.subject.notes)
 
 
 def sweep(cases, commit, verbose=False):
@@ -115,9 +115,9 @@ def child_main(cases, commit, folder, sender, verbose):
         case_folder.mkdir()
         os.chdir(case_folder)
         started = time.process_time()
-        verdicts, inputs = run_case(case, sender.send)
+        verdicts, notes = run_case(case, sender.send)
         for verdict in verdicts.values():
             verdict.detail = verdict.detail.replace(folder, "...")
         warnings = sorted({record.getMessage().replace(folder, "...") for record in log.buffer})
         log.flush()
-        sender.send(Result(case.id, commit, verdicts, inputs, warnings, round(time.process_time() - started, 2)))
+        sender.send(Result(case.id, commit, verdicts, notes, warnings, round(time.process_time() - started, 2)))

@@ -37,6 +37,7 @@ def tables(results):
     outcomes = [outcome.value.capitalize() for outcome in Outcome]
     families = [family_row(name, members) for name, members in {**by_family, "**All**": results}.items()]
     commits = Counter(result.commit for result in results).most_common()
+    notes = Counter(note for result in results for note in result.notes)
     sections = {
         "By family": table(["Family", "Cases", "Built", *outcomes], families),
         "By check": table(["Check", *outcomes], [[name, *counts(found)] for name, found in by_check.items() if found]),
@@ -44,6 +45,7 @@ def tables(results):
         "Refused": by_message(results, [Outcome.REFUSED]),
         "Not counted: the library fails": by_library_failure(results),
         "Not counted: no miniature": names_without_miniature(by_family),
+        "Counted, but covering less": table(["Limit", "Cases"], notes.most_common()),
         "Versions": "\n\n".join(
             [
                 ", ".join([f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in LIBRARIES)])

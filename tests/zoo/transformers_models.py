@@ -1,12 +1,13 @@
 """A case for each architecture in Transformers' auto classes: whole, and with a LoRA."""
 
+import inspect
 from functools import cache, partial
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from zoo.inputs import candidate_inputs
+from zoo.inputs import MEDIA, candidate_inputs
 from zoo.overrides import EXTRA_INPUTS, OVERRIDES
 from zoo.pretrained import Miniature, WholeModel, build_if_small, lora_on_all_linear_layers
 from zoo.results import Check
@@ -60,12 +61,10 @@ def miniature(model_type, class_name):
     def at_scale(scale):
         config = shrink(default, scale, overrides)
         model = build_if_small(lambda: model_class(config))
-        return Miniature.save(
-            model,
-            first_that_works(
-                partial(accepted, model, make) for make in candidate_inputs(model, EXTRA_INPUTS.get(model_type, {}))
-            ),
-        )
+        candidates = candidate_inputs(model, EXTRA_INPUTS.get(model_type, {}))
+        inputs = first_that_works(partial(accepted, model, make_inputs) for make_inputs in candidates)
+        is_text_alone = MEDIA & inspect.signature(model.forward).parameters.keys() and not MEDIA & inputs.keys()
+        return Miniature.save(model, inputs, ("A multimodal model is given text alone",) if is_text_alone else ())
 
     return first_that_works(partial(at_scale, scale) for scale in SCALES)
 
