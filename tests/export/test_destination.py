@@ -159,13 +159,13 @@ def test_two_exports_to_one_place_cannot_mix(moves, weights_file, tmp_path, out)
     writing, go_on = threading.Event(), threading.Event()
 
     @contextmanager
-    def pause(total):
+    def pause(label, total):
         writing.set()
         assert go_on.wait(processes.TIMEOUT)
         yield lambda count: None
 
     with failing_at(-1, None, moves):
-        first = threading.Thread(target=export, args=(weights_file, out), kwargs={"watch": pause})
+        first = threading.Thread(target=export, args=(weights_file, out), kwargs={"progress": pause})
         first.start()
         assert writing.wait(processes.TIMEOUT)
         with pytest.raises(restpoint.BusyError, match=str(os.getpid())):
@@ -177,12 +177,12 @@ def test_two_exports_to_one_place_cannot_mix(moves, weights_file, tmp_path, out)
 
 def test_a_writer_that_locks_cannot_see_stops_the_commit(weights_file, out):
     @contextmanager
-    def intrude(total):
+    def intrude(label, total):
         (out / "restpoint.unfinished.json").write_text('{"files": ["model.safetensors"], "folder": "export other"}')
         yield lambda count: None
 
     with failing_at(-1, None, "none"), pytest.raises(restpoint.BusyError, match="taken over"):
-        export(weights_file, out, watch=intrude)
+        export(weights_file, out, progress=intrude)
     assert not (out / "restpoint.json").exists()
 
 
@@ -190,11 +190,11 @@ def test_progress_adds_up_to_its_total(weights_file, base, out):
     seen = []
 
     @contextmanager
-    def watch(total):
+    def watch(label, total):
         yield seen.append
         assert sum(seen) == total
 
-    assert export(weights_file, out, base=base, watch=watch).summary.bytes == sum(seen)
+    assert export(weights_file, out, base=base, progress=watch).summary.bytes == sum(seen)
 
 
 def test_config_only_is_no_whole_export_and_deletes_no_weights(weights_file, base, out):
