@@ -21,8 +21,8 @@ def test_the_public_members_are_these():
     assert members(restpoint.Run) == ["advance", "log", "resumed_from", "save", "step", "steps", "stop", "wait"]
     assert members(restpoint.Checkpoint) == ["export", "location", "metrics", "restore", "step", "verify", "weights"]
     assert list(inspect.signature(restpoint.Run).parameters) == [
-        *("location", "state", "every", "keep", "init", "resume_from", "skip", "overlap", "trackers", "progress"),
-        *("signals", "on_commit", "snapshot_memory", "timeout"),
+        *("location", "state", "every", "keep", "mirror", "init", "resume_from", "skip", "overlap", "trackers"),
+        *("progress", "signals", "on_commit", "snapshot_memory", "timeout"),
     ]
 
 

@@ -161,6 +161,6 @@ def test_a_start_spares_what_was_put_in_an_empty_folder_after_its_scan(source, o
     (out / "checkpoint-7").mkdir(parents=True)
     directory = RunDirectory(store_at(out))
     copy(source / "saved", out / "checkpoint-7")
-    directory.begin(0, None, None, 1)
+    directory.begin(directory.next_attempt(0, None, None, 1))
     directory.close()
     assert read_files(out / "checkpoint-7") == read_files(source / "saved")

@@ -89,7 +89,7 @@ def test_every_scheduler_resumes_exactly_and_overrides_nothing(tmp_path, said, n
         state["scheduler"].step(*[loss.item()] * (name == "ReduceLROnPlateau"))
 
     assert resumes_exactly(tmp_path, build, step)
-    assert ("overrode" in said()) == (name == "ReduceLROnPlateau")  # It keeps no record of the first rate.
+    assert "overrode" not in said()
 
 
 def grouped(order, scheduled=False):

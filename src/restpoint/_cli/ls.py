@@ -7,7 +7,7 @@ import typer
 from restpoint._cli import exits
 from restpoint._cli.options import Json
 from restpoint._cli.output import Cell, Styled, line, print_json, table
-from restpoint._log import number_text, size_text
+from restpoint._log import listed, number_text, size_text
 from restpoint._ops.wording import counted, time_text
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def _row_json(row: "Overview") -> dict[str, Any]:
         "finite": row.finite,
         "damage": row.damage,
         "counted": row.counted,
+        "mirrored": row.mirrored,
     }
 
 
@@ -64,6 +65,12 @@ def _print(listing: "RunListing") -> None:
         line(Styled(f"{name} is unfinished: ", "yellow"), "it is being written or deleted, or a crash left it.")
     for name in listing.unrecognised:
         line(Styled(f"{name} has no manifest: ", "yellow"), "it is left alone, and does not count as a checkpoint.")
+    if mirror := listing.mirror:
+        line(Styled(f"The mirror is {mirror.location}, as last seen at {time_text(mirror.time)}.", "dim"))
+        if mirror.only_there:
+            line(f"Only in the mirror: {listed(mirror.only_there, 20)}.")
+        if mirror.error:
+            line(Styled("The mirror is behind: ", "yellow"), mirror.error)
 
 
 def _print_rows(rows: "list[Overview]") -> None:

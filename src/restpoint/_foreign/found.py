@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from restpoint._errors import CheckpointError, DamagedError, NotFoundError, UsageError
 from restpoint._format.reader import Depth, Reader
 from restpoint._log import listed, log
+from restpoint._native.mirror_status import MirrorStatus, read_mirror_status
 from restpoint._native.retention import MetricDirection
 from restpoint._native.scan import RunIndex, rank_checkpoints
 
@@ -46,6 +47,10 @@ class Found:
         if isinstance(step, str) and (rule := re.fullmatch(r"(lowest|highest):(.+)", step)):
             return self._best(rule[2], "lowest" if rule[1] == "lowest" else "highest")
         raise UsageError(f'step is a number, "latest", "lowest:METRIC" or "highest:METRIC", not {step!r}.')
+
+    def mirror_status(self) -> MirrorStatus | None:
+        """Read what the run's writer has noted of its mirror, if it has had one."""
+        return read_mirror_status(self.run_index.store) if self.run_index and self.run_index.run else None
 
     def _newest(self) -> Reader:
         if not self.is_run:
@@ -88,6 +93,14 @@ class Found:
         raise NotFoundError(f"{self.location} has no checkpoint of step {step}. {there}")
 
     def _best(self, metric: str, direction: MetricDirection) -> Reader:
+        if (mirror := self.mirror_status()) and (absent := mirror.beyond(self.checkpoints)):
+            log.warning(
+                "%s has checkpoints that are only in its mirror, %s, and are not ranked here: %s. Open the mirror to "
+                "choose among all of them.",
+                self.location,
+                mirror.location,
+                listed(absent),
+            )
         if ranked := rank_checkpoints(self.checkpoints, metric, direction):
             return ranked[0]
         names = {name for reader in self.checkpoints if reader.damage is None for name in reader.metrics}

@@ -31,6 +31,10 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
+CheckpointId = tuple[int, int, str]
+"""Tells one of a run's checkpoints from all others, whatever folder it lies in. The newer sorts later."""
+
+
 class Code(msgspec.Struct):
     """The training code's git commit."""
 
@@ -70,6 +74,10 @@ class Summary(msgspec.Struct, kw_only=True):
     def diverged(self) -> bool:
         """Whether training cannot usefully go on from it. A weight with an infinite moment never moves again."""
         return not (self.finite and self.finite_optimizer)
+
+    @property
+    def identity(self) -> CheckpointId:
+        return self.generation, self.sequence, self.time
 
 
 class FileRecord(msgspec.Struct, omit_defaults=True):
@@ -166,6 +174,14 @@ def encode_manifest(manifest: Manifest) -> bytes:
             msgspec.Raw(contents),
         )
     )
+
+
+def with_folder(data: bytes, folder: str) -> bytes:
+    """Give a checked manifest another folder's name, and keep every other field, known or not."""
+    envelope = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=_Envelope)
+    summary = _canonical(msgspec.json.decode(envelope.summary) | {"folder": folder})
+    envelope.summary, envelope.summary_xxh3 = msgspec.Raw(summary), _seal(envelope.version, summary)
+    return msgspec.json.encode(envelope)
 
 
 def read_summary(blob: Blob) -> Summary:

@@ -6,12 +6,17 @@ from typing import Any
 
 import msgspec
 
+from restpoint._errors import NotFoundError
 from restpoint._format.manifest import now
 from restpoint._log import log
 from restpoint._stores import Store
 
 HOME = ".restpoint"
 _NAME = re.compile(r"start-(\d+)\.json")
+_READ_LIMIT = 1 << 20
+
+Digests = dict[str, str]
+"""A hash of each setting that a script came with, by its path in the state."""
 
 
 class AttemptRecord(msgspec.Struct, kw_only=True):
@@ -26,11 +31,29 @@ class AttemptRecord(msgspec.Struct, kw_only=True):
     keep: dict[str, Any] | None = None
     """The fields of its Keep."""
     ranks: int = 1
+    settings: Digests | None = None
+    """None if the start did not record them."""
+
+
+def attempt_key(generation: int) -> str:
+    """Give the key of an attempt's record."""
+    return f"{HOME}/start-{generation:06d}.json"
 
 
 def write_attempt(store: Store, attempt: AttemptRecord) -> bool:
-    """Record an attempt, or return False if its generation is taken."""
-    return store.publish(f"{HOME}/start-{attempt.generation:06d}.json", msgspec.json.encode(attempt))
+    """Record an attempt, or return False if its generation is taken. Settings beyond a reader's limit are left out."""
+    if len(data := msgspec.json.encode(attempt)) > _READ_LIMIT:
+        data = msgspec.json.encode(msgspec.structs.replace(attempt, settings=None))
+    return store.publish(attempt_key(attempt.generation), data)
+
+
+def read_settings(store: Store, run: str, generation: int) -> Digests | None:
+    """Read the settings of one of this run's attempts, or give None if the folder has no record of them."""
+    try:
+        attempt = _read(store, attempt_key(generation))
+    except NotFoundError:
+        return None
+    return attempt.settings if attempt is not None and attempt.run == run else None
 
 
 def generations(store: Store) -> dict[int, str]:
@@ -41,13 +64,17 @@ def generations(store: Store) -> dict[int, str]:
 
 def newest_first(store: Store) -> Iterator[AttemptRecord]:
     """Read the attempts as they are asked for, the newest first, and warn of any that cannot be read."""
-    for key in generations(store).values():
-        try:
-            yield msgspec.json.decode(store.read(key, 0, 1 << 20), type=AttemptRecord)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            log.warning("%s cannot be read (%s). No checkpoint depends on it.", store.locate(key), error)
+    return filter(None, (_read(store, key) for key in generations(store).values()))
 
 
 def read_attempts(store: Store) -> list[AttemptRecord]:
     """Read all the attempts, the oldest first."""
     return list(newest_first(store))[::-1]
+
+
+def _read(store: Store, key: str) -> AttemptRecord | None:
+    try:
+        return msgspec.json.decode(store.read(key, 0, _READ_LIMIT), type=AttemptRecord)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        log.warning("%s cannot be read (%s). No checkpoint depends on it.", store.locate(key), error)
+        return None

@@ -1,9 +1,10 @@
 """The writer of a run's folder: it names, records, scores and deletes the run's checkpoints."""
 
+import bisect
 import dataclasses
 import itertools
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 
@@ -37,53 +38,84 @@ class RunDirectory:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.lock = FolderLock(store, is_run=True)
+        self.run = uuid.uuid4().hex
+        self.generation = self._sequence = 0
+        self._at_step: dict[int, str] = {}
         try:
-            self.run_index = scan_run(store)
+            self.rescan()
         except BaseException:
             self.lock.close()
             raise
-        self.run = self.run_index.run or uuid.uuid4().hex
-        self.generation = 0
-        self._sequence = max((reader.summary.sequence for reader in self.run_index.managed), default=0)
-        self._at_step: dict[int, str] = {}
+
+    def rescan(self) -> None:
+        """Read the folder again, after its records have changed or a write has failed."""
+        self.run_index = scan_run(self.store)
+        self.run = self.run_index.run or self.run
+        self._sequence = max([self._sequence, *(reader.summary.sequence for reader in self.run_index.managed)])
+
+    def lock_again(self) -> None:
+        """Take the lock anew after losing it, or raise BusyError."""
+        self.lock.close()
+        self.lock = FolderLock(self.store, is_run=True)
 
     def close(self) -> None:
         """Release the run's lock."""
         self.lock.close()
 
-    def begin(self, step: int, resumed_from: str | None, keep: Keep | Policy | None, ranks: int) -> None:
-        """Take the next generation, and clear away what a crash left. Until this, nothing here has changed."""
+    def next_attempt(
+        self, step: int, resumed_from: str | None, keep: Keep | Policy | None, ranks: int
+    ) -> AttemptRecord:
+        """Describe a start of this run, with a generation above all so far."""
         rules = msgspec.to_builtins(dataclasses.asdict(keep)) if isinstance(keep, Keep) else None
         taken = (*generations(self.store), *(reader.summary.generation for reader in self.run_index.managed))
-        for self.generation in itertools.count(max(taken, default=0) + 1):
+        generation = max(taken, default=0) + 1
+        return AttemptRecord(
+            run=self.run, generation=generation, step=step, resumed_from=resumed_from, keep=rules, ranks=ranks
+        )
+
+    def begin(self, attempt: AttemptRecord) -> AttemptRecord:
+        """Record an attempt, and clear away what a crash left. Returns it with the generation that it got."""
+        for self.generation in itertools.count(attempt.generation):
             self.lock.check()
-            attempt = AttemptRecord(
-                run=self.run, generation=self.generation, step=step, resumed_from=resumed_from, keep=rules, ranks=ranks
-            )
+            attempt = msgspec.structs.replace(attempt, generation=self.generation)
             if write_attempt(self.store, attempt):
                 break
         # Metrics go to checkpoints in the line of descent: not to one that this or an earlier attempt went back from.
-        floor = step
+        floor = attempt.step
         for reader in reversed(self.run_index.managed):
             if reader.damage is None and reader.step is not None and reader.step <= floor:
                 floor = reader.step
                 self._at_step.setdefault(floor, reader.name)
-        self._sweep()
+        self.sweep()
         if odd := [name for name in self.run_index.unknown_dirs if step_in_name(name) is not None]:
             log.warning("%s in %s: no restpoint manifest, so kept and not counted.", listed(odd), self.store.location)
+        return attempt
 
     def reserve(self, summary: Summary, files: list[str]) -> FolderTransaction:
         """Begin a checkpoint's transaction in a new folder, and give its summary its place in the run."""
-        assert summary.step is not None
-        for number in itertools.count(1):
-            name = folder_name(summary.step, number)
-            save = FolderTransaction(self.store.child(name), self.lock, self._marker(files, name))
-            if save.begin_if_empty():
-                break
+        name, save = self._begin_in_free_folder(summary, files)
         self._sequence += 1
         summary.run, summary.folder = self.run, name
         summary.generation, summary.sequence = self.generation, self._sequence
         return save
+
+    def reserve_for_copy(self, summary: Summary, files: list[str]) -> FolderTransaction:
+        """Begin the transaction of a checkpoint that this run saved elsewhere, under its own name if that is free."""
+        name = summary.folder
+        copy = FolderTransaction(self.store.child(name), self.lock, self._marker(files, name))
+        if self.generation and self.run_index.unfinished.get(name) == copy.marker:  # Our own try before this one.
+            del self.run_index.unfinished[name]
+            copy.begin()
+            return copy
+        return copy if copy.begin_if_empty() else self._begin_in_free_folder(summary, files)[1]
+
+    def add_copy(self, name: str) -> NativeReader:
+        """Take note of a checkpoint that was just committed here, and may be older than others."""
+        reader = NativeReader(self.store.child(name))
+        bisect.insort(self.run_index.managed, reader, key=lambda each: each.order_key)
+        self._sequence = max(self._sequence, reader.summary.sequence)
+        self._free_names_up_to(reader.step or 0)
+        return reader
 
     def confirm(self) -> None:
         """Raise BusyError if the run has passed to another process."""
@@ -103,8 +135,12 @@ class RunDirectory:
         return step in self._at_step
 
     def score(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Record, beside its manifest, metrics that came after a step's checkpoint."""
-        reader = self._still_there(self._at_step.get(step))
+        """Record metrics that came after a step's checkpoint."""
+        self.add_metrics(self._at_step.get(step), metrics)
+
+    def add_metrics(self, checkpoint: str | None, metrics: Mapping[str, float]) -> None:
+        """Record metrics beside a checkpoint's manifest, if it is still there."""
+        reader = self._still_there(checkpoint)
         if reader is not None:
             self.lock.check()
             name = folders.late_metrics_name(max(reader.late_metrics_numbers(), default=0) + 1)
@@ -120,9 +156,13 @@ class RunDirectory:
             folder.publish(folders.DAMAGED, msgspec.json.encode({"cause": cause, "time": now()}))
         self._still_there(name)
 
-    def prune(self, keep: Keep | Policy) -> list[RetentionDecision]:
-        """Delete and strip what the rules do not keep, and return what was done to each checkpoint, oldest first."""
-        decisions = judge(keep, [candidate(reader) for reader in self.run_index.managed])
+    def prune(self, keep: Keep | Policy, held: Collection[str] = ()) -> list[RetentionDecision]:
+        """Delete and strip what the rules do not keep, and return what was done to each checkpoint, oldest first.
+
+        Those that are `held` stay as they are for now, and are left out of the result.
+        """
+        candidates = [candidate(reader) for reader in self.run_index.managed]
+        decisions = [decision for decision in judge(keep, candidates) if decision.name not in held]
         return [done for decision in decisions if (done := self._carry_out(decision)) is not None]
 
     def _carry_out(self, decision: RetentionDecision) -> RetentionDecision | None:
@@ -147,6 +187,15 @@ class RunDirectory:
             transaction.withdraw(reader.store, self._marker(files, reader.name))
             self.run_index.managed.remove(reader)
         return decision
+
+    def _begin_in_free_folder(self, summary: Summary, files: list[str]) -> tuple[str, FolderTransaction]:
+        assert summary.step is not None
+        number = 0
+        while True:
+            name = folder_name(summary.step, number := number + 1)
+            save = FolderTransaction(self.store.child(name), self.lock, self._marker(files, name))
+            if save.begin_if_empty():
+                return name, save
 
     def _marker(self, files: list[str], name: str) -> folders.Marker:
         return folders.Marker.of_run(files, name, self.run, self.generation)
@@ -181,7 +230,7 @@ class RunDirectory:
         del managed[index]
         return None
 
-    def _sweep(self) -> None:
+    def sweep(self) -> None:
         """Finish or undo what a crash left of this run's saves, deletes and strips."""
         for name in list(self.run_index.unfinished):
             self.lock.check()
@@ -203,7 +252,7 @@ class RunDirectory:
                 transaction.strip(reader.store, NativeReader(reader.store, reader.listing).state_files)
 
     def _free_names_up_to(self, step: int) -> None:
-        """Drop the markers that `_sweep` kept, once the run is past the steps that they name."""
+        """Drop the markers that `sweep` kept, once the run is past the steps that they name."""
         for name, marker in list(self.run_index.unfinished.items()):
             if (step_in_name(name) or 0) < step:
                 self.lock.check()

@@ -19,6 +19,7 @@ class Remark(StrEnum):
     NOT_FINITE = "NaN or Inf in its weights"
     OPTIMIZER_NOT_FINITE = "NaN or Inf in its optimizer state"
     NOT_COUNTED = "not in the run's sequence"
+    MIRRORED = "mirrored"
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Overview:
     """False for a checkpoint that lies in the run but outside its sequence, because it was renamed or copied in."""
     restorable: bool = False
     """Whether it is a checkpoint of restpoint's, and not an export or another tool's."""
+    mirrored: bool = False
 
     @property
     def remarks(self) -> list[Remark]:
@@ -52,8 +54,19 @@ class Overview:
             Remark.NOT_FINITE: self.finite is False,
             Remark.OPTIMIZER_NOT_FINITE: bool(self.finite) and not (self.finite_optimizer or self.weights_only),
             Remark.NOT_COUNTED: not self.counted,
+            Remark.MIRRORED: self.mirrored,
         }
         return [remark for remark, holds in applies.items() if holds]
+
+
+@dataclass(frozen=True)
+class MirrorOverview:
+    """What the run's writer last saw of its mirror. The fields are the keys of `mirror` in `ls --json`."""
+
+    location: str
+    time: str
+    only_there: list[str]
+    error: str | None
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,7 @@ class RunListing:
     unfinished: list[str]
     unrecognised: list[str]
     """Folders that are named like checkpoints, but have no manifest."""
+    mirror: MirrorOverview | None
 
     @property
     def file_bytes(self) -> int:
@@ -85,7 +99,12 @@ def listing_of(found: Found) -> RunListing:
     rows += [_overview(reader, counted=True) for reader in found.checkpoints]
     unreadable = {name: str(error) for name, error in sorted(found.unreadable.items())}
     unrecognised = unrecognised_folders(found.run_index) if found.run_index else []
-    return RunListing(found.location, rows, unreadable, sorted(found.unfinished), unrecognised)
+    mirror = None
+    if status := found.mirror_status():
+        mirror = MirrorOverview(status.location, status.time, status.beyond(found.checkpoints), status.error)
+        for row, reader in zip(rows[len(found.others) :], found.checkpoints, strict=True):
+            row.mirrored = status.holds(reader)
+    return RunListing(found.location, rows, unreadable, sorted(found.unfinished), unrecognised, mirror)
 
 
 def unrecognised_folders(run_index: RunIndex) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ from restpoint._format.manifest import Summary
 from restpoint._log import log
 from restpoint._native.reader import metrics_as_text
 from restpoint._native.retention import Keep, Policy
+from restpoint._progress import ProgressCallback, no_progress
 from restpoint._run import drilling
 from restpoint._run.coordinator import Coordinator
 from restpoint._run.costs import SaveCosts
@@ -28,7 +30,7 @@ from restpoint._save.saver import Saver
 from restpoint._save.single import require_shared
 from restpoint._save.writer import SaveResult
 from restpoint._state.app_state import AppState
-from restpoint._stores import Store
+from restpoint._stores import Location, Store, store_at
 
 _GRACE = 2.0
 """How many seconds the background thread gets to stop after a second Ctrl-C."""
@@ -42,6 +44,7 @@ class Checkpointer:
 
     keep: the retention rules that apply after each commit.
     on_commit: called with each checkpoint once it is durable, on rank 0's background thread.
+    mirror: a second location, to which rank 0 uploads in the background.
     display: gets the recorded metrics on rank 0.
     """
 
@@ -51,6 +54,7 @@ class Checkpointer:
         *,
         keep: Keep | Policy | None = None,
         on_commit: Callable[[Checkpoint], object] | None = None,
+        mirror: Location | None = None,
         display: Display | None = None,
     ) -> None:
         self.store = store
@@ -58,7 +62,8 @@ class Checkpointer:
         """The number of completed steps, which the holder keeps up to date."""
         self.first_step = self.saved_step = self.durable_step = 0
         self.costs = SaveCosts()
-        self._coordinator = Coordinator(store, keep, on_commit)
+        self._coordinator = Coordinator(store, keep, on_commit, None if mirror is None else store_at(mirror))
+        self._has_mirror = mirror is not None
         self._display = display
         self._metrics = MetricsBuffer()
         self._signals = Signals()
@@ -88,8 +93,10 @@ class Checkpointer:
             stack.callback(lambda: saver.close(self._grace))
             saver.validate(app_state)
             self._lock_folder(group, saver, stack)
-            point = resume(self.store, self._coordinator.run_index, app_state, group, options)
-            saver.channel.on_rank0(lambda: self._coordinator.begin(point, group.size))
+            coordinator = self._coordinator
+            fetcher = None if coordinator.mirror is None else coordinator.mirror.fetcher
+            point = resume(self.store, coordinator.directory, fetcher, app_state, group, options)
+            saver.channel.on_rank0(lambda: coordinator.begin(point, group.size, options.also_needed))
             self._begin_at(point.step)
             self._skipped = list(options.skip)
             if point.reader is not None and group.is_rank0:
@@ -151,6 +158,8 @@ class Checkpointer:
             self._publish_metrics()
             summary = Summary(kind="checkpoint", step=self.step, finished=finished, skipped=self._skipped)
             summary.metrics = metrics_as_text(metrics or {})
+            if self._coordinator.mirror is not None:
+                self._coordinator.mirror.set_saving(True)
             committed = partial(self._committed, self.step)
             self._saver.save(app_state, self._coordinator, summary, committed, overlap=overlap)
         self.saved_step = self.step
@@ -190,10 +199,12 @@ class Checkpointer:
             self._raise_task_failure()
 
     def preempt(self, number: int) -> None:
-        """Wait until what was saved is durable, and raise Preempted for this signal."""
+        """Wait until what was saved is durable and in any mirror, and raise Preempted for this signal."""
         self.wait()
         if self.is_rank0:
             log.warning("%s: stopping. Step %d is saved.", signal.Signals(number).name, self.durable_step)
+        if self._has_mirror:  # The ranks stay, since a launcher ends them all soon after the first has gone.
+            self._saver.channel.on_rank0(lambda: self._wait_for_mirror(self._saver.channel.heartbeat, hurried=True))
         raise Preempted(number, self.durable_step)
 
     def after_save(self, task: Callable[[], None]) -> None:
@@ -241,12 +252,12 @@ class Checkpointer:
     def _lock_folder(self, group: ProcessGroup, saver: Saver, stack: ExitStack) -> None:
         self._group, self._saver, self._pid = group, saver, os.getpid()
         stack.callback(self._release_folder)
-        saver.channel.on_rank0(self._coordinator.acquire_lock)
+        saver.channel.on_rank0(lambda: self._coordinator.acquire_lock(saver.channel.heartbeat))
         require_shared(self.store, group)
 
     def _release_folder(self) -> None:
         """Release the lock from the background thread, so that it goes only once nothing is written under it."""
-        released = self._saver.background.submit(self._coordinator.release)
+        released = self._saver.background.submit(lambda: self._coordinator.release(self._grace))
         if self._grace is None:
             released.result()
 
@@ -292,6 +303,7 @@ class Checkpointer:
             if last_save is not None:
                 last_save(channel.gather_broadcast(self._signals.received, max))
             self._finish()
+            self._wait_for_mirror(channel.heartbeat, hurried=False)
         if number := channel.gather_broadcast(self._signals.received, max):
             self.preempt(number)
 
@@ -300,7 +312,11 @@ class Checkpointer:
         if not isinstance(error, Preempted):
             self._saver.channel.fail(error)
         try:
-            self._finish()
+            try:
+                self._finish()
+            finally:  # Even if this save has failed, the one before it may still be on its way.
+                if not isinstance(sys.exc_info()[1], SecondInterrupt):
+                    self._wait_for_mirror(no_progress, hurried=True)
         except Exception as second:
             if second.args != error.args:
                 if isinstance(error, SystemExit):
@@ -318,6 +334,16 @@ class Checkpointer:
             self._saver.background.submit(self._coordinator.finish).result()
             if self._coordinator.logs_metrics:
                 self.costs.report(self._saver.guard.held_seconds)
+
+    def _wait_for_mirror(self, heartbeat: ProgressCallback, *, hurried: bool) -> None:
+        if (mirror := self._coordinator.mirror) is not None:
+            try:
+                mirror.wait(heartbeat, hurried=hurried)
+            except KeyboardInterrupt:
+                self._grace = _GRACE
+                raise
+            finally:
+                self._saver.background.submit(self._coordinator.after_uploads).result()
 
     def _hurry(self) -> None:
         self._grace = _GRACE

@@ -1,17 +1,22 @@
 """What rank 0 does to the run's folder for all ranks: it locks, names, scores and prunes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 
 from restpoint._adapters.effect import EffectMonitor
 from restpoint._api import Checkpoint
 from restpoint._format.manifest import Summary
+from restpoint._format.reader import Reader
 from restpoint._log import listed, log
+from restpoint._mirror.mirror import Mirror
+from restpoint._mirror.pairing import refuse_overlap
+from restpoint._native.attempts import AttemptRecord
 from restpoint._native.directory import RunDirectory
 from restpoint._native.metrics import MetricsFile, Rows
 from restpoint._native.reader import metrics_as_text
 from restpoint._native.retention import Keep, Policy, metrics_needed
-from restpoint._native.scan import RunIndex
 from restpoint._native.transaction import FolderTransaction
+from restpoint._progress import ProgressCallback
 from restpoint._run import drilling
 from restpoint._run.resume import ResumePoint
 from restpoint._save.origin import training_code
@@ -26,10 +31,21 @@ class Coordinator:
     """
 
     def __init__(
-        self, store: Store, keep: Keep | Policy | None, on_commit: Callable[[Checkpoint], object] | None
+        self,
+        store: Store,
+        keep: Keep | Policy | None,
+        on_commit: Callable[[Checkpoint], object] | None,
+        mirror: Store | None,
     ) -> None:
         self.store = store
-        self._directory: RunDirectory | None = None
+        self.directory: RunDirectory | None = None
+        """The locked folder, or None on the other ranks."""
+        self.mirror: Mirror | None = None
+        """The locked mirror, or None on the other ranks and without one."""
+        if mirror is not None:
+            refuse_overlap(store, mirror)
+        # A drill's passes must neither resume from the real mirror nor write to it.
+        self._mirror_store = None if drilling.keeps_everything() else mirror
         self._keep = None if drilling.keeps_everything() else keep
         self._on_commit = on_commit
         self._effects = EffectMonitor()
@@ -40,11 +56,8 @@ class Coordinator:
         self._logged: set[str] = set()
         self._reported_missing: set[str] = set()
         self._commits = 0
-
-    @property
-    def run_index(self) -> RunIndex | None:
-        """What lies in the folder, or None on the other ranks."""
-        return None if self._directory is None else self._directory.run_index
+        self._put_off: Keep | Policy | None = None
+        """The rules of the last pruning, if it had to spare a checkpoint that was being uploaded."""
 
     @property
     def logs_metrics(self) -> bool:
@@ -53,18 +66,23 @@ class Coordinator:
 
     @property
     def _locked(self) -> RunDirectory:
-        assert self._directory is not None
-        return self._directory
+        assert self.directory is not None
+        return self.directory
 
-    def acquire_lock(self) -> None:
-        self._directory = RunDirectory(self.store)
+    def acquire_lock(self, heartbeat: ProgressCallback) -> None:
+        """Lock the folder and any mirror. `heartbeat` tells the other ranks that a long transfer is making progress."""
+        self.directory = RunDirectory(self.store)
+        if self._mirror_store is not None:
+            self.mirror = Mirror(self._mirror_store, self.directory, heartbeat)
 
     def check_lock(self, *, confirm: bool) -> None:
         """Raise BusyError if another process has taken the folder. Without `confirm`, the storage is not asked."""
-        if self._directory is not None:
-            self._directory.lock.check(confirm=confirm)
+        if self.directory is not None:
+            self.directory.lock.check(confirm=confirm)
+        if self.mirror is not None and not confirm:  # A save in flight is not failed for the mirror's sake.
+            self.mirror.check()
 
-    def begin(self, point: ResumePoint, ranks: int) -> None:
+    def begin(self, point: ResumePoint, ranks: int, also_needed: Callable[[Reader], Iterable[int]]) -> None:
         """Record this attempt and the damage that its resume found, and open the metrics file at its step."""
         directory, reader = self._locked, point.reader
         managed = {found.name for found in directory.run_index.managed}
@@ -73,16 +91,28 @@ class Coordinator:
                 directory.record_damage(name, cause)
         if reader is not None and reader.damage and reader.name in managed:
             directory.record_damage(reader.name, None)
-        directory.begin(point.step, reader.store.split()[1] if reader else None, self._keep, ranks)
+        adopted = self._fetch_the_rest(reader, also_needed)
+        attempt = directory.next_attempt(point.step, reader.store.split()[1] if reader else None, self._keep, ranks)
+        attempt.settings = point.settings
+        self._record_attempt(attempt)
+        if reader is not None and reader.summary is not None and not reader.summary.finite:
+            log.warning("%s has NaN or Inf in its weights. %s", reader.name, self._way_back())
         # A run that starts afresh redoes step 0 too.
-        self._metrics_file = MetricsFile(self.store, directory.generation, point.step if reader else -1)
+        redone_after = point.step if reader else -1
+        self._metrics_file = MetricsFile(self.store, directory.generation, redone_after)
+        if adopted:
+            self._metrics_file.write(adopted, durable=True)
+        if self.mirror is not None:
+            self.mirror.start(self._keep, redone_after)
         self._latest = {point.step: dict(reader.metrics)} if reader else {}
         self._logged.update(name for found in directory.run_index.managed for name in found.metrics)
         training_code()  # This caches the commit as it is now, before the user goes on editing.
 
     def begin_without_log(self, step: int, resumed_from: str | None) -> None:
         """Record this attempt, and leave any metrics file alone: in a framework's folder it may be the user's."""
-        self._locked.begin(step, resumed_from, self._keep, 1)
+        self._record_attempt(self._locked.next_attempt(step, resumed_from, self._keep, 1))
+        if self.mirror is not None:
+            self.mirror.start(self._keep, None)
 
     def reserve(self, summary: Summary, files: list[str]) -> FolderTransaction:
         """Name and mark the folder of a new checkpoint, and add its step's metrics to its summary."""
@@ -109,13 +139,18 @@ class Coordinator:
             self._apply_retention()
         if self.store.appendable:
             self._write_metrics(durable=False)
+        if scored and self.mirror is not None:
+            self.mirror.update()
 
     def committed(self, result: SaveResult) -> None:
         """Take note of a checkpoint that has become durable: warn of what is wrong with it, announce it, and prune."""
         reader = self._locked.add(result.name)
         self._commits += 1
+        if self.mirror is not None:
+            self.mirror.set_saving(False)
+            self.mirror.update()
         if result.not_finite:
-            log.warning("%s has NaN or Inf in %s. %s", reader.name, listed(result.not_finite), self._last_finite())
+            log.warning("%s has NaN or Inf in %s. %s", reader.name, listed(result.not_finite), self._way_back())
         self._effects.after_commit(reader)
         if self._on_commit is not None:
             self._on_commit(Checkpoint(reader))
@@ -126,7 +161,7 @@ class Coordinator:
     def prune(self, keep: Keep | Policy) -> list[str]:
         """Apply these retention rules, and return the names of the run's checkpoints that are left."""
         if not drilling.keeps_everything():
-            self._locked.prune(keep)
+            self._prune(keep)
         return [reader.name for reader in self._locked.run_index.managed]
 
     def finish(self) -> None:
@@ -137,19 +172,56 @@ class Coordinator:
         if self._commits:
             self._warn_of_missing_metrics()
 
-    def release(self) -> None:
-        if self._directory is not None:
-            self._directory.close()
+    def after_uploads(self) -> None:
+        """Do what had to wait for the mirror."""
+        if self.mirror is not None:
+            self.mirror.record_damage()
+        if self._put_off is not None:
+            self._prune(self._put_off)
+
+    def release(self, grace: float | None) -> None:
+        """Release the locks. With `grace`, a request to the mirror that hangs is not waited for any longer."""
+        try:
+            if self.mirror is not None:
+                self.mirror.close(grace)
+        finally:
+            if self.directory is not None:
+                self.directory.close()
 
     def _ranked_by(self) -> list[str]:
         return metrics_needed(self._keep) if isinstance(self._keep, Keep) else []
 
     def _apply_retention(self) -> None:
         if self._keep is not None:
-            self._locked.prune(self._keep)
+            self._prune(self._keep)
 
-    def _last_finite(self) -> str:
-        usable = (reader for reader in self._locked.run_index.managed if not (reader.stripped or reader.damage))
+    def _prune(self, keep: Keep | Policy) -> None:
+        with nullcontext(()) if self.mirror is None else self.mirror.pruning() as held:
+            self._locked.prune(keep, held)
+            self._put_off = keep if held else None
+
+    def _fetch_the_rest(self, resumed: Reader | None, also_needed: Callable[[Reader], Iterable[int]]) -> Rows:
+        """Download the best checkpoints and their scores from any mirror, and return the metrics to adopt from it."""
+        if self.mirror is None:
+            return {}
+        fetcher = self.mirror.fetcher
+        fetcher.fetch_scores()
+        if isinstance(self._keep, Keep):
+            fetcher.fetch_best(self._keep)
+        if resumed is None:
+            return {}
+        for step in also_needed(resumed):
+            fetcher.fetch_step(step)
+        return fetcher.metrics_up_to(resumed)
+
+    def _record_attempt(self, attempt: AttemptRecord) -> None:
+        if self.mirror is not None:
+            self.mirror.begin(attempt)
+        self._locked.begin(attempt)
+
+    def _way_back(self) -> str:
+        """Say which checkpoint a run that has diverged can go back to."""
+        usable = [reader for reader in self._locked.run_index.managed if not (reader.stripped or reader.damage)]
         finite = [reader.name for reader in usable if reader.summary.finite]
         return f"{finite[-1]} is the last with finite weights, and stays." if finite else "No earlier one is finite."
 
@@ -158,6 +230,8 @@ class Coordinator:
             if self._unwritten:
                 self.check_lock(confirm=durable)
             self._metrics_file.write(self._unwritten, durable=durable)
+            if self.mirror is not None:
+                self.mirror.add_metrics(self._unwritten)
         self._unwritten = {}
 
     def _warn_of_missing_metrics(self) -> None:

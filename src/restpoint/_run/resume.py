@@ -1,21 +1,24 @@
 """Chooses the checkpoint that a run goes on from, and restores it on every rank."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from restpoint._api import Checkpoint, reader_of
 from restpoint._dist.group import ProcessGroup
-from restpoint._errors import CheckpointError, DamagedError
+from restpoint._errors import CheckpointError, DamagedError, StorageError
 from restpoint._foreign.continuing import continuable
 from restpoint._foreign.locate import open_reader
 from restpoint._format.reader import Reader
 from restpoint._log import listed, log
+from restpoint._mirror.fetching import Fetcher
+from restpoint._native.attempts import Digests, read_settings
+from restpoint._native.directory import RunDirectory
 from restpoint._native.reader import NativeReader
 from restpoint._native.scan import RunIndex, step_in_name
 from restpoint._restore.restore import PARTLY_OVERWRITTEN, DamagedMidRestoreError, restore
+from restpoint._run.edits import ScriptSettings, warn_of_overrides
 from restpoint._state.app_state import AppState
-from restpoint._state.entry import Entry
 from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
 from restpoint._stores import Location, Store, store_at
 
@@ -31,6 +34,8 @@ class ResumeOptions(NamedTuple):
     resume_option: str = "resume_from"
     """What the caller calls `resume_from`, for messages."""
     terms: CallerTerms = RUN_TERMS
+    also_needed: Callable[[Reader], Iterable[int]] = lambda resumed: ()
+    """Gives the other steps whose checkpoints must be fetched from a mirror, as the Trainer's best must."""
 
 
 class ResumePoint(NamedTuple):
@@ -41,6 +46,8 @@ class ResumePoint(NamedTuple):
     """The checkpoint that was restored in full, or None for a fresh start."""
     damage: dict[str, str]
     """The cause, for each of the run's folders that was proven damaged on the way."""
+    settings: Digests
+    """The settings that this start must record."""
 
 
 class _ResumeCandidates(NamedTuple):
@@ -51,35 +58,70 @@ class _ResumeCandidates(NamedTuple):
 
 
 def resume(
-    store: Store, run_index: RunIndex | None, app_state: AppState, group: ProcessGroup, options: ResumeOptions
+    store: Store,
+    directory: RunDirectory | None,
+    fetcher: Fetcher | None,
+    app_state: AppState,
+    group: ProcessGroup,
+    options: ResumeOptions,
 ) -> ResumePoint:
     """Restore the newest intact checkpoint of the run, or else the source that the options name.
 
-    `run_index` is rank 0's. Nothing in the run's folder changes.
+    `directory` and the mirror's `fetcher` are rank 0's. The run's folder changes only by what is fetched into it.
     """
     entries = app_state.entries()
+    script = ScriptSettings(entries)
+
+    def restore_fully(reader: Reader, skip: Sequence[str]) -> None:
+        earlier = group.channel().on_rank0(lambda: _recorded_settings(reader, store))
+        restore(
+            reader, entries, group, scope="everything", skip=skip, terms=options.terms, guess_overrides=earlier is None
+        )
+        overridden = script.after_restore(earlier)
+        if group.is_rank0:
+            warn_of_overrides(overridden)
+
     source = options.resume_from if options.init is None else options.init
-    candidates = group.channel().on_rank0(lambda: _candidates(run_index, _lies_in(source, store), options))
+    fetcher = None if options.go_back else fetcher
+    candidates = group.channel().on_rank0(lambda: _with_mirror(directory, fetcher, _lies_in(source, store), options))
     if candidates.keys:
         if source is not None and group.is_rank0:
             unused = options.resume_option if options.init is None else "init"
             log.info("%s is not used, since the run has checkpoints.", unused)
-        return _restore_newest(store, candidates, entries, group, options)
+        keys = _in_order(candidates, directory, fetcher)
+        reader, damage = _restore_newest(store, candidates, keys, restore_fully, group, options)
+        assert reader.step is not None
+        return ResumePoint(reader.step, reader, damage, script.digests)
     if source is None:
-        return ResumePoint(0, None, {})
+        return ResumePoint(0, None, {}, script.digests)
     reader = group.channel().on_every_rank(partial(reader_of, source))
     if options.init is not None:
         restore(reader, entries, group, scope="weights", skip=options.skip, terms=options.terms)
         if group.is_rank0:
             log.info("Starting from the weights of %s.", reader.location)
-        return ResumePoint(0, None, {})
+        return ResumePoint(0, None, {}, script.digests)
     if reader.step is None:
         raise CheckpointError(
             f"{reader.location} does not record its step, so a run cannot go on from it. "
             f"{options.terms.on_weights_only} To load its entries yourself, use restpoint.open(...).restore(...) first."
         )
-    restore(reader, entries, group, scope="everything", skip=options.skip, terms=options.terms)
-    return ResumePoint(reader.step, reader, {})
+    restore_fully(reader, options.skip)
+    return ResumePoint(reader.step, reader, {}, script.digests)
+
+
+def _recorded_settings(reader: Reader, store: Store) -> Digests | None:
+    """Read the settings of the start that wrote a checkpoint, from the run's folder that it lies in."""
+    if reader.summary is None or reader.summary.run is None:
+        return None
+    home = reader.store.split()[0]
+    try:
+        return read_settings(home, reader.summary.run, reader.summary.generation)
+    except StorageError as error:
+        if home.location == store.location:
+            raise
+        # One may have the right to read another run's checkpoint, and nothing around it.
+        log.info("%s So edited settings cannot be told from those that training changed.", error)
+        return None
 
 
 def _lies_in(source: Checkpoint | Location | None, store: Store) -> bool:
@@ -89,12 +131,33 @@ def _lies_in(source: Checkpoint | Location | None, store: Store) -> bool:
     return where.startswith(f"{store.location}/")
 
 
-def _candidates(run_index: RunIndex | None, source_is_here: bool, options: ResumeOptions) -> _ResumeCandidates:
+def _with_mirror(
+    directory: RunDirectory | None, fetcher: Fetcher | None, source_is_here: bool, options: ResumeOptions
+) -> _ResumeCandidates:
+    """List the candidates, once the mirror's newest checkpoint is among them if it outranks the folder's own."""
+    assert directory is not None
+    if fetcher is not None:
+        full = [reader for reader in directory.run_index.managed if not reader.stripped]
+        if not fetcher.fetch_newer_than(full[-1] if full else None) and not full and fetcher.obstacles:
+            raise _cannot_resume(fetcher.location, fetcher.obstacles, overwritten=False)
+    return _candidates(directory.run_index, source_is_here, options)
+
+
+def _in_order(candidates: _ResumeCandidates, directory: RunDirectory | None, fetcher: Fetcher | None) -> Iterator[str]:
+    """Yield the keys to try, newest first. One in the mirror is fetched only once all that outrank it have failed."""
+    readers = {reader.name: reader for reader in directory.run_index.managed} if directory else {}
+    for key in (*candidates.keys, None):
+        while fetcher is not None and (fetched := fetcher.fetch_newer_than(readers.get(key or ""))):
+            yield fetched.name
+        if key is not None:
+            yield key
+
+
+def _candidates(run_index: RunIndex, source_is_here: bool, options: ResumeOptions) -> _ResumeCandidates:
     """List the checkpoints in the run's folder that it may go on from, and raise if it must not start from zero.
 
     A source in that folder is the user's choice among what lies there, but the run's own checkpoints still come first.
     """
-    assert run_index is not None
     if options.go_back:
         run_index = RunIndex(run_index.store, run_index.run)
     where = run_index.store.location
@@ -124,33 +187,33 @@ def _candidates(run_index: RunIndex | None, source_is_here: bool, options: Resum
 def _restore_newest(
     store: Store,
     candidates: _ResumeCandidates,
-    entries: Mapping[str, Entry],
+    keys: Iterator[str],
+    restore_fully: Callable[[Reader, Sequence[str]], None],
     group: ProcessGroup,
     options: ResumeOptions,
-) -> ResumePoint:
+) -> tuple[Reader, dict[str, str]]:
     """Restore the first candidate that is intact. Damage that one rank finds makes all of them fall back."""
     damage, overwritten = dict(candidates.damage), False
     open_folder = NativeReader if candidates.native else open_reader
-    for key in candidates.keys:
+    failed: str | None = None
+    while (key := group.channel().on_rank0(lambda: next(keys, None))) is not None:
+        if failed is not None and group.is_rank0:
+            log.warning("%s\nIt is kept. Falling back to %s; any steps after that are redone.", damage[failed], key)
         try:
             reader: Reader = group.channel().on_every_rank(partial(open_folder, store.child(key) if key else store))
             # The same script is started again after every kill, and what it skipped once has been trained since.
             done = reader.summary.skipped if reader.summary else []
             skip = [pattern for pattern in options.skip if pattern not in done or pattern == BASE_CHECK]
-            restore(reader, entries, group, scope="everything", skip=skip, terms=options.terms)
+            restore_fully(reader, skip)
         except DamagedError as error:
             damage[key] = error.cause if isinstance(error, DamagedMidRestoreError) else str(error)
             overwritten |= isinstance(error, DamagedMidRestoreError)
-            if group.is_rank0 and key != candidates.keys[-1]:
-                log.warning(
-                    "%s\nIt is kept. Falling back to an older checkpoint; the steps after that are redone.", damage[key]
-                )
+            failed = key
             continue
-        assert reader.step is not None
         if skip and group.is_rank0:
             caveat = " Some of it may hold values that were read from the damaged checkpoint." if overwritten else ""
             log.warning("As skip asks, this starts fresh: %s.%s", listed(skip), caveat)
-        return ResumePoint(reader.step, reader, damage if candidates.native else {})
+        return reader, damage if candidates.native else {}
     raise _cannot_resume(store.location, list(damage.values()), overwritten=overwritten)
 
 

@@ -50,6 +50,7 @@ class Run:
     state: a dict of all that training changes: modules, optimizers, anything with `state_dict`, and plain data.
     every: save after so many steps, or after a duration (a timedelta, or "15m").
     keep: a `Keep`, or how many of the newest checkpoints to keep. None deletes nothing.
+    mirror: a second location, such as a bucket, that gets each checkpoint in the background and can be resumed from.
     init: starting weights, used only while the run has no checkpoint.
     resume_from: a checkpoint to continue in full, used only while the run has none of its own.
     skip: entries or tensors that are not restored. Each pattern applies only to the first resume that uses it.
@@ -71,6 +72,7 @@ class Run:
         *,
         every: int | str | timedelta | None = None,
         keep: Keep | int | None = None,
+        mirror: Location | None = None,
         init: Checkpoint | Location | None = None,
         resume_from: Checkpoint | Location | None = None,
         skip: Iterable[str] = (),
@@ -89,7 +91,7 @@ class Run:
         self._app_state = bind_state(state, rng=True)
         self._display = Display(trackers, self._app_state)
         self._checkpointer = Checkpointer(
-            store_at(location), keep=as_keep(keep), on_commit=on_commit, display=self._display
+            store_at(location), keep=as_keep(keep), on_commit=on_commit, mirror=mirror, display=self._display
         )
         self._resume = partial(
             self._checkpointer.resume,

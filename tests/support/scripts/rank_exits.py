@@ -4,8 +4,10 @@ import os
 import signal
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import restpoint
 
@@ -23,3 +25,19 @@ def trainer_signalled_in_its_last_step(folder):
 
     callbacks = [Interrupt(2, signal.SIGUSR1)] if dist.get_rank() == 1 else []
     fit(folder, *callbacks, resume=True, max_steps=2, save_strategy="no")
+
+
+def mirrored_training(location, mirror, signalled_at):
+    """Train a sharded model for six steps, and return the step that it began at and this rank's last weights."""
+    torch.manual_seed(0)
+    model = fully_shard(nn.Linear(4, 4))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with restpoint.Run(location, {"model": model, "optimizer": optimizer}, mirror=mirror, progress=False) as run:
+        first = run.step
+        for step in run.steps(6):
+            model(torch.randn(2, 4) + dist.get_rank()).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == signalled_at and dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+    return first, model.weight.to_local().tolist()
