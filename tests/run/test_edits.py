@@ -94,7 +94,7 @@ def test_a_token_is_neither_printed_nor_recorded(tmp_path, said):
     assert not any(b"secret" in data for data in read_files(tmp_path / ".restpoint").values())
 
 
-@pytest.mark.parametrize("where", ["its weights"])
+@pytest.mark.parametrize("where", ["its weights", "its optimizer's state"])
 def test_a_resume_from_a_run_that_diverged_names_the_way_back(tmp_path, said, where):
     state = tiny_state()
     weight = state["model"][0].weight

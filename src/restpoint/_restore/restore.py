@@ -160,9 +160,8 @@ def _saved_for(
     if missing := [name for name in live if name not in pairs and name not in reader.entries]:
         if reader.stripped:
             raise MismatchError(
-                f"{reader.location} keeps only weights (retention has stripped its training state), so it has no "
-                f"{listed(missing)}. "
-                f"Nothing was changed. {plan.terms.on_weights_only}".rstrip()
+                f"{reader.location} keeps only weights (restpoint.thinned.json records that it was stripped), so it "
+                f"has no {listed(missing)}. Nothing was changed. {plan.terms.on_weights_only}".rstrip()
             )
         have = listed((name for name in saved if name != RNG_ENTRY), 20)
         plan.mismatch(f"the checkpoint has no entry {listed(missing, 20)}; it has {have}")

@@ -95,8 +95,9 @@ class Coordinator:
         attempt = directory.next_attempt(point.step, reader.store.split()[1] if reader else None, self._keep, ranks)
         attempt.settings = point.settings
         self._record_attempt(attempt)
-        if reader is not None and reader.summary is not None and not reader.summary.finite:
-            log.warning("%s has NaN or Inf in its weights. %s", reader.name, self._way_back())
+        if reader is not None and reader.summary is not None and reader.summary.diverged:
+            where = "its optimizer's state" if reader.summary.finite else "its weights"
+            log.warning("%s has NaN or Inf in %s. %s", reader.name, where, self._way_back())
         # A run that starts afresh redoes step 0 too.
         redone_after = point.step if reader else -1
         self._metrics_file = MetricsFile(self.store, directory.generation, redone_after)
@@ -222,6 +223,8 @@ class Coordinator:
     def _way_back(self) -> str:
         """Say which checkpoint a run that has diverged can go back to."""
         usable = [reader for reader in self._locked.run_index.managed if not (reader.stripped or reader.damage)]
+        if sound := [reader.name for reader in usable if not reader.summary.diverged]:
+            return f"{sound[-1]} is the last with finite weights and optimizer state, and stays."
         finite = [reader.name for reader in usable if reader.summary.finite]
         return f"{finite[-1]} is the last with finite weights, and stays." if finite else "No earlier one is finite."
 
