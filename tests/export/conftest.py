@@ -23,3 +23,24 @@ def inpainting(tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def verified(monkeypatch, tmp_path_factory):
+    """Export with `verify`, and return the comparison's check. The child's code runs here, to save its imports."""
+    from restpoint._export.smoke_child import stages
+    from restpoint._export.smoke_test import SmokeTest
+    from restpoint._format.reader import Check
+    from support.exports import export
+
+    def ask(request, scratch):
+        *_, found = stages(request)
+        return SmokeTest([Check(*check) for check in found.checks], found.sample, found.sample_path)
+
+    def run(source, destination, **options):
+        checks = export(source, destination, verify=True, **options).smoke_test.checks
+        return next(check for check in checks if check.name == "same outputs")
+
+    monkeypatch.setattr("restpoint._export.smoke_test._ask_child", ask)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("scratch")))
+    return run

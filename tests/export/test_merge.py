@@ -7,34 +7,16 @@ import transformers
 
 import restpoint
 from support import models
+from support.adapters import adam
 from support.cli import cli
 from support.comparing import assert_same_weights
 from support.exports import export, provenance
 from support.files import read_files, read_json, tensors_in
 from support.foreign import lycoris_targets
+from support.merging import adapted, assert_behaves_as, llama_base, lora, perturb
 from support.models import loaded, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def perturb(model):
-    torch.manual_seed(5)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    return model
-
-
-def adapted(base, config, kind=transformers.AutoModelForCausalLM, **options):
-    return perturb(peft.get_peft_model(kind.from_pretrained(base, **options), config))
-
-
-def lora(**settings):
-    return peft.LoraConfig(**{"r": 2, "lora_alpha": 5, "target_modules": ["c_attn"]} | settings)
-
-
-def assert_behaves_as(folder, model):
-    torch.testing.assert_close(logits(loaded(folder)), logits(model), atol=2e-4, rtol=1e-4)
 
 
 VARIANTS = {
@@ -49,6 +31,10 @@ VARIANTS = {
     "tied head": {"target_modules": ["lm_head"]},
     "saved tied head": {"modules_to_save": ["lm_head"]},
     "saved tied embedding": {"modules_to_save": ["wte"]},
+    "trainable tokens": {"trainable_token_indices": [27, 3]},
+    "tokens of the tied head": {"trainable_token_indices": {"lm_head": [5, 9]}},
+    "other tokens on each side": {"trainable_token_indices": {"wte": [3], "lm_head": [5, 9]}},
+    "a parameter": {"target_modules": [], "target_parameters": ["wpe.weight"]},
     "asked in vain to keep the tie": {"modules_to_save": ["wte"], "ensure_weight_tying": True},
 }
 
@@ -180,19 +166,157 @@ def test_an_adapter_for_other_modules_or_sizes_is_refused(base, tmp_path, out):
     assert not out.exists()
 
 
+def test_a_module_that_the_script_added_is_not_blamed_on_the_base(base, tmp_path, out):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model.projector = torch.nn.Linear(4, 4)
+    restpoint.save(
+        tmp_path / "adapter", {"model": perturb(peft.get_peft_model(model, lora(target_modules=["projector"])))}
+    )
+    with pytest.raises(restpoint.MismatchError, match=r"(?s)projector.*the training script added"):
+        export(tmp_path / "adapter", out, merge=True)
+
+
+@pytest.fixture
+def streamed(monkeypatch):
+    monkeypatch.setattr("restpoint._export.merging._merged_by_peft", lambda *_: pytest.fail("PEFT was asked"))
+
+
+def experts(kind, folder, **sizes):
+    torch.manual_seed(0)
+    settings = models.text_sizes() | {"num_experts_per_tok": 2, "head_dim": 8} | sizes
+    config = getattr(transformers, f"{kind}Config")(**settings)
+    return models.publish(getattr(transformers, f"{kind}ForCausalLM")(config), folder)
+
+
+BOTH = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
+EXPERTS = {
+    "stored apart": ("Qwen3Moe", {"num_experts": 4, "moe_intermediate_size": 12}, BOTH),
+    "square": ("Qwen3Moe", {"num_experts": 4, "moe_intermediate_size": 8}, BOTH | {"rank_pattern": {"down_proj": 3}}),
+    "all linear": ("Qwen3Moe", {"num_experts": 3, "moe_intermediate_size": 12}, {"target_modules": "all-linear"}),
+    "older names": ("Mixtral", {"num_local_experts": 3}, BOTH | {"use_rslora": True}),
+    "stored whole": ("GptOss", {"num_local_experts": 3, "intermediate_size": 16}, BOTH),
+}
+
+
+@pytest.mark.parametrize("case", EXPERTS)
+def test_a_lora_on_fused_experts_is_streamed_into_the_bases_own_tensors(case, streamed, tmp_path, out):
+    kind, sizes, settings = EXPERTS[case]
+    model = adapted(stock := experts(kind, tmp_path / "base", **sizes), lora(**settings))
+    restpoint.save(tmp_path / "adapter", {"model": model})
+    export(tmp_path / "adapter", out, merge=True)
+    assert_behaves_as(out, model)
+    assert tensors_in(out).keys() == tensors_in(stock).keys()
+    torch.testing.assert_close(loaded(out).state_dict(), model.merge_and_unload().state_dict())
+
+
+def test_peft_is_asked_where_shapes_do_not_show_which_way_experts_lie(tmp_path, out):
+    stock = experts("GptOss", tmp_path / "base", num_local_experts=3, intermediate_size=16)
+    model = adapted(stock, lora(target_modules=[], target_parameters=["mlp.experts.down_proj"]))
+    model.save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", out, merge=True)
+    assert_behaves_as(out, model)
+
+
+@pytest.mark.slow
+def test_a_lora_on_qwen3_moe_takes_one_command(tmp_path, out):
+    stock = experts("Qwen3Moe", tmp_path / "base", num_experts=4, moe_intermediate_size=12, num_hidden_layers=2)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(stock), lora(**BOTH))
+    optimizer = adam(model)
+    with restpoint.Run(tmp_path / "run", {"model": model, "optimizer": optimizer}, progress=False) as run:
+        for _ in run.steps(4):
+            model(input_ids=(ids := torch.randint(64, (2, 8))), labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    done = cli("export", tmp_path / "run", out, "--merge", "--verify", "--json")
+    assert done.code == 0
+    assert {check["name"]: check["outcome"] for check in done.json["checks"]}["same outputs"] == "passed"
+    assert_behaves_as(out, model)
+    assert not torch.allclose(logits(model), logits(loaded(stock)), atol=0.01)
+
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.attn, self.out = torch.nn.MultiheadAttention(6, 2), torch.nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.out(self.attn(x, x, x)[0])
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lora(target_modules=["attn"], alpha_pattern={"attn": 7}),
+        peft.IA3Config(target_modules=["out"], feedforward_modules=[]),
+        peft.VeraConfig(r=4, target_modules=["out"]),
+    ],
+    ids=["attention", "ia3", "vera"],
+)
+def test_a_model_of_no_library_is_merged_from_its_weights_alone(config, tmp_path, out):
+    model = perturb(peft.get_peft_model(Attention(), config)).eval()
+    restpoint.save(tmp_path / "adapter", {"model": model})
+    export(tmp_path / "adapter", out, base=models.saved(Attention(), tmp_path / "base.pt"), merge=True)
+    (merged := Attention()).load_state_dict(tensors_in(out))
+    x = torch.randn(4, 6)
+    torch.testing.assert_close(merged(x), model(x))
+    assert not torch.allclose(merged(x), Attention()(x), atol=0.01)
+
+
+BY_PEFT = {
+    "ia3": lambda: peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
+    "oft": lambda: peft.OFTConfig(oft_block_size=4, target_modules=["q_proj"], modules_to_save=["norm"]),
+    "the tied head": lambda: peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[]),
+}
+
+
+@pytest.mark.parametrize("writer", ["peft", "restpoint"])
+@pytest.mark.parametrize("method", BY_PEFT)
+def test_peft_merges_the_other_methods(method, writer, tmp_path, out, caplog):
+    stock = llama_base(tmp_path / "base", tie_word_embeddings=True)
+    model = adapted(stock, BY_PEFT[method]())
+    if writer == "peft":
+        model.save_pretrained(tmp_path / "adapter")
+    else:
+        restpoint.save(tmp_path / "adapter", {"model": model})
+    rng = torch.get_rng_state()
+    with caplog.at_level("INFO", "restpoint"):
+        export(tmp_path / "adapter", out, merge=True)
+    assert torch.equal(torch.get_rng_state(), rng)
+    assert "kB of memory" in caplog.text
+    assert_behaves_as(out, model)
+    assert ("lm_head.weight" in tensors_in(out)) == (method == "the tied head")
+
+
+def test_a_merge_by_peft_that_would_not_fit_the_memory_is_refused(base, tmp_path, out, monkeypatch):
+    adapted(base, peft.IA3Config(target_modules=["c_attn"], feedforward_modules=[])).save_pretrained(tmp_path / "a")
+    monkeypatch.setattr("restpoint._export.library.merge.available_memory", lambda: 1000)
+    with pytest.raises(restpoint.CheckpointError, match=r"about [\d.]+ kB of memory"):
+        export(tmp_path / "a", out, merge=True)
+    assert not out.exists()
+
+
+def test_a_merge_by_peft_that_changes_the_outputs_is_refused(base, tmp_path, out, monkeypatch):
+    adapted(base, peft.IA3Config(target_modules=["c_attn"], feedforward_modules=[])).save_pretrained(tmp_path / "a")
+    monkeypatch.setattr("peft.tuners.ia3.layer.Linear.merge", lambda *_, **__: None)
+    with pytest.raises(restpoint.CheckpointError, match="does not keep the model's outputs"):
+        export(tmp_path / "a", out, merge=True)
+    assert not out.exists()
+
+
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        (peft.IA3Config(target_modules=["c_attn"], feedforward_modules=[]), "ia3"),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "prompt_tuning"),
-        (lora(init_lora_weights="pissa"), "pissa"),
+        (lora(alora_invocation_tokens=[3], task_type="CAUSAL_LM"), "alora"),
     ],
 )
-def test_a_variant_that_cannot_be_merged_is_refused_by_name(config, name, base, tmp_path, out):
+def test_a_method_without_a_merge_is_refused_by_name(config, name, base, tmp_path, out):
     adapted(base, config).save_pretrained(tmp_path / "adapter")
     done = cli("export", tmp_path / "adapter", out, "--merge")
     assert done.code == 1
-    assert name in done.err
+    assert f"uses {name}" in done.err
+    assert "another base" not in done.err
     assert not out.exists()
     assert cli("export", tmp_path / "adapter", out).code == 0
 

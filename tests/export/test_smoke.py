@@ -213,7 +213,7 @@ def test_an_accelerate_checkpoint_becomes_a_pipeline_that_paints(inpainting, tmp
     accelerator.prepare(unet, torch.optim.Adam(unet.parameters()))
     accelerator.save_state(tmp_path / "checkpoint-500")
     shown = cli("export", tmp_path / "checkpoint-500", out, "--base", inpainting, "--verify", "--json").json
-    assert [check["outcome"] for check in shown["checks"]] == ["passed", "passed"]
+    assert [check["outcome"] for check in shown["checks"]] == ["passed"] * 3
     assert np.ptp(np.array(Image.open(shown["sample_path"]))) > 20
     assert shown["provenance"]["source"]["step"] == 500
 

@@ -87,19 +87,6 @@ def peft_spelling(key: str) -> str:
     return key.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
 
 
-def peft_label(name: str, prefix: str = "") -> str:
-    """Strip from an entry's name what depends on how the adapter was attached, and on which library saved it.
-
-    A restore pairs saved and live tensors by this label. Messages and `skip` use it too.
-    """
-    if name.startswith(LIVE):
-        return name
-    folder, key = ("", name.removeprefix(TRAINED)) if name.startswith(TRAINED) else _split_folder(name)
-    key = key.removeprefix(PEFT_PREFIX if key.startswith(PEFT_PREFIX) else prefix)
-    key = peft_spelling(key).replace(".base_layer.", ".")
-    return f"{folder}/{key}" if folder else key
-
-
 def name_in_base(key: str) -> str:
     """Translate a name in a PEFT file into the name that the base has without an adapter."""
     key = key.removeprefix(PEFT_PREFIX if key.startswith(PEFT_PREFIX) else "base_model.")

@@ -52,6 +52,8 @@ class Update:
     """The base stores this weight as inputs by outputs: an embedding, or GPT-2's Conv1D."""
     epsilon: float = 0.0
     """What the library adds to DoRA's norm."""
+    experts: int = 1
+    """How many LoRAs the factors hold side by side: one for each matrix of a parameter of fused experts."""
 
     @property
     def parameters(self) -> int:
@@ -83,13 +85,19 @@ class Update:
         Only for MERGEABLE algorithms. Raises MismatchError if the factors do not fit one another.
         """
         try:
-            for block in _grouped_lora(factors, self.groups) if self.groups > 1 else _BLOCKS[self.algorithm](factors):
+            for block in self._unscaled(factors):
                 yield block if self.scale == 1 else block * np.float32(self.scale)
         except (KeyError, ValueError, IndexError) as error:
             # No library loads a module that lacks a factor, or two matrices of different ranks.
             matrices = self.algorithm == "lora" and all(len(tensor.shape) <= 2 for tensor in self.factors.values())
             kind = MismatchError if isinstance(error, KeyError) or matrices else UnknownFactorsError
             raise kind(f"The factors of {self.module} do not make a {self.algorithm}: {self._shapes()}.") from error
+
+    def _unscaled(self, factors: Mapping[str, Array]) -> Iterator[Array]:
+        if self.experts > 1:
+            pairs = (expert_factors(factors, number, self.experts) for number in range(self.experts))
+            return (block for pair in pairs for block in _products(*pair))
+        return _grouped_lora(factors, self.groups) if self.groups > 1 else _BLOCKS[self.algorithm](factors)
 
     def merged(self, weight: Array) -> Array:
         """Return the module's `weight` in float32, with this update in it."""
@@ -148,6 +156,11 @@ def with_factors(updates: Iterable[Update]) -> Iterator[tuple[Update, dict[str, 
         values = iter(read_values([tensor for update in batch for tensor in update.factors.values()]))
         for update in batch:
             yield update, {name: next(values) for name in update.factors}
+
+
+def expert_factors(factors: Mapping[str, Array], number: int, experts: int) -> tuple[Array, Array]:
+    """Return one expert's `up` and `down`. PEFT lays `down` out expert by expert, but `up` rank by rank."""
+    return np.ascontiguousarray(factors["up"][:, number::experts]), np.split(factors["down"], experts)[number]
 
 
 def _matrix(array: Array) -> Array:

@@ -136,7 +136,7 @@ def export(
         output.line(job.describe(exported))
         if smoke_test:
             _print_smoke_test(smoke_test)
-    if smoke_test and any(check.outcome == "not checked" for check in smoke_test.checks):
+    if smoke_test and not smoke_test.ran:
         raise typer.Exit(exits.NOT_CHECKED)
 
 

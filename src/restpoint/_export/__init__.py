@@ -4,7 +4,7 @@
 2. Fit: `plan` hands over to `adapter`, `model` or `pipeline`. Each describes its models (`spec`, `merging`), checks
    their tensors (`fit`), and adds them to a `package` with their `processors` and `bundles`. Nothing is written yet.
 3. Write: `write` streams the package's files, which appear at the destination all at once.
-4. Smoke test: on request, `smoke_test` loads and runs the folder in a child process before it appears.
+4. Verify: on request, `verification` has a child process run the folder and its source, before the folder appears.
 """
 
 from restpoint._export.job import Exported, FailedSmokeTestError, export

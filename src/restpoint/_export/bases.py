@@ -5,6 +5,7 @@ from restpoint._errors import CheckpointError, MismatchError, NotFoundError, Usa
 from restpoint._export.folder import ModelFolder, open_folder
 from restpoint._export.options import ExportOptions
 from restpoint._export.provenance import Origin, origin_of
+from restpoint._foreign.formats.pipeline import PIPELINE_INDEX
 from restpoint._format.reader import StoredEntry
 from restpoint._log import log, option
 from restpoint._stores import HubStore, LocalStore, source_at
@@ -32,6 +33,12 @@ def find_base(entry: StoredEntry, options: ExportOptions, *, needed: bool) -> Mo
             raise kind(f"The checkpoint needs its base, {recorded}. {error} {advice}") from error
         log.warning(f"Going on without the base that the checkpoint recorded, {recorded}. {error}")
         return None
+
+
+def enclosing_pipeline(base: ModelFolder) -> ModelFolder:
+    """Return the pipeline of which a base is one component, or else the base."""
+    parent, name = base.store.split()
+    return ModelFolder(parent) if name and not base.is_pipeline and parent.size(PIPELINE_INDEX) is not None else base
 
 
 def origin_of_base(base: ModelFolder, *, bundled: bool, fingerprint: str | None) -> Origin:

@@ -29,7 +29,7 @@ def read_config(blob: Blob) -> Config:
     return content
 
 
-def edited(config: Config, edits: Mapping[str, Any]) -> Config:
+def edited(config: Config, edits: Mapping[str, Any], *, quietly: bool = False) -> Config:
     """Return a copy with each `key.path` set. Only the last key may be new, so that a typo in the others shows."""
     config = copy.deepcopy(config)
     for path, value in edits.items():
@@ -40,7 +40,7 @@ def edited(config: Config, edits: Mapping[str, Any]) -> Config:
                 raise _no_such_key(path, way[: depth + 1], place)
             place = place[int(key) if isinstance(place, list) else key]
         if isinstance(place, dict):
-            if last not in place:
+            if last not in place and not quietly:
                 near = difflib.get_close_matches(last, place, 1, 0.8)
                 hint = f" The config has {near[0]}." if near else ""
                 log.warning(f"{option('set')} adds the new key {path}.{hint}")

@@ -6,18 +6,17 @@ from functools import partial
 from typing import Any, Unpack
 
 from restpoint._errors import CheckpointError
-from restpoint._export.bases import find_base
 from restpoint._export.destination import ExportDestination, refuse_overlap
 from restpoint._export.options import ExportOptions, complete_options, shard_limit
 from restpoint._export.plan import ExportPlan, plan_export
 from restpoint._export.provenance import provenance
-from restpoint._export.smoke_test import SmokeTest, run_folder
+from restpoint._export.smoke_test import SmokeTest
 from restpoint._export.source import select_source
+from restpoint._export.verification import verify_export
 from restpoint._export.write import Files
 from restpoint._format.integrity import Depth
-from restpoint._format.layouts import Layout
 from restpoint._format.manifest import MANIFEST, Code, Contents, Manifest, Summary, encode_manifest
-from restpoint._format.reader import Reader, StoredEntry
+from restpoint._format.reader import Reader
 from restpoint._log import listed, log, option, size_text
 from restpoint._native.folders import CONFIG_ONLY
 from restpoint._progress import ProgressFactory, byte_bar
@@ -76,7 +75,7 @@ def export(
             files.write(transaction, on_progress, before_configs=checked.result)
         if files.not_finite:
             log.warning(f"The export holds NaN or Inf, in {listed(sorted(files.not_finite))}.")
-        smoke_test = _smoke_test(transaction.store, source.entry, options) if options["verify"] else None
+        smoke_test = verify_export(transaction.store, source, plan, options) if options["verify"] else None
         if smoke_test and any(check.outcome == "failed" for check in smoke_test.checks):
             raise FailedSmokeTestError(target.location, smoke_test)
         contents = files.contents(transaction.store, record)
@@ -103,18 +102,6 @@ def _read_by(plan: ExportPlan) -> list[Store]:
     """List the places that a plan reads. Single files are among them, since a link may lead out of its folder."""
     blobs = {chunk.blob for tensor in plan.tensors for chunk in tensor.chunks} | {*plan.package.copies.values()}
     return [*plan.inputs, *(blob.source.child(blob.key) for blob in blobs if isinstance(blob.source, Store))]
-
-
-def _smoke_test(folder: Store, entry: StoredEntry, options: ExportOptions) -> SmokeTest:
-    """Run the written folder. A PEFT adapter that is exported alone runs on its base."""
-    log.info("Loading and running the export in a fresh, offline process.")
-    base = find_base(entry, options, needed=False) if entry.layout == Layout.PEFT and not options["merge"] else None
-    return run_folder(
-        folder,
-        base=base.store if base else None,
-        device=options["device"],
-        trust_remote_code=options["trust_remote_code"],
-    )
 
 
 def _summary(contents: Contents, *, finite: bool) -> Summary:

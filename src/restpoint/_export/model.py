@@ -113,5 +113,8 @@ def _add_side_files(package: Package, spec: ModelSpec, own: ModelFolder | None, 
         files |= own.code() | {key: blob for key, blob in own.files.items() if key == "generation_config.json"}
     if remote := [name for name in (spec.config or {}).get("auto_map", {}).values() if "--" in str(name)]:
         log.warning(f"The export will not load offline: its config takes code from elsewhere, {listed(remote)}.")
+    if spec.generation_config is not None:
+        files.pop("generation_config.json", None)
+        package.add("generation_config.json", cleaned(spec.generation_config, "generation_config.json"))
     for key, blob in files.items():
         package.add(key, cleaned_file(blob, key))

@@ -1,13 +1,20 @@
 """Plans the export of a Diffusers pipeline: the components that were trained, and the base's for the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from restpoint._errors import MismatchError, UsageError
 from restpoint._export.bases import check_fingerprint, origin_of_base
 from restpoint._export.bundles import Bundle, inlined_tensors
+from restpoint._export.components import (
+    adapted_components,
+    in_component_names,
+    likely_components,
+    model_components,
+    one_component,
+)
 from restpoint._export.configs import cleaned, cleaned_file, with_dtype
 from restpoint._export.folder import CONFIG, ModelFolder
-from restpoint._export.merging import adapters_to_merge, merged_spec
+from restpoint._export.merging import adapters_to_merge, main_adapters, merged_spec
 from restpoint._export.model import add_model
 from restpoint._export.options import ExportOptions, cast_dtype, shard_limit
 from restpoint._export.package import Package, PackagedModel, PackagedWeights, is_weight_file
@@ -22,7 +29,7 @@ from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import Shape
 from restpoint._hf.config import library_of
 from restpoint._hf.skeleton import Config
-from restpoint._log import listed, log, option
+from restpoint._log import log, option
 from restpoint._stores import join
 
 
@@ -36,8 +43,11 @@ def plan_pipeline(
     if options["merge"]:
         specs, fingerprint = _merged_specs(entry, base, given, options)
     else:
-        named = entry.name if entry.name in _model_components(base) else None
-        name = _find_component(base, entry.name, _shapes(entry), options["component"] or named)
+        named = entry.name if entry.name in model_components(base) else None
+        chosen = options["component"] or named
+        name = one_component(
+            base, entry.name, [] if chosen else likely_components(base, entry.name, _shapes(entry)), chosen
+        )
         specs = {name: whole_spec(entry, source.config, given, base.child(name), options["rename"], must_fit_base=True)}
     main = next(iter(specs))
     if main in options["without"]:
@@ -66,12 +76,13 @@ def _merged_specs(
     """Merge an adapter into each component that it adapts. Also returns the outcome of the check of the base."""
     specs: dict[str, ModelSpec] = {}
     fingerprint = None
-    for adapter in adapters_to_merge(entry):
-        shapes: dict[str, Shape | None] = {f"{update.module}.weight": None for update in adapter.updates}
-        shapes |= {name: tensor.shape for name, tensor in adapter.replacements.items()}
-        name = _find_component(base, entry.name, shapes, adapter.component or options["component"])
+    adapters = adapters_to_merge(entry)
+    for adapter in adapters:
+        chosen = options["component"] if len(adapters) == 1 or not adapter.component else None
+        name = one_component(base, entry.name, adapted_components(entry, adapter, base, specs), chosen)
         if not specs:
             fingerprint = check_fingerprint(entry, base.child(name))
+        adapter = in_component_names(entry, adapter, base, name)
         specs[name] = merged_spec(entry, adapter, None if specs else given, base.child(name), options["rename"])
     return specs, fingerprint
 
@@ -80,23 +91,28 @@ def _add_other_models(
     package: Package, source: ExportSource, base: ModelFolder, options: ExportOptions
 ) -> dict[str, str]:
     """Add what else the run trained, such as a text encoder beside its UNet. Returns each component's entry name."""
-    models = _model_components(base)
+    models = model_components(base)
     added = {}
     for entry in source.other_models:
-        named = entry.name in models
-        likely = [entry.name] if named else _likely_components(base, entry.name, _shapes(entry))
-        free = [name for name in likely if name not in {model.folder for model in package.models}]
+        named, taken = entry.name in models, {model.folder for model in package.models}
+        is_adapter = traits_of(entry.layout).needs_base
+        if named:
+            likely = [entry.name]
+        elif is_adapter:
+            likely = adapted_components(entry, main_adapters(entry)[0], base, taken)
+        else:
+            likely = likely_components(base, entry.name, _shapes(entry))
+        free = [name for name in likely if name not in taken]
         if len(free) == 1 and free[0] in options["without"]:
             continue
         reason, error = None, None
-        if traits_of(entry.layout).needs_base:
-            reason = "it is an adapter or a part of a model, not the whole weights of a component"
+        if is_adapter and not options["merge"]:
+            reason = f"it is an adapter or a part of a model, which only {option('merge', True)} puts into a pipeline"
         elif len(free) != 1:
             reason = f"it fits {'more than one' if free else 'none'} of the pipeline's other components"
         else:
             try:
-                spec = whole_spec(entry, source.config_of(entry), None, models[free[0]], {}, must_fit_base=True)
-                add_model(package, spec, free[0], options)
+                add_model(package, _other_spec(source, entry, models[free[0]]), free[0], options)
             except MismatchError as mismatch:
                 reason, error = f"it does not fit {models[free[0]]}", mismatch
         if reason is None:
@@ -111,42 +127,16 @@ def _add_other_models(
     return added
 
 
+def _other_spec(source: ExportSource, entry: StoredEntry, stock: ModelFolder) -> ModelSpec:
+    if not traits_of(entry.layout).needs_base:
+        return whole_spec(entry, source.config_of(entry), None, stock, {}, must_fit_base=True)
+    adapter = adapters_to_merge(entry)[0]
+    check_fingerprint(entry, stock)
+    return merged_spec(entry, adapter, None, stock, {})
+
+
 def _shapes(entry: StoredEntry) -> dict[str, Shape | None]:
     return {name: tensor.shape for name, tensor in entry.tensors.items()}
-
-
-def _model_components(base: ModelFolder) -> dict[str, ModelFolder]:
-    return {name: part for name in components(base) if (part := base.child(name)).has_weights}
-
-
-def _likely_components(base: ModelFolder, name: str, shapes: Mapping[str, Shape | None]) -> list[str]:
-    """List the components that these tensors are most like, whatever their prefix. The name breaks a draw."""
-
-    def ends(tensors: Mapping[str, Shape | None]) -> dict[str, Shape | None]:
-        return {"_".join(key.replace(".", "_").split("_")[-5:]): shape for key, shape in tensors.items()}
-
-    mine = ends(shapes)
-    scores = {}
-    for part, folder in _model_components(base).items():
-        theirs = ends({key: tensor.shape for key, tensor in folder.tensors.items()})
-        shared = [key for key in mine if key in theirs or any(key.endswith(f"_{end}") for end in theirs)]
-        if 2 * len(shared) > len(mine):
-            scores[part] = len(shared), sum(mine[key] == theirs.get(key) for key in shared)
-    best = [part for part, score in scores.items() if score == max(scores.values())]
-    return [part for part in best if part == name.removesuffix("_ema").removeprefix("ema_")] or best
-
-
-def _find_component(base: ModelFolder, name: str, shapes: Mapping[str, Shape | None], chosen: str | None) -> str:
-    """Name the component that a set of weights replaces: the `chosen` one, or else the one that it is most like."""
-    parts = _model_components(base)
-    likely = [chosen] if chosen else _likely_components(base, name, shapes)
-    if len(likely) == 1 and likely[0] in parts:
-        return likely[0]
-    if chosen:
-        problem = f"{base} has no model called {chosen}"
-    else:
-        problem = f"The tensors of {name} fit {'more than one' if likely else 'no'} part of {base}"
-    raise MismatchError(f"{problem}. Nothing was written. Choose one with {option('component')}: {listed(parts, 20)}.")
 
 
 def _add_stock_components(package: Package, base: ModelFolder, options: ExportOptions) -> None:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from restpoint._errors import CheckpointError, MismatchError
 from restpoint._export.adapter import plan_adapter
-from restpoint._export.bases import find_base
+from restpoint._export.adapter_parts import trained_parts
+from restpoint._export.bases import enclosing_pipeline, find_base
 from restpoint._export.bundles import add_bundles, open_bundles
 from restpoint._export.configs import read_config
 from restpoint._export.folder import CONFIG, ModelFolder
@@ -32,6 +33,9 @@ class ExportPlan(NamedTuple):
     """The checkpoint's tensors that are read."""
     inputs: list[Store]
     """The folders and files, other than the checkpoint, that are read."""
+    base: ModelFolder | None = None
+    given: Config | None = None
+    """The config that the user gave in place of the checkpoint's."""
 
 
 def plan_export(source: ExportSource, options: ExportOptions) -> ExportPlan:
@@ -40,7 +44,7 @@ def plan_export(source: ExportSource, options: ExportOptions) -> ExportPlan:
     inputs = [bundle.folder.store for bundle in bundles]
     if traits_of(source.entry.layout).needs_base and not options["merge"]:
         is_named = options["base"] is not None or options["revision"]
-        base = find_base(source.entry, options, needed=True) if is_named else None
+        base, given = find_base(source.entry, options, needed=True) if is_named else None, None
         package, origins = plan_adapter(source, base, options)
     else:
         base, given = _base_of_model(source, options), None
@@ -66,7 +70,8 @@ def plan_export(source: ExportSource, options: ExportOptions) -> ExportPlan:
     entries = [source.entry, *(entry for entry in source.other_models if entry.name in origins.components.values())]
     for entry in entries:
         source.reader.require_whole_weights(entry.name)
-    return ExportPlan(package, origins, [tensor for entry in entries for tensor in entry.tensors.values()], inputs)
+    tensors = [tensor for entry in entries for tensor in entry.tensors.values()]
+    return ExportPlan(package, origins, tensors, inputs, base, given)
 
 
 def _base_of_model(source: ExportSource, options: ExportOptions) -> ModelFolder | None:
@@ -80,7 +85,8 @@ def _base_of_model(source: ExportSource, options: ExportOptions) -> ModelFolder 
         raise CheckpointError(
             f"{option('merge', True)} needs a base, and {source.reader.location} records none. Give {option('base')}."
         )
-    return base
+    is_part = base is not None and options["merge"] and options["base"] is None and trained_parts(source, None)
+    return enclosing_pipeline(base) if base is not None and is_part else base
 
 
 def _config_at(store: Store) -> Config:

@@ -41,7 +41,9 @@ def choose(choices: Mapping[str, WeightChoice], name: str | None, component: str
     """Pick the named set. The default is the main model's average, or else that model."""
     if name in choices and name:
         return choices[name]
-    main = next((choices[key] for key in (component, "model", "net") if key in choices and key), None)
+    main = next(
+        (choices[key] for key in (component, "model", "net", "unet", "transformer") if key in choices and key), None
+    )
     averages = [choice for choice in choices.values() if choice.is_ema]
     fitting = [choice for choice in averages if main is None or choice.original is main.entry]
     if name or len(fitting) > 1 or not (fitting or main or len(choices) == 1):

@@ -7,17 +7,25 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
+
+from restpoint._adapters.detect import PEFT_CONFIG
+from restpoint._adapters.parts import Adapter
 from restpoint._errors import NotFoundError
+from restpoint._export.bases import enclosing_pipeline
 from restpoint._export.folder import ModelFolder, open_folder
-from restpoint._export.processors import processor_files
-from restpoint._format.blobs import Blob
-from restpoint._format.reader import Check
+from restpoint._export.library.recipe import CannotLoadError, Scratch
+from restpoint._export.smoke_child.findings import SAME_OUTPUTS, Comparison, SmokeRequest
+from restpoint._export.trained_config import config_for_loading
+from restpoint._format.layouts import Layout, traits_of
+from restpoint._format.manifest import MANIFEST
+from restpoint._format.reader import Check, StoredEntry
 from restpoint._log import option
-from restpoint._native.stream import StreamWriter, copy_parts
-from restpoint._progress import no_progress
+from restpoint._native.reader import NativeReader
 from restpoint._stores import LocalStore, Store
 
 TIMEOUT = 3600
@@ -39,34 +47,73 @@ class SmokeTest:
     """The text that the model wrote, or a line on what it made."""
     sample_path: str | None = None
 
+    @property
+    def ran(self) -> bool:
+        """Whether the model could be loaded and run. That its source could not does not count against it."""
+        return all(check.outcome != "not checked" or check.name == SAME_OUTPUTS for check in self.checks)
+
 
 def run_folder(
-    store: Store, *, base: str | Store | None = None, device: str | None = None, trust_remote_code: bool = False
+    store: Store,
+    *,
+    base: str | Store | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    details: Mapping[str, dict[str, Any]] | None = None,
+    comparisons: Sequence[Comparison] = (),
+    scratch: Scratch | None = None,
 ) -> SmokeTest:
-    """Load and run the model in a folder. An adapter runs on `base`, which defaults to the one that it names."""
-    with tempfile.TemporaryDirectory(prefix="restpoint-smoke-test-") as scratch:
-        folder = ModelFolder(store)
-        base_path = None
-        if adapter := folder.config("adapter_config.json"):
-            if not (name := base or adapter.get("base_model_name_or_path")):
-                return _not_checked(f"an adapter runs on its base, and this one names none: give {option('base')}")
-            try:
-                found = open_folder(name, None if base else adapter.get("revision"))
-            except NotFoundError as error:
-                return _not_checked(f"an adapter runs on its base: {error} Give {option('base')}.")
-            needed = ["config.json", *found.weight_files, *processor_files(found), *found.side_files()]
-            base_path = _on_disk(found.store, needed, os.path.join(scratch, "base"))
-        keys = [] if isinstance(store, LocalStore) else [k for k in store.walk() if not k.startswith(("state/", "."))]
-        request: dict[str, object] = {
-            "folder": _on_disk(store, keys, os.path.join(scratch, "model")),
-            "base": base_path,
-            "device": device,
-            "trust_remote_code": trust_remote_code,
+    """Load and run the model in a folder. An adapter runs on `base`, which defaults to the one that it names.
+
+    `details` are those of the folder's models, by sub-folder, if no manifest has them yet. A caller that has laid out
+    `comparisons` passes its `scratch`.
+    """
+    with tempfile.TemporaryDirectory(prefix="restpoint-smoke-test-") as path:
+        scratch, folder = scratch or Scratch(path), ModelFolder(store)
+        if details is None:
+            entries = NativeReader(store, store.list()).entries.values() if MANIFEST in folder.files else ()
+            details = {entry.folder: entry.details for entry in entries if entry.role == "weights"}
+        try:
+            base_path = _base_on_disk(folder, base, details.get("", {}), scratch)
+        except CannotLoadError as error:
+            skipped = [Check(SAME_OUTPUTS, "not checked", "its base is not at hand")] if comparisons else []
+            return SmokeTest([Check("runs", "not checked", str(error)), *skipped])
+        request = SmokeRequest(
+            scratch.copy_of(store),
+            tempfile.mkdtemp(prefix="restpoint-sample-"),
+            base_path,
+            device,
+            trust_remote_code,
             # The child cannot know whether it was started from Python or by the command.
-            "base_option": option("base"),
-            "trust_option": option("trust_remote_code", True),
-        }
-        return _ask_child(request, scratch)
+            base_option=option("base"),
+            trust_option=option("trust_remote_code", True),
+            unused={name: list(own.get("unused", ())) for name, own in details.items()},
+            comparisons=list(comparisons),
+        )
+        try:
+            return _ask_child(request, path)
+        finally:
+            LocalStore(request.samples).remove_folder("")
+
+
+def _base_on_disk(
+    folder: ModelFolder, base: str | Store | None, details: dict[str, Any], scratch: Scratch
+) -> str | None:
+    """Lay out the base of a folder that is an adapter, with the config that it had in training."""
+    settings = folder.config(PEFT_CONFIG)
+    if settings is None:
+        is_lora = base is not None and traits_of(Layout.DIFFUSERS_LORA).file in folder.files
+        found = enclosing_pipeline(open_folder(base)) if base is not None and is_lora else None
+        return scratch.pipeline_folder(found) if found and found.is_pipeline else None
+    if not (name := base or settings.get("base_model_name_or_path")):
+        raise CannotLoadError(f"an adapter runs on its base, and this one names none: give {option('base')}")
+    try:
+        found = open_folder(name, None if base else settings.get("revision"))
+    except NotFoundError as error:
+        raise CannotLoadError(f"an adapter runs on its base: {error} Give {option('base')}.") from error
+    entry = StoredEntry("model", "weights", layout=Layout.PEFT, details=details)
+    config = config_for_loading(entry, Adapter("default", "", None), found)
+    return scratch.model_folder(found.tensors, found, config or {}, found.side_files())
 
 
 def environment(cache: str) -> dict[str, str]:
@@ -76,13 +123,13 @@ def environment(cache: str) -> dict[str, str]:
     return kept | {"HF_HOME": cache, "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def _ask_child(request: dict[str, object], scratch: str) -> SmokeTest:
-    answers = LocalStore(scratch)
-    samples = LocalStore(tempfile.mkdtemp(prefix="restpoint-sample-"))
-    request = request | {"samples": samples.location, "answer": answers.locate("answer.json")}
+def _ask_child(request: SmokeRequest, scratch: str) -> SmokeTest:
+    files = LocalStore(scratch)
+    files.publish("request.json", msgspec.json.encode(request))
+    command = [sys.executable, "-P", "-m", "restpoint._export.smoke_child"]
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", "restpoint._export.smoke_child", json.dumps(request)],
+            [*command, files.locate("request.json"), files.locate("answer.json")],
             cwd=scratch,
             env=environment(os.path.join(scratch, "cache")),
             stdin=subprocess.DEVNULL,
@@ -92,28 +139,16 @@ def _ask_child(request: dict[str, object], scratch: str) -> SmokeTest:
             timeout=TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        return _not_checked(f"it was still running after {TIMEOUT // 60} minutes")
-    finally:
-        samples.remove_folder("")
-    if answers.size("answer.json") is None:
-        if child.returncode == -signal.SIGKILL:
-            return _not_checked("the process was killed, probably for lack of memory")
+        ending = Check("runs", "not checked", f"it was still running after {TIMEOUT // 60} minutes")
+    else:
         last = child.stderr.strip().rpartition("\n")[2]
-        return SmokeTest([Check("loads", "failed", f"the process ended with status {child.returncode}. {last}")])
-    answer = json.loads(answers.read("answer.json"))
-    return SmokeTest([Check(*check) for check in answer["checks"]], answer["sample"], answer["sample_path"])
-
-
-def _on_disk(store: Store, keys: Iterable[str], spare: str) -> str:
-    """Return a local folder with these files. Libraries read only from disk, so other storage is copied to `spare`."""
-    if isinstance(store, LocalStore):
-        return store.location
-    with StreamWriter(LocalStore(spare), no_progress) as writer:
-        for key in dict.fromkeys(keys):
-            if (size := store.size(key)) is not None:
-                writer.write(key, copy_parts(Blob(store, key, size)))
-    return spare
-
-
-def _not_checked(reason: str) -> SmokeTest:
-    return SmokeTest([Check("runs", "not checked", reason)])
+        ending = Check("loads", "failed", f"the process ended with status {child.returncode}. {last}")
+        if child.returncode == -signal.SIGKILL:
+            ending = Check("runs", "not checked", "the process was killed, probably for lack of memory")
+    if files.size("answer.json") is None:
+        return SmokeTest([ending])
+    answer = json.loads(files.read("answer.json"))
+    checks = [Check(*check) for check in answer["checks"]]
+    if request.comparisons and not any(check.name == SAME_OUTPUTS or check.outcome == "failed" for check in checks):
+        checks.append(Check(SAME_OUTPUTS, "not checked", ending.detail))
+    return SmokeTest(checks, answer["sample"], answer["sample_path"])

@@ -32,6 +32,8 @@ class ModelSpec(NamedTuple):
     merged: bool = False
     left_out: Sequence[str] = ()
     """The paths of the modules that the user left out."""
+    generation_config: Config | None = None
+    """For a merge, the one that the model had in training, which replaces the base's."""
 
 
 def whole_spec(

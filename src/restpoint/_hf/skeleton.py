@@ -7,7 +7,7 @@ import copy
 import importlib.util
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -57,6 +57,13 @@ class Skeleton:
     def always_ties(self) -> bool:
         """Whether no setting unties its embeddings. The loader of such a model keeps two that differ."""
         return untied(self._config) == self._config
+
+    def knows(self, names: Iterable[str]) -> bool:
+        """Tell whether the library's loader finds a place for each of these stored names."""
+        from restpoint._hf.names import live_names
+
+        live = live_names(self._model, names) if hasattr(self._model, "base_model_prefix") else {}
+        return bool(live) and all(new in self.shapes for new, _ in live.values())
 
     def routes(self, stored: Mapping[str, AnyTensor]) -> Routes:
         """Find the live name of each stored tensor, by the library's own rules."""

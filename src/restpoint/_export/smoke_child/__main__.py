@@ -1,13 +1,14 @@
-"""Runs the smoke test that the JSON argument asks for, and writes the findings to its `answer` file."""
+"""Runs the smoke test that one JSON file asks for, and writes the findings to another."""
 
 import json
 import sys
 from pathlib import Path
 
-from restpoint._export.smoke_child import try_folder
+import msgspec
+
+from restpoint._export.smoke_child import stages
 from restpoint._export.smoke_child.findings import SmokeRequest
 
-fields = json.loads(sys.argv[1])
-answer = Path(fields.pop("answer"))
-found = try_folder(SmokeRequest(**fields))
-answer.write_text(json.dumps({"checks": found.checks, "sample": found.sample, "sample_path": found.sample_path}))
+request, answer = map(Path, sys.argv[1:])
+for found in stages(msgspec.json.decode(request.read_bytes(), type=SmokeRequest)):
+    answer.write_text(json.dumps({"checks": found.checks, "sample": found.sample, "sample_path": found.sample_path}))

@@ -3,14 +3,18 @@
 import inspect
 import json
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from restpoint._export.folder import ModelFolder
+from restpoint._export.library.load import diffusers_class
+from restpoint._export.library.probes import Call
+from restpoint._export.library.recipe import CannotLoadError
 from restpoint._export.package import main_dtype
-from restpoint._export.smoke_child.findings import CannotCheckError, SmokeFindings, SmokeRequest, loading_fault, picture
+from restpoint._export.smoke_child.findings import SmokeFindings, SmokeRequest, loading_fault, picture
 from restpoint._foreign.formats.pipeline import components
 from restpoint._format.dtypes import Array
 from restpoint._stores import LocalStore
@@ -32,28 +36,24 @@ def image_fault(image: Array) -> str | None:
 
 def try_component(request: SmokeRequest, findings: SmokeFindings) -> None:
     """Load a lone Diffusers model."""
-    import diffusers
-
     name = json.loads(Path(request.folder, "config.json").read_bytes())["_class_name"]
-    if not hasattr(diffusers, name):
-        raise CannotCheckError(f"Diffusers {diffusers.__version__} has no {name}")
-    _, info = getattr(diffusers, name).from_pretrained(request.folder, output_loading_info=True)
+    _, info = diffusers_class(name).from_pretrained(request.folder, output_loading_info=True)
     findings.judge("loads", loading_fault(info), f"as {name}, with no tensor missing or unexpected")
     reason = f"a {name} runs only inside a pipeline: export it with one as {request.base_option}"
     findings.add("runs", "not checked", reason)
 
 
-def try_pipeline(request: SmokeRequest, findings: SmokeFindings) -> None:
-    """Load a pipeline and each of its models, and generate one image."""
+def try_pipeline(request: SmokeRequest, findings: SmokeFindings, lora: Path | None = None) -> None:
+    """Load a pipeline and each of its models, and generate one image. For a `lora`, the pipeline is the base."""
     import diffusers
     import torch
 
-    folder = ModelFolder(LocalStore(request.folder))
+    folder = ModelFolder(LocalStore(request.base if lora and request.base else request.folder))
     index = folder.config("model_index.json") or {}
     if not isinstance(index.get("_class_name"), str):
         request.need_trust()
-    elif not hasattr(diffusers, index["_class_name"]):
-        raise CannotCheckError(f"Diffusers {diffusers.__version__} has no {index['_class_name']}")
+    elif not hasattr(diffusers_class(index["_class_name"]), "load_lora_weights") and lora:
+        raise CannotLoadError(f"a {index['_class_name']} has no load_lora_weights")
     device = request.chosen_device()
     parts = {name: folder.child(name) for name in components(folder)}
     models = {name: part for name, part in parts.items() if part.has_weights}
@@ -67,21 +67,32 @@ def try_pipeline(request: SmokeRequest, findings: SmokeFindings) -> None:
             unchecked.append(name)
             continue
         loaded[name], info = model_class.from_pretrained(str(part), torch_dtype=dtype, output_loading_info=True)
-        if fault := loading_fault(info):
+        if not lora and (fault := loading_fault(info, request.unused.get(name, ()))):
             faults.append(f"{name} has {fault}")
     if faults:
         findings.add("loads", "failed", "; ".join(faults))
         return
     pipeline = diffusers.DiffusionPipeline.from_pretrained(
-        request.folder, torch_dtype=dtype, trust_remote_code=request.trust_remote_code, **loaded
+        str(folder), torch_dtype=dtype, trust_remote_code=request.trust_remote_code, **loaded
     ).to(device)
-    name = type(pipeline).__name__
+    if lora:
+        pipeline.load_lora_weights(str(lora.parent), weight_name=lora.name)
+        if not (adapted := pipeline.get_list_adapters()):
+            raise ValueError("load_lora_weights finds nothing to adapt")
+    name = type(pipeline).__name__ + (f" with the LoRA in {', '.join(adapted)}" if lora else "")
+    for part_name, model in loaded.items():
+        if isinstance(model, diffusers.ModelMixin):
+            model.register_forward_pre_hook(partial(_record, findings, part_name), with_kwargs=True)
     if unchecked:
         findings.add("loads", "not checked", f"as {name}, but {', '.join(unchecked)} cannot report missing tensors")
     else:
         findings.add("loads", "passed", f"as {name} on {device}, with no tensor missing or unexpected")
     with findings.attempt("paints"):
         _paint(pipeline, findings)
+
+
+def _record(findings: SmokeFindings, component: str, model: Any, args: Any, kwargs: Any) -> None:
+    findings.calls.setdefault(component, [Call(args, dict(kwargs))])
 
 
 def _class_of(library: str, name: str, part: ModelFolder, request: SmokeRequest) -> Any:
@@ -98,7 +109,7 @@ def _class_of(library: str, name: str, part: ModelFolder, request: SmokeRequest)
     else:
         module = diffusers if library == "diffusers" else getattr(diffusers.pipelines, library, None)
     if not hasattr(module, name):
-        raise CannotCheckError(f"there is no {name} in the installed {library}")
+        raise CannotLoadError(f"there is no {name} in the installed {library}")
     return getattr(module, name)
 
 
@@ -126,13 +137,13 @@ def _paint(pipeline: Any, findings: SmokeFindings) -> None:
     foreign += [name for name in takes if name in ("num_frames", "control_image", "controlnet_conditioning_scale")]
     foreign += [name for name in takes if name.startswith(("audio", "video", "adapter_conditioning"))]
     if foreign or "output_type" not in takes:
-        raise CannotCheckError(f"a {type(pipeline).__name__} is not a plain image pipeline")
+        raise CannotLoadError(f"a {type(pipeline).__name__} is not a plain image pipeline")
     if getattr(pipeline, "safety_checker", None) is not None:
         pipeline.safety_checker = None  # It often takes a few steps' noise for harm, and then gives a black image.
     pipeline.set_progress_bar_config(disable=True)
     images = getattr(pipeline(**{name: value for name, value in offered.items() if name in takes}), "images", None)
     if images is None or np.ndim(images) != 4:
-        raise CannotCheckError(f"a {type(pipeline).__name__} gives no image")
+        raise CannotLoadError(f"a {type(pipeline).__name__} gives no image")
     image = np.asarray(images[0], np.float32)
     height, width = image.shape[:2]
     painted = image[middle, middle] if "mask_image" in takes and height == size else image

@@ -6,8 +6,11 @@ import numpy as np
 import torch
 
 from restpoint._export.folder import ModelFolder
+from restpoint._export.library.load import transformers_class
+from restpoint._export.library.probes import Call
+from restpoint._export.library.recipe import CannotLoadError
 from restpoint._export.processors import processor_files
-from restpoint._export.smoke_child.findings import CannotCheckError, SmokeFindings, SmokeRequest, loading_fault, picture
+from restpoint._export.smoke_child.findings import SmokeFindings, SmokeRequest, loading_fault, picture
 from restpoint._stores import LocalStore
 
 # Greedy decoding of a sound base model can give only line breaks for one prompt, so there are several.
@@ -30,7 +33,7 @@ def try_model(request: SmokeRequest, findings: SmokeFindings) -> None:
     base = ModelFolder(LocalStore(request.base)) if request.base else folder
     adapter = folder.config("adapter_config.json")
     device = request.chosen_device()
-    model_class, custom = _class_of(base.config() or {}, request)
+    model_class, custom = transformers_class(base.config() or {}, request.trust_remote_code, request.trust_option)
     if adapter and adapter.get("task_type") in _TASKS:
         model_class = getattr(transformers, _TASKS[adapter["task_type"]])
     model, info = model_class.from_pretrained(
@@ -39,8 +42,9 @@ def try_model(request: SmokeRequest, findings: SmokeFindings) -> None:
     if adapter:
         info = _adapt(model, folder, info)
     name = type(model).__name__ + (" with its adapter" if adapter else "")
-    findings.judge("loads", loading_fault(info), f"as {name} on {device}, with no tensor missing or unexpected")
-    if loading_fault(info):
+    fault = loading_fault(info, request.unused.get("", ()))
+    findings.judge("loads", fault, f"as {name} on {device}, with no tensor missing or unexpected")
+    if fault:
         return
     with findings.attempt("runs"), torch.no_grad():
         model = model.to(device).eval()
@@ -51,31 +55,13 @@ def try_model(request: SmokeRequest, findings: SmokeFindings) -> None:
             _run(model, _processor(source, request), findings)
 
 
-def _class_of(config: dict[str, Any], request: SmokeRequest) -> tuple[Any, bool]:
-    """Find the class to load, and tell whether it is the folder's own code."""
-    import transformers
-
-    name = (config.get("architectures") or [""])[0]
-    own = {auto: str(target) for auto, target in config.get("auto_map", {}).items() if auto.startswith("AutoModel")}
-    known = config.get("model_type") in transformers.CONFIG_MAPPING
-    if own and (request.trust_remote_code or not known):
-        request.need_trust()
-        auto = next((auto for auto, target in own.items() if target.endswith(f".{name}")), next(iter(own)))
-        return getattr(transformers, auto), True
-    if not known or (name and not hasattr(transformers, name)):
-        raise CannotCheckError(
-            f"Transformers {transformers.__version__} has no {name or config.get('model_type') or 'such model'}"
-        )
-    return getattr(transformers, name or "AutoModel"), False
-
-
 def _adapt(model: Any, folder: ModelFolder, base_info: dict[str, Any]) -> dict[str, Any]:
     """Put the adapter into the model, and give the loading info of the two together."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(str(folder))
     if config.is_prompt_learning:
-        raise CannotCheckError(f"we cannot run an adapter of the type {config.peft_type.value}")
+        raise CannotLoadError(f"we cannot run an adapter of the type {config.peft_type.value}")
     result = peft.get_peft_model(model, config).load_adapter(str(folder), "default")
     saved = tuple(config.modules_to_save or ())
     lacking = [key for key in base_info["missing_keys"] if not any(f".{name}." in f".{key}" for name in saved)]
@@ -98,7 +84,7 @@ def _run_without_processor(model: Any, findings: SmokeFindings) -> None:
         with findings.attempt("finite", sure=False):
             ids = torch.arange(4, device=model.device)[None]
             findings.judge("finite", _fault_in(_forward(model, {"input_ids": ids})), "on four token ids")
-    raise CannotCheckError("the folder has no tokenizer or processor")
+    raise CannotLoadError("the folder has no tokenizer or processor")
 
 
 def _run(model: Any, processor: Any, findings: SmokeFindings) -> None:
@@ -122,6 +108,7 @@ def _run(model: Any, processor: Any, findings: SmokeFindings) -> None:
             tone = np.sin(np.arange(rate) * 2 * np.pi * 440 / rate).astype(np.float32)
             given, inputs = "a tone", extractor(tone, sampling_rate=rate, return_tensors="pt")
         outputs = _forward(model, _placed(inputs, model))
+        findings.calls[""] = [Call((), dict(inputs))]
         findings.judge("finite", _fault_in(outputs), f"on {given}")
         shapes = [f"{key} {list(value.shape)}" for key, value in outputs.items() if torch.is_tensor(value)]
         findings.add_text(f"{given} gives {', '.join(shapes)}")
@@ -145,7 +132,7 @@ def _write(model: Any, tokenizer: Any, findings: SmokeFindings) -> None:
 
 def _describe(model: Any, processor: Any, findings: SmokeFindings) -> None:
     if getattr(processor, "image_processor", None) is None:
-        raise CannotCheckError("the folder has a vision tower, but no image processor")
+        raise CannotLoadError("the folder has a vision tower, but no image processor")
     if getattr(processor, "chat_template", None):
         turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _QUESTION}]}]
         prompt = processor.apply_chat_template(turn, add_generation_prompt=True)
@@ -153,6 +140,7 @@ def _describe(model: Any, processor: Any, findings: SmokeFindings) -> None:
         prompt = f"{getattr(processor, 'image_token', '')} {_QUESTION}".strip()
     inputs = processor(text=prompt, images=picture(224), return_tensors="pt")
     text, fault = _generate(model, processor.tokenizer, inputs)
+    findings.calls[""] = [Call((), dict(inputs))]
     findings.judge("reads an image", fault or _blank(text), "finite logits, and output that is not blank")
     findings.add_text(f"[a red disc] {_QUESTION} -> {text}")
 
