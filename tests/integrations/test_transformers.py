@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import restpoint
-from restpoint._ops.ls import ls
+from restpoint._ops.ls import ls, metric_columns
 from support.comparing import differing
 from support.processes import torchrun
 
@@ -265,6 +265,12 @@ def test_a_callback_that_only_pauses_training_does_not_end_the_run(hf, tmp_path)
 
     assert [hf.fit(tmp_path / "a", TimeLimit(), resume=True).state.global_step for _ in range(2)] == [2, 4]
     assert_same(hf.fit(tmp_path / "a", resume=True), hf.fit(tmp_path / "b"))
+
+
+def test_ls_shows_the_metric_that_picks_the_best(hf, tmp_path):
+    scores = {"compute_metrics": lambda _: dict.fromkeys(["accuracy", "bleu", "f1", "precision", "recall"], 0.5)}
+    hf.fit(tmp_path, extra=scores, eval_strategy="steps", eval_steps=1, max_steps=1, metric_for_best_model="recall")
+    assert metric_columns(ls(tmp_path).checkpoints, 4)[0] == "eval_recall"
 
 
 def test_run_options_reach_the_checkpointer(hf, tmp_path):

@@ -1,6 +1,7 @@
 """Lists a run's checkpoints, whichever tool wrote them, without reading any tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -33,6 +34,8 @@ class Overview:
     time: str | None = None
     file_bytes: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    ranked_by: Sequence[str] = ()
+    """The metrics that pick the best checkpoint, for the Trainer or for Lightning."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     """How long the save stalled training ("stall") and took to write ("write")."""
     finished: bool = False
@@ -97,6 +100,8 @@ def listing_of(found: Found) -> RunListing:
     """List what `find` found."""
     rows = [_overview(reader, counted=False) for reader in found.others]
     rows += [_overview(reader, counted=True) for reader in found.checkpoints]
+    if found.checkpoints and len(rows[-1].metrics) > 1:  # Only the newest, since this reads its whole manifest.
+        rows[-1].ranked_by = _ranked_by(found.checkpoints[-1])
     unreadable = {name: str(error) for name, error in sorted(found.unreadable.items())}
     unrecognised = unrecognised_folders(found.run_index) if found.run_index else []
     mirror = None
@@ -113,9 +118,23 @@ def unrecognised_folders(run_index: RunIndex) -> list[str]:
 
 
 def metric_columns(rows: list[Overview], most: int) -> list[str]:
-    """Choose the metrics that a table has room for, with losses and validation scores first."""
+    """Choose the metrics that a table has room for: those that pick the best, then losses and validation scores."""
     names = dict.fromkeys(name for row in reversed(rows) for name in row.metrics)
-    return sorted(names, key=lambda name: not any(word in name.lower() for word in ("loss", "val", "acc")))[:most]
+    ranked_by = {name for row in rows for name in row.ranked_by}
+
+    def order(name: str) -> tuple[bool, ...]:
+        is_score = any(word in name.lower() for word in ("loss", "val", "acc"))
+        return name not in ranked_by, name.endswith(("_runtime", "_per_second")), not is_score
+
+    return sorted(names, key=order)[:most]
+
+
+def _ranked_by(reader: Reader) -> list[str]:
+    """Read the metrics by which a framework picks the best checkpoint of a run. Damage is for `verify` to report."""
+    with suppress(DamagedError):
+        if reader.traits.restores_directly:
+            return [name for entry in reader.entries.values() for name in entry.details.get("ranked_by", ())]
+    return []
 
 
 def _overview(reader: Reader, *, counted: bool) -> Overview:

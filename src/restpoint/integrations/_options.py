@@ -10,19 +10,24 @@ from restpoint._native.retention import as_keep
 from restpoint._quantities import bytes_in, seconds_in
 from restpoint._run.checkpointer import Checkpointer
 from restpoint._run.resume import ResumeOptions
-from restpoint._run.run import Run
 
 
 def _keywords(function: Callable[..., object]) -> list[str]:
     return [name for name, one in inspect.signature(function).parameters.items() if one.kind is one.KEYWORD_ONLY]
 
 
-RUN_KEYWORDS = _keywords(Run)
-CHECKPOINTER_KEYWORDS = [name for name in _keywords(Checkpointer) if name in RUN_KEYWORDS]
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {"keep": as_keep, "skip": skip_patterns, "grow": skip_patterns}
+CHECKPOINTER_KEYWORDS = [name for name in _keywords(Checkpointer) if name != "display"]
+RUN_KEYWORDS = [
+    *CHECKPOINTER_KEYWORDS,
+    *(name for name in ("init", "resume_from", "skip", "grow", "apply_edits") if name in ResumeOptions._fields),
+    *("every", "overlap", "trackers", "signals", "snapshot_memory", "timeout"),
+]
+"""All options of `Run` but `progress`, since a framework shows its own."""
 
 
 class RunOptions:
-    """Checked options of `Run`. They go by name, so an option that `Run` and `Checkpointer` gain needs no change here.
+    """Checked options of `Run`. They go by name, so an option that the Checkpointer gains needs no change here.
 
     `where` names the caller's argument in messages, and `accepted` lists the options that mean something to it.
     """
@@ -37,7 +42,7 @@ class RunOptions:
             raise ValueError(f"Give {where} either init (starting weights) or resume_from, not both.")
         if values.get("on_commit") is not None and not callable(values["on_commit"]):
             raise TypeError(f"on_commit must be a function; got {values['on_commit']!r}.")
-        for name, convert in {"keep": as_keep, "skip": skip_patterns, "grow": skip_patterns}.items():
+        for name, convert in _CONVERTERS.items():
             if name in values:
                 values[name] = convert(values[name])
         self.for_checkpointer = {name: values[name] for name in CHECKPOINTER_KEYWORDS if name in values}

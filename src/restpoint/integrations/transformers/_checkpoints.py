@@ -61,7 +61,7 @@ class TrainerCheckpoints:
         self.state = TrainerAppState(trainer, data, extra_state, self._record)
         self._schedule = Schedule(options.values.get("every"))
         display = Display(options.values.get("trackers", ()), self.state)
-        chosen = options.for_checkpointer | {"keep": self._rules(), "display": display}
+        chosen: dict[str, Any] = options.for_checkpointer | {"keep": self._rules(), "display": display}
         self._checkpointer = Checkpointer(store_at(folder), **chosen)
         self._resume_options = ResumeOptions(terms=_TERMS, **options.for_resume_options)
         if resume_from is not None:

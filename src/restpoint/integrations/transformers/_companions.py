@@ -22,7 +22,7 @@ from restpoint._torch.wrappers import unwrap
 
 COMPANIONS = "companions"
 _SAMPLES = 256
-_Tensors = dict[str, torch.Tensor]
+_Named = dict[str, torch.Tensor]
 
 
 def sample_digest(tensors: Iterable[torch.Tensor]) -> int:
@@ -73,7 +73,7 @@ class Companions(Entry):
         self._own_names: dict[str, list[str]] = {}
         self._moving: set[str] = set()
         self._at_start: dict[str, Hashable] = {}
-        self._waiting: dict[str, _Tensors] = {}
+        self._waiting: dict[str, _Named] = {}
         """What was read for the modules that did not exist yet. Callbacks make theirs when training begins."""
         self.restored = False
         self._find()
@@ -101,7 +101,7 @@ class Companions(Entry):
         if still := [name for name in self._at_start if name not in self._moving]:
             self._moving.update(gather_object([name for name in still if self._mark(name) != self._at_start[name]]))
 
-    def parameters(self) -> _Tensors:
+    def parameters(self) -> _Named:
         return {f"{name}.{key}": tensor for name in self._owners for key, tensor in self._tensors(name).items()}
 
     def capture(self) -> EntryState:
@@ -135,7 +135,7 @@ class Companions(Entry):
     def _optimizer_parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self._trainer.optimizer.param_groups for parameter in group["params"]]
 
-    def _tensors(self, name: str) -> _Tensors:
+    def _tensors(self, name: str) -> _Named:
         """Give a companion's own tensors. They are looked up each time, since a module may replace its buffers."""
         everything = _tensors_of(self._owners[name])
         return {key: everything[key] for key in self._own_names[name] if key in everything}
@@ -167,12 +167,12 @@ class Companions(Entry):
             )
 
 
-def _tensors_of(owner: torch.nn.Module | torch.Tensor) -> _Tensors:
+def _tensors_of(owner: torch.nn.Module | torch.Tensor) -> _Named:
     if isinstance(owner, torch.Tensor):
         return {"value": owner}
     # Not state_dict(), whose hooks may gather shards or hand out copies.
     bare = BareNames(owner)
-    tensors: _Tensors = {bare[name]: parameter for name, parameter in owner.named_parameters()}
+    tensors: _Named = {bare[name]: parameter for name, parameter in owner.named_parameters()}
     for path, module in owner.named_modules():
         for name, buffer in module.named_buffers(path, recurse=False):
             if name.rpartition(".")[2] not in module._non_persistent_buffers_set:

@@ -92,6 +92,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     __module__ = "restpoint.integrations.transformers"
 
+    if TYPE_CHECKING:
+        control: Any
+
     __checkpoints: TrainerCheckpoints | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -108,8 +111,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         _require_hooks()
-        accepted = [name for name in RUN_KEYWORDS if name != "progress"]  # The Trainer shows its own.
-        self.__options = RunOptions({} if run_options is None else run_options, "run_options", accepted)
+        self.__options = RunOptions({} if run_options is None else run_options, "run_options", RUN_KEYWORDS)
         self.__extra_state = {} if extra_state is None else extra_state
         check_extra_state(self.__extra_state)
         super().__init__(*args, **kwargs)
@@ -210,7 +212,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.__data.set_epoch(epoch + 1)
         self.__step_seen = self.state.global_step
         if (checkpoints := self.__checkpoints) is None:
-            return super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
+            return
         self.__due = False
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
         self.__due |= checkpoints.end_step()
@@ -219,7 +222,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         stop_is_unsaved &= self.__resumed is None or self.__stopped_by is not self.__resumed.stopped_by
         if (self.__due and not checkpoints.is_saved) or (stop_is_unsaved and self.args.save_strategy != "no"):
             self.__save(model, trial)
-        return checkpoints.stop_if_signalled()
+        checkpoints.stop_if_signalled()
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         was_stopping = self.control.should_training_stop

@@ -87,7 +87,8 @@ class TrainerAppState(AppState):
 
     def _write_as_parts(self, state: EntryState, parts: Mapping[str, str]) -> None:
         """Lay the model's tensors out as each part's `save_pretrained` would. Their names in the manifest stay."""
-        files, stored, configs = [], set(), dict(state.files)
+        stored: set[str] = set()
+        files, configs = [], dict(state.files)
         for folder, name in parts.items():
             if name not in self._pretrained:
                 self._pretrained[name] = PretrainedFiles(self.written_anyway()[1][name])
