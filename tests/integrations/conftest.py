@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 
@@ -9,3 +11,11 @@ def hf():
 
     yield with_trainer
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="module")
+def pl():
+    from support.scripts import with_lightning
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    return with_lightning

@@ -1,8 +1,8 @@
 import errno
-import logging
 import shutil
 import threading
 
+import msgspec
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -16,14 +16,6 @@ from support.processes import torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 EVERY_STEP = {"every_n_train_steps": 1}
-
-
-@pytest.fixture(scope="module")
-def pl():
-    from support.scripts import with_lightning
-
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    return with_lightning
 
 
 def names(folder):
@@ -138,6 +130,98 @@ def test_damage_and_stray_names_are_refused(pl, tmp_path):
     flip_bit(tmp_path / "run" / "checkpoint-4" / "model.safetensors")
     with pytest.raises(restpoint.DamagedError, match=r"model\.safetensors"):
         plugin.load_checkpoint(tmp_path / "run" / "last.ckpt")
+
+
+KEEP_ALL = {**EVERY_STEP, "save_top_k": -1, "filename": "{step}", "save_last": True}
+
+
+@pytest.mark.parametrize("resume", ["last", "last.ckpt"])
+@pytest.mark.parametrize("broken", ["checkpoint-3/model.safetensors", "checkpoint-3/restpoint.json", "last.ckpt"])
+def test_a_fit_falls_back_past_damage_and_keeps_it(pl, resume, broken, tmp_path, said):
+    pl.fit(tmp_path / "a", saving=KEEP_ALL, max_steps=3)
+    (tmp_path / "a/step=3.ckpt").unlink()
+    if broken == "last.ckpt":
+        (tmp_path / "a" / broken).write_bytes(b"")
+    else:
+        flip_bit(tmp_path / "a" / broken)
+    resume = resume if resume == "last" else tmp_path / "a" / resume
+    resumed = pl.fit(tmp_path / "a", saving=KEEP_ALL, max_steps=4, seed=1, resume=resume)
+    assert_same(resumed, pl.fit(tmp_path / "b", max_steps=4))
+    assert "Falling back to" in said()
+    assert (tmp_path / "a/checkpoint-3/model.safetensors").exists()
+    assert [name for name in names(tmp_path / "a") if "last" in name] == ["last.ckpt"]
+
+
+def test_a_fit_never_starts_afresh_beside_a_committed_checkpoint(pl, tmp_path, said):
+    saving = {**EVERY_STEP, "save_last": True}
+    pl.fit(tmp_path / "a", saving=saving, max_steps=1)
+    for name in names(tmp_path / "a"):  # As after a kill between the commit and its pointer files.
+        (tmp_path / "a" / name).unlink()
+    for copy in ("damaged", "again"):
+        shutil.copytree(tmp_path / "a", tmp_path / copy)
+    resumed = pl.fit(tmp_path / "a", saving=saving, max_steps=3, seed=1, resume="last")
+    assert_same(resumed, pl.fit(tmp_path / "b", max_steps=3))
+    assert (steps(tmp_path / "a"), names(tmp_path / "a")) == ([3], ["epoch=0-step=3.ckpt", "last.ckpt"])
+    flip_bit(tmp_path / "damaged/checkpoint-1/model.safetensors")
+    with pytest.raises(restpoint.DamagedError, match="can go on from none"):
+        pl.fit(tmp_path / "damaged", saving=saving, resume="last")
+    assert "starts from zero" not in said()
+    pl.fit(tmp_path / "again", saving=saving, max_steps=1)
+    assert "starts from zero, beside" in said()
+
+
+def test_a_pointer_never_loads_another_runs_weights(pl, tmp_path):
+    from restpoint.integrations.lightning import load_from_checkpoint
+
+    for seed, run in enumerate("ab"):
+        pl.fit(tmp_path / run, seed=seed, max_epochs=1, saving={"save_last": True})
+    stray = shutil.copy(tmp_path / "a/last.ckpt", tmp_path / "b")
+    for load in (
+        restpoint.open,
+        lambda path: load_from_checkpoint(pl.Regression, path),
+        lambda path: pl.fit(tmp_path / "b", resume="last"),
+    ):
+        with pytest.raises(restpoint.MismatchError, match="written for another checkpoint-4"):
+            load(stray)
+    (tmp_path / "b/epoch=0-step=4.ckpt").unlink()
+    pl.CheckpointIO().remove_checkpoint(stray)
+    assert steps(tmp_path / "b") == [4]
+    shutil.copytree(tmp_path / "a", tmp_path / "moved")
+    assert restpoint.open(tmp_path / "moved/last.ckpt").step == 4
+
+
+def test_what_an_accelerator_saved_is_loaded_to_the_cpu(pl, tmp_path, monkeypatch):
+    from restpoint._native.reader import NativeReader
+
+    pl.fit(tmp_path, max_epochs=1)
+    read = NativeReader._tensors
+
+    def from_a_gpu(reader, records):
+        return read(reader, [msgspec.structs.replace(record, device="cuda") for record in records])
+
+    monkeypatch.setattr(NativeReader, "_tensors", from_a_gpu)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("meta"))
+    checkpoint = pl.CheckpointIO().load_checkpoint(tmp_path / "epoch=0-step=4.ckpt")
+    tensors = [*checkpoint["state_dict"].values(), *checkpoint["optimizer_states"][0]["state"][0].values()]
+    assert {tensor.device.type for tensor in tensors} == {"cpu"}
+
+
+def test_a_logger_of_models_gets_a_warning_and_on_commit_gets_the_weights(pl, tmp_path, said):
+    from lightning.pytorch.loggers import CSVLogger
+
+    class Uploader(CSVLogger):
+        def after_save_checkpoint(self, checkpoint_callback):
+            pass
+
+    pl.fit(tmp_path / "a", max_epochs=1, logger=CSVLogger(tmp_path))
+    assert "log checkpoints" not in said()
+    uploaded = []
+    plugin = pl.CheckpointIO(on_commit=lambda checkpoint: uploaded.append(dict(checkpoint.weights())))
+    trainer = pl.fit(tmp_path / "b", ours=False, plugins=[plugin], max_epochs=1, logger=Uploader(tmp_path))
+    assert "Uploader is set to log checkpoints" in said()
+    assert not differing(uploaded[0], trainer.model.state_dict())
+    with pytest.raises(TypeError, match="does not take 'keep'"):
+        pl.CheckpointIO(keep=2)
 
 
 def fabric_objects(pl, seed):

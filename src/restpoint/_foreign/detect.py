@@ -9,7 +9,7 @@ from restpoint._format.blobs import sniff_failed_download
 from restpoint._format.manifest import MANIFEST
 from restpoint._format.reader import Reader
 from restpoint._native.folders import MARKER
-from restpoint._native.pointer import read_pointer
+from restpoint._native.pointer import checkpoint_named_by, read_pointer
 
 _SURELY_TENSORS = (".safetensors", ".ckpt", ".pt", ".pth")
 
@@ -43,6 +43,12 @@ def pointed_at(folder: Folder, key: str) -> str | None:
     """Give the name of the folder that a `.ckpt` pointer file stands for, or None for any other file."""
     pointer = read_pointer(folder.store, key) if key.endswith(".ckpt") else None
     return pointer.folder if pointer else None
+
+
+def require_own_target(folder: Folder, key: str) -> None:
+    """Raise if a pointer file lies beside another checkpoint than the one that it was written for."""
+    if (pointer := read_pointer(folder.store, key)) and pointer.identity:
+        checkpoint_named_by(folder.store, key, pointer)
 
 
 def has_tensor_suffix(key: str) -> bool:

@@ -11,6 +11,7 @@ from restpoint._foreign.detect import (
     is_ours,
     latest_files,
     pointed_at,
+    require_own_target,
 )
 from restpoint._foreign.enclosing import foreign_around, if_it_holds, ours_around, ours_in
 from restpoint._foreign.folder import Folder
@@ -58,6 +59,7 @@ def _at_file(folder: Folder, key: str) -> Found:
     if key in (METRICS, *(file.key for file in latest_files())):
         return find(folder.store)
     if target := pointed_at(folder, key):
+        require_own_target(folder, key)
         return find(folder.store.child(target))
     if reader := foreign_around(folder.store, key):
         return Found.single(reader)

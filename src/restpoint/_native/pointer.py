@@ -5,7 +5,9 @@ from contextlib import suppress
 
 import msgspec
 
-from restpoint._errors import DamagedError
+from restpoint._errors import DamagedError, MismatchError, NotFoundError
+from restpoint._format.manifest import Summary
+from restpoint._native.reader import NativeReader
 from restpoint._stores import Store
 
 POINTER_LIMIT = 4096
@@ -25,12 +27,19 @@ class Pointer(msgspec.Struct, omit_defaults=True):
     """A sentence for whoever opens the file."""
     last_of: str | None = None
     """The ModelCheckpoint whose `last_model_path` this is. It set that only after the checkpoint was taken."""
+    identity: str | None = None
+    """Which checkpoint that is, since every run has folders of the same names. Release 0.1.0 does not write it."""
 
 
-def encode_pointer(folder: str, last_of: str | None = None) -> bytes:
+def identity_of(summary: Summary) -> str:
+    """Give the text that tells a checkpoint from every other, and that its copies share."""
+    return f"{summary.run}/{summary.generation}/{summary.sequence}"
+
+
+def encode_pointer(folder: str, last_of: str | None = None, identity: str | None = None) -> bytes:
     """Give the bytes of a pointer file that names `folder`."""
     note = f"The checkpoint is the folder {folder}, beside this file. Copy that, not this."
-    return msgspec.json.encode(Pointer(folder, note, last_of)) + b"\n"
+    return msgspec.json.encode(Pointer(folder, note, last_of, identity)) + b"\n"
 
 
 def read_pointer(store: Store, key: str) -> Pointer | None:
@@ -48,3 +57,20 @@ def read_pointer(store: Store, key: str) -> Pointer | None:
         f"{store.locate(key)} is damaged: it should name a checkpoint-N folder beside it. Those are not affected, and "
         f"can be loaded by their own paths. To list them: restpoint ls {store.location}"
     )
+
+
+def checkpoint_named_by(store: Store, key: str, pointer: Pointer) -> NativeReader:
+    """Open the checkpoint that the pointer file `key` was written for, and never another that has its name."""
+    folder = store.child(pointer.folder)
+    if not (listing := folder.list()).files:
+        raise NotFoundError(
+            f"{store.locate(key)} only names its checkpoint, the folder {pointer.folder}, which is not beside it."
+        )
+    reader = NativeReader(folder, listing)
+    if pointer.identity not in (None, identity_of(reader.summary)):
+        raise MismatchError(
+            f"{store.locate(key)} holds no weights, and was written for another {pointer.folder} than the one beside "
+            "it. It was copied here without its folder, or that folder was replaced. Use it where its own folder "
+            f"lies. To load the one that is here, name it: {folder.location}"
+        )
+    return reader

@@ -4,12 +4,13 @@ Lightning gives one state several names (the best and the last), and replaces `l
 is a small pointer file, written once its checkpoint is durable, and a checkpoint is deleted with its last pointer.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-from restpoint._api import Checkpoint
-from restpoint._errors import DamagedError, NotFoundError
-from restpoint._native.pointer import POINTER_LIMIT, encode_pointer, read_pointer
+from restpoint._errors import DamagedError, MismatchError, NotFoundError
+from restpoint._format.manifest import Summary
+from restpoint._native.pointer import POINTER_LIMIT, checkpoint_named_by, encode_pointer, identity_of, read_pointer
 from restpoint._native.retention import Candidate, RetentionAction, RetentionDecision
 from restpoint._run.checkpointer import Checkpointer
 from restpoint._stores import Store
@@ -18,17 +19,19 @@ from restpoint._stores import Store
 class AliasDirectory:
     """Holds the Checkpointer of one folder. `link` and `unlink` run on its background thread."""
 
-    def __init__(self, store: Store, on_commit: Callable[[Checkpoint], None]) -> None:
+    def __init__(self, store: Store, options: Mapping[str, Any], kept: Collection[str]) -> None:
+        """`options` are the Checkpointer's, and `kept` has the locations of checkpoints that are never deleted."""
         self.store = store
-        self.checkpointer = Checkpointer(store, on_commit=on_commit)
+        self.checkpointer = Checkpointer(store, **options)
+        self._kept = kept
         self._unlinked: set[str] = set()
         """The checkpoints that have lost a pointer."""
 
-    def link(self, key: str, folder: str, last_of: str | None = None) -> None:
+    def link(self, key: str, target: Summary, last_of: str | None = None) -> None:
         """Point the file `key` at a checkpoint, and delete the one that it named if no other pointer does."""
         self._note_target(key)
         self.checkpointer.confirm_lock()
-        self.store.publish(key, encode_pointer(folder, last_of), replace=True)
+        self.store.publish(key, encode_pointer(target.folder, last_of, identity_of(target)), replace=True)
         self._delete_unlinked()
 
     def unlink(self, key: str) -> None:
@@ -40,8 +43,12 @@ class AliasDirectory:
         self._delete_unlinked()
 
     def _note_target(self, key: str) -> None:
-        if (folder := self._target_of(key)) is not None:
-            self._unlinked.add(folder)
+        # A pointer that was copied in from elsewhere is no claim on the checkpoint here that has the same name.
+        with suppress(NotFoundError, DamagedError, MismatchError):
+            if pointer := read_pointer(self.store, key):
+                reader = checkpoint_named_by(self.store, key, pointer)
+                if reader.location not in self._kept:
+                    self._unlinked.add(pointer.folder)
 
     def _target_of(self, key: str) -> str | None:
         with suppress(NotFoundError, DamagedError):

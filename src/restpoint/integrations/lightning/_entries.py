@@ -23,6 +23,8 @@ from restpoint._torch.trees import encode_tree
 _REST = "lightning"
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 _SETTINGS_TYPES = ("hparams_type", "datamodule_hparams_type")
+_ON_CPU = torch.empty((), device="cpu")
+"""Tensors are loaded to where this is, as Lightning's own plugin loads them, and not to the device that saved them."""
 _TERMS = CallerTerms(
     target="what Lightning loads", entry="the checkpoint's {name}", on_mismatch="", on_other_base="", on_weights_only=""
 )
@@ -52,16 +54,35 @@ class _StateDictEntry(Entry):
         )
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        values: Any = _StateDict(plan.build(self.name, {**saved.tensors, **(saved.value() or {})}))
+        values: Any = _StateDict(plan.build(self.name, {**saved.tensors, **(saved.value() or {})}, like=_ON_CPU))
         values._metadata = saved.details["versions"] or None
         self.values = values
+
+
+class _RestEntry(ValueEntry):
+    """All of the checkpoint that is not weights, with notes on it for the manifest."""
+
+    def __init__(self, value: Any = None, notes: Mapping[str, Any] | None = None) -> None:
+        self.holder = {_REST: value}
+        super().__init__(_REST, self.holder)
+        self._notes = notes or {}
+
+    def capture(self) -> EntryState:
+        state = super().capture()
+        state.details |= self._notes
+        return state
+
+    def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
+        self.holder[_REST] = plan.build(self.name, saved.value(), like=_ON_CPU)
 
 
 class _StateDict(dict[str, Any]):
     """A dict that can carry `_metadata`."""
 
 
-def bind_checkpoint(checkpoint: Mapping[str, Any], buffers: Collection[str]) -> tuple[AppState, list[str]]:
+def bind_checkpoint(
+    checkpoint: Mapping[str, Any], buffers: Collection[str], notes: Mapping[str, Any]
+) -> tuple[AppState, list[str]]:
     """Return the state to save, and the hyperparameters that are left out because they are not plain data."""
     weights = []
     rest, left_out = {}, []
@@ -74,20 +95,25 @@ def bind_checkpoint(checkpoint: Mapping[str, Any], buffers: Collection[str]) -> 
             left_out += [name for name in value if name not in rest[key]]
         elif key not in _SETTINGS_TYPES:
             rest[key] = value
-    return bind_state({_REST: rest}, rng=False, extra=weights), left_out
+    return bind_state({}, rng=False, extra=[*weights, _RestEntry(rest, notes)]), left_out
+
+
+def notes_of(reader: Reader) -> Mapping[str, Any]:
+    """Give the notes that were saved with a checkpoint. Those of release 0.1.0 have none."""
+    return reader.entries[_REST].details if _REST in reader.entries else {}
 
 
 def read_checkpoint(reader: Reader) -> dict[str, Any]:
-    """Read a checkpoint back into the dict that Lightning saved, checking every byte."""
+    """Read a checkpoint back into the dict that Lightning saved, on the CPU, checking every byte."""
     if _REST not in reader.entries:
         raise MismatchError(
             f"{reader.location} was not saved through Lightning, or keeps only weights. To load it: "
             "restpoint.open(path).restore({'model': model})."
         )
-    state: dict[str, Any] = {_REST: None}
+    rest = _RestEntry()
     weights = {name: _StateDictEntry(name, saved.details["key"], {}) for name, saved in reader.weight_sets().items()}
-    restore(reader, {**weights, _REST: ValueEntry(_REST, state)}, ProcessGroup(), scope="everything", terms=_TERMS)
-    return {**state[_REST], **{entry.key: entry.values for entry in weights.values()}}
+    restore(reader, {**weights, _REST: rest}, ProcessGroup(), scope="everything", terms=_TERMS)
+    return {**rest.holder[_REST], **{entry.key: entry.values for entry in weights.values()}}
 
 
 def _are_weights(key: object, value: object) -> bool:

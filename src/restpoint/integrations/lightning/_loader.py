@@ -57,6 +57,7 @@ class FitLoader:
     def go_to(self, position: dict[str, Any]) -> None:
         self.data.load_state_dict(position["data"])
         self._read_in, self._ended_in, self._restored = position["read_in"], position.get("ended_in"), True
+        self._before_read_ahead = None
 
     def _now(self) -> dict[str, Any]:
         return {"data": self.data.state_dict(), "read_in": self._read_in, "ended_in": self._ended_in}
@@ -72,10 +73,16 @@ class FitLoader:
 
 class _Fetches:
     def __init__(self, loader: FitLoader) -> None:
-        self._loader = loader
+        self._loader: FitLoader | None = loader
 
     def __iter__(self) -> "_Fetches":
         return self
 
     def __next__(self) -> Any:
-        return self._loader.fetch()
+        if self._loader is None:  # A CombinedLoader in the mode max_size asks again after the end.
+            raise StopIteration
+        try:
+            return self._loader.fetch()
+        except StopIteration:
+            self._loader = None
+            raise

@@ -6,11 +6,10 @@ from typing import Any, TypeVar, cast
 import torch
 from lightning.fabric import plugins
 
-from restpoint._errors import NotFoundError
+from restpoint._errors import DamagedError, NotFoundError
 from restpoint._foreign.locate import open_reader
 from restpoint._format.reader import Reader
-from restpoint._native.pointer import read_pointer
-from restpoint._native.reader import NativeReader
+from restpoint._native.pointer import checkpoint_named_by, read_pointer
 from restpoint._stores import store_at
 from restpoint.integrations.lightning._entries import read_checkpoint
 
@@ -43,17 +42,17 @@ def load_checkpoint(path: str, weights_only: bool | None) -> dict[str, Any]:
     """Load from a pointer file, a checkpoint's folder, a folder of those, or a file that Lightning wrote itself."""
     store, key = store_at(path).split()
     reader: Reader
-    if store.size(key) is None:
+    if (size := store.size(key)) == 0:
+        raise DamagedError(f"{path} is damaged: it is empty.")
+    if size is None:
         reader, pointer = open_reader(path), None
     elif (pointer := read_pointer(store, key)) is None:
         stock: dict[str, Any] = plugins.TorchCheckpointIO().load_checkpoint(
             path, weights_only=weights_only is not False
         )
         return stock
-    elif store.child(pointer.folder).list().files:
-        reader = NativeReader(store.child(pointer.folder))
     else:
-        raise NotFoundError(f"{path} only names its checkpoint, the folder {pointer.folder}, which is not beside it.")
+        reader = checkpoint_named_by(store, key, pointer)
     if not reader.traits.declares_entries:
         raise NotFoundError(f"{path} is a folder that restpoint did not write. Name a .ckpt file.")
     checkpoint = read_checkpoint(reader)

@@ -10,10 +10,14 @@ import torch
 from lightning.fabric import plugins
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.utilities import rank_zero_only
 
 from restpoint._log import listed, log
 from restpoint._stores import store_at
-from restpoint.integrations.lightning._entries import bind_checkpoint
+from restpoint.integrations._options import CHECKPOINTER_KEYWORDS, RunOptions
+from restpoint.integrations.lightning._choosing import FitStart
+from restpoint.integrations.lightning._entries import bind_checkpoint, notes_of
 from restpoint.integrations.lightning._loading import load_checkpoint
 from restpoint.integrations.lightning._saves import PluginSaves
 
@@ -24,17 +28,23 @@ _HANDOVER = ".temp.ckpt"
 
 
 class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
-    """Saves Lightning's checkpoints in restpoint's format. With `ExactResume`, ModelCheckpoint saves asynchronously."""
+    """Saves Lightning's checkpoints in restpoint's format. With `ExactResume`, ModelCheckpoint saves asynchronously.
+
+    `options` are those of `restpoint.Run` that concern a save: `mirror`, `on_commit` and `snapshot_memory`.
+    """
 
     __module__ = "restpoint.integrations.lightning"
 
-    def __init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
+        accepted = [*(name for name in CHECKPOINTER_KEYWORDS if name != "keep"), "snapshot_memory"]
+        self._options = options
         self._trainer: Any = None
-        self._saves = PluginSaves()
+        self._start: FitStart | None = None
+        self._saves = PluginSaves(RunOptions(options, "CheckpointIO", accepted))
         self._reported: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
+        return partial(type(self), **self._options), ()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: _Path, storage_options: Any = None) -> None:
         """Save a checkpoint as a folder beside `path`, and make `path` a pointer file that names it."""
@@ -59,7 +69,14 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
     ) -> dict[str, Any]:
         """Load a pointer file's checkpoint, a checkpoint folder, or a file that Lightning wrote itself."""
         self._saves.wait()
-        checkpoint = load_checkpoint(os.fspath(path), weights_only)
+        start, self._start = self._start, None
+        if start is None or start.path != os.fspath(path) or not start.falls_back:
+            checkpoint = load_checkpoint(os.fspath(path), weights_only)
+        else:
+            checkpoint = start.load(weights_only)
+            self._saves.kept.update(start.damaged)
+            if start.unnamed is not None and rank_zero_only.rank == 0:
+                self._saves.name(start.unnamed, notes_of(start.unnamed)["name"])
         return checkpoint if map_location is None else move_data_to_device(checkpoint, torch.device(map_location))
 
     def remove_checkpoint(self, path: _Path) -> None:
@@ -102,7 +119,12 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         trainer = self._trainer
         step = next((checkpoint[name] for name in _STEP_KEYS if type(checkpoint.get(name)) is int), 0)
         buffers = dict(trainer.lightning_module.named_buffers()) if trainer else {}
-        app_state, left_out = bind_checkpoint(checkpoint, buffers)
+        notes = {
+            "name": os.path.basename(path),
+            "resumes": "optimizer_states" in checkpoint,
+            "ranked_by": [callback.monitor for callback in self._callbacks() if callback.monitor],
+        }
+        app_state, left_out = bind_checkpoint(checkpoint, buffers, notes)
         if new := [name for name in left_out if name not in self._reported]:
             self._reported.update(new)
             log.warning(
@@ -131,9 +153,40 @@ def attach(plugin: CheckpointIO, trainer: Any) -> PluginSaves:
         # Every name is a link already, and ModelCheckpoint would move its own before the target is there.
         if callback.save_last == "link":
             callback.save_last = True
-    if any(getattr(logger, "_log_model", False) for logger in trainer.loggers):
-        log.warning("A logger has log_model set. It sees only the .ckpt files, and those do not hold the weights.")
     return plugin._saves
+
+
+_select_stock = _CheckpointConnector._select_ckpt_path
+
+
+def _select(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+    """Choose the checkpoint that a fit loads. Trainers that do not have this plugin get Lightning's own choice."""
+    chosen = _select_stock(connector, state_fn, ckpt_path, *args, **kwargs)
+    trainer = connector.trainer
+    plugin = trainer.strategy._checkpoint_io
+    if state_fn != "fit" or not isinstance(plugin, CheckpointIO):
+        return chosen
+    for logger in filter(_uploads_checkpoints, trainer.loggers):
+        log.warning(
+            "%s is set to log checkpoints, but sees only the .ckpt files, which hold no weights. Turn its log_model "
+            "off, and upload each checkpoint's folder from CheckpointIO(on_commit=...).",
+            type(logger).__name__,
+        )
+    plugin._start = FitStart(trainer, ckpt_path, chosen)
+    return plugin._start.path if chosen is None else chosen
+
+
+# Lightning settles on a checkpoint, or on none, before it calls any hook of a plugin or callback.
+_CheckpointConnector._select_ckpt_path = _select
+
+
+def _uploads_checkpoints(logger: Any) -> bool:
+    """Tell whether a logger does something with the files of ModelCheckpoint."""
+    for switch in ("_log_model", "_log_model_checkpoints"):
+        if hasattr(logger, switch):
+            return bool(getattr(logger, switch))
+    hook = type(logger).after_save_checkpoint
+    return not hook.__module__.startswith("lightning.")
 
 
 def _is_ranked(callback: Any, path: str) -> bool:

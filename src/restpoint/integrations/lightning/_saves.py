@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from restpoint._api import Checkpoint, reader_of
 from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError
+from restpoint._format.manifest import Summary
+from restpoint._native.reader import NativeReader
 from restpoint._save.saver import Saver
 from restpoint._state.app_state import AppState
 from restpoint._stores import Store, store_at
+from restpoint.integrations._options import RunOptions
 from restpoint.integrations.lightning._aliases import AliasDirectory
 
 _MOST_DIRECTORIES = 8
@@ -21,8 +24,8 @@ class LatestSave:
     path: str
     step: int
     directory: AliasDirectory
-    folder: str | None = None
-    """The checkpoint's folder, once it is durable and `path` points at it."""
+    summary: Summary | None = None
+    """The checkpoint's summary, once it is durable and `path` points at it."""
 
 
 class PluginSaves:
@@ -31,11 +34,15 @@ class PluginSaves:
     Lightning has gathered the state by now, so this process saves alone, even under torch.distributed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, options: RunOptions) -> None:
+        self.kept: set[str] = set()
+        """The locations of the damaged checkpoints that a fit has passed over."""
+        self._options = options
         self.latest: LatestSave | None = None
         self.resumed_from: str | None = None
         """The name of the file that the fit has resumed from, for the run's records."""
         self._saver: Saver | None = None
+        self._is_warm = False
         self._directories: dict[str, AliasDirectory] = {}
 
     def save(self, app_state: AppState, path: str, step: int, metrics: Mapping[str, float]) -> None:
@@ -45,6 +52,9 @@ class PluginSaves:
         if key in store.list().folders:
             raise CheckpointError(f"{path} is a folder, and stays as it is. Give the checkpoint a file's name.")
         directory = self._open(store, step)
+        if self._saver is not None and not self._is_warm:  # This pins the staging buffer, for copies from a GPU.
+            self._saver.prewarm(app_state)
+            self._is_warm = True
         self.latest = LatestSave(path, max(step, 0), directory)
         directory.checkpointer.step = self.latest.step
         directory.checkpointer.save(app_state, metrics=metrics)
@@ -58,7 +68,13 @@ class PluginSaves:
         """Give the latest save one more name, once it is durable."""
         latest, key = self.latest, store_at(path).split()[1]
         assert latest is not None
-        self._once_durable(latest.directory, lambda: latest.directory.link(key, latest.folder or "", last_of))
+        self._once_durable(latest.directory, lambda: latest.directory.link(key, cast(Summary, latest.summary), last_of))
+
+    def name(self, checkpoint: NativeReader, key: str) -> None:
+        """Write the pointer file that a kill has kept a committed checkpoint from getting."""
+        directory = self._open(checkpoint.store.split()[0], checkpoint.step or 0)
+        directory.checkpointer.after_save(lambda: directory.link(key, checkpoint.summary))
+        directory.checkpointer.wait()
 
     def remove(self, path: str) -> None:
         """Remove a name once the latest save is durable. It stays if that save fails."""
@@ -81,21 +97,23 @@ class PluginSaves:
         with ExitStack() as stack:
             if self._saver is not None:
                 stack.enter_context(closing(self._saver))
-                self._saver = None
+                self._saver, self._is_warm = None, False
             for directory in directories.values():
                 stack.push(_closer(directory))
 
     def _committed(self, checkpoint: Checkpoint) -> None:
         assert self.latest is not None
-        folder = reader_of(checkpoint).name
-        self.latest.directory.link(store_at(self.latest.path).split()[1], folder)
-        self.latest.folder = folder
+        summary = cast(Summary, reader_of(checkpoint).summary)
+        self.latest.directory.link(store_at(self.latest.path).split()[1], summary)
+        self.latest.summary = summary
+        if (on_commit := self._options.values.get("on_commit")) is not None:
+            on_commit(checkpoint)
 
     def _once_durable(self, directory: AliasDirectory, task: Callable[[], None]) -> None:
         latest = self.latest
         # All tasks since a save queue behind that save, so that a failure of one skips the rest.
         queue = latest.directory if latest is not None and self._is_open(latest.directory) else directory
-        queue.checkpointer.after_save(lambda: task() if latest is None or latest.folder is not None else None)
+        queue.checkpointer.after_save(lambda: task() if latest is None or latest.summary is not None else None)
 
     def _is_open(self, directory: AliasDirectory) -> bool:
         return self._directories.get(directory.store.location) is directory
@@ -105,8 +123,9 @@ class PluginSaves:
             if len(self._directories) >= _MOST_DIRECTORIES:  # A slash in a metric's name makes a folder for each save.
                 self.wait()
                 self._directories.pop(next(iter(self._directories))).checkpointer.close()
-            self._saver = self._saver or Saver(ProcessGroup())
-            directory = AliasDirectory(store, self._committed)
+            self._saver = self._saver or Saver(ProcessGroup(), memory=self._options.staging_memory)
+            options = self._options.for_checkpointer | {"on_commit": self._committed}
+            directory = AliasDirectory(store, options, self.kept)
             directory.checkpointer.start(self._saver, step, self.resumed_from)
             self._directories[store.location] = directory
         return self._directories[store.location]
