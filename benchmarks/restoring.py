@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -10,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 import restpoint
 from benchmarks import peers
 from benchmarks.harness import MANY_ROUNDS, Figures, evict, interleave, ratio, ready_free_memory, scratch, table, timed
+from restpoint._restore import digests, restore
 
 
 def restores(state: dict, folder: Path) -> None:
@@ -34,14 +36,21 @@ def restores(state: dict, folder: Path) -> None:
     def with_restpoint() -> None:
         restpoint.open(ours.location).restore(state)
 
+    def without_read_back() -> None:
+        with (
+            mock.patch.object(restore, "read_back"),
+            mock.patch.object(digests.ReadDigests, "recording", lambda self, sink, *_: sink),
+        ):
+            with_restpoint()
+
     def cold(work) -> Figures:
         evict(folder)
-        if work is not with_restpoint:  # It reads past the page cache.
-            ready_free_memory()
+        ready_free_memory()
         return {"seconds": timed(work)}
 
     works = {
         "restpoint, every byte checked": with_restpoint,
+        "restpoint, not read back": without_read_back,
         "safetensors": with_safetensors,
         "torch.load": with_torch,
         "DCP load": lambda: dcp.load(saved[peers.DcpSync].state_dicts(), checkpoint_id=saved[peers.DcpSync].path),
@@ -49,6 +58,8 @@ def restores(state: dict, folder: Path) -> None:
     rows = interleave({name: partial(cold, work) for name, work in works.items()}, MANY_ROUNDS)
     table("Cold restore", rows)
     ratio("to safetensors", rows["restpoint, every byte checked"]["seconds"], rows["safetensors"]["seconds"], 1)
+    checked, unchecked = (rows[f"restpoint, {name}"]["seconds"] for name in ("every byte checked", "not read back"))
+    ratio("to a restore that is not read back", checked, unchecked, 1.1)
 
 
 if __name__ == "__main__":

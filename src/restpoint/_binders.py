@@ -11,10 +11,11 @@ from restpoint._engines.unsupported import refuse_unsupported_engine
 from restpoint._state.app_state import AppState, Binder
 from restpoint._state.entry import Entry
 from restpoint._state.modules import ModuleEntry
-from restpoint._state.objects import DataEntry, ObjectEntry, ValueEntry
+from restpoint._state.objects import DataEntry, ObjectEntry
 from restpoint._state.optimizers import OptimizerEntry
 from restpoint._state.processors import ProcessorEntry
 from restpoint._state.rng import GeneratorEntry, GlobalRngEntry
+from restpoint._state.values import ValueEntry
 
 BINDERS: list[Binder] = [
     refuse_unsupported_engine,

@@ -4,7 +4,7 @@ Any dict is a container. Of the other kinds only the exact types are, so a named
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 KeyPath = tuple[Any, ...]
@@ -14,22 +14,49 @@ _T = TypeVar("_T")
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
 
 
-def tree_map(function: Callable[[Any, KeyPath], Any], tree: Any, *, keys: bool = False, path: KeyPath = ()) -> Any:
+def tree_map(
+    function: Callable[[Any, KeyPath], Any],
+    tree: Any,
+    *,
+    keys: bool = False,
+    path: KeyPath = (),
+    container: Callable[[Any, KeyPath], Any] = lambda built, path: built,
+) -> Any:
     """Build a tree of new containers of the same types, with `function(leaf, path)` in place of each leaf.
 
-    With `keys`, the keys of dicts are mapped too, under the path of their dict.
+    With `keys`, the keys of dicts are mapped too, under the path of their dict. `container` may exchange each new one.
     """
     if isinstance(tree, dict):
         mapped = defaultdict(tree.default_factory) if isinstance(tree, defaultdict) else type(tree)()
         for key, item in tree.items():
             if keys:
                 key = tree_map(function, key, keys=True, path=path)
-            mapped[key] = tree_map(function, item, keys=keys, path=(*path, key))
-        return mapped
+            mapped[key] = tree_map(function, item, keys=keys, path=(*path, key), container=container)
+        return container(mapped, path)
     if type(tree) in _COLLECTIONS:
-        items = [tree_map(function, item, keys=keys, path=(*path, index)) for index, item in enumerate(tree)]
-        return deque(items, tree.maxlen) if type(tree) is deque else type(tree)(items)
+        items = [
+            tree_map(function, item, keys=keys, path=(*path, index), container=container)
+            for index, item in enumerate(tree)
+        ]
+        return container(deque(items, tree.maxlen) if type(tree) is deque else type(tree)(items), path)
     return function(tree, path)
+
+
+def copy_containers(tree: Any) -> Any:
+    """Copy a tree's containers, and share its leaves."""
+    return tree_map(lambda leaf, _: leaf, tree)
+
+
+def value_at(tree: Any, path: KeyPath) -> Any:
+    """Return the value at this path of a tree, or None if the tree has no such place."""
+    for key in path:
+        if isinstance(tree, Mapping):
+            tree = tree.get(key)
+        elif isinstance(tree, Sequence) and isinstance(key, int) and 0 <= key < len(tree):
+            tree = tree[key]
+        else:
+            return None
+    return tree
 
 
 def leaves(tree: Any, kind: type[_T], path: KeyPath = ()) -> Iterator[tuple[KeyPath, _T]]:

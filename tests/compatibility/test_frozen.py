@@ -43,7 +43,7 @@ def test_format_1_opens_verifies_and_resumes(tmp_path):
     thinned = restpoint.open(location, step="lowest:score")
     assert thinned.metrics == {"loss": 1.0, "score": 0.25}
     assert thinned.weights()["1.weight"].eq(-1).all()
-    with pytest.raises(restpoint.MismatchError, match="thinned"):
+    with pytest.raises(restpoint.MismatchError, match="keeps only weights"):
         thinned.restore(build())
     state = build()
     with restpoint.Run(location, state, keep=1) as run:

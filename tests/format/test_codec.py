@@ -1,7 +1,6 @@
 """Values and tensors of every type come back from a checkpoint as they were saved."""
 
-import enum
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -90,10 +89,6 @@ def test_rarer_types_come_back(tmp_path):
     assert round_trip(tmp_path / "b", 10**5000) == 10**5000
 
 
-class Colour(enum.IntEnum):
-    RED = 1
-
-
 def looped():
     items = []
     items.append(items)
@@ -105,8 +100,7 @@ def looped():
     [
         (object(), "builtins.object"),
         (lambda: 0, "function"),
-        (Colour.RED, "Colour"),
-        (namedtuple("Pair", "a b")(1, 2), "Pair"),
+        (type("Names", (list,), {})(), "Names"),
         (np.array([object()]), "objects"),
         (defaultdict(lambda: 1), "factory"),
         (torch.nn.Linear(1, 1), "name of its own"),

@@ -146,13 +146,11 @@ def rewrite(path, change):
     path.write_bytes(manifest.encode_manifest(parsed))
 
 
-def test_a_newer_format_stops_the_run_and_nothing_changes(run, monkeypatch):
-    with monkeypatch.context() as future:
-        future.setattr(manifest, "VERSION", 2)
-        rewrite(run / "checkpoint-3/restpoint.json", lambda parsed: None)
+def test_a_newer_format_stops_the_run_and_nothing_changes(run):
+    rewrite(run / "checkpoint-3/restpoint.json", lambda parsed: parsed.contents.entries[0].details.update(format=99))
     before = read_run_files(run)
     for attempt in (lambda: restpoint.open(run), lambda: train(run, 5, keep=1)):
-        with pytest.raises(CheckpointError, match=r"format 2.*Upgrade"):
+        with pytest.raises(CheckpointError, match=r"format 99.*Upgrade"):
             attempt()
     assert read_run_files(run) == before
 

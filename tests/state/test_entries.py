@@ -117,7 +117,7 @@ def zero_three():
         ({"ema": nn.Linear(1, 1), "EMA": nn.Linear(1, 1)}, ValueError, "collide"),
         ({"model": nn.Linear(1, 1), "model.safetensors": nn.Linear(1, 1)}, ValueError, "collide"),
         ({"../up": nn.Linear(1, 1)}, ValueError, "folder"),
-        ({"model": nn.LazyLinear(2)}, TypeError, "lazy"),
+        ({"model": nn.Linear(2, 2, device="meta")}, TypeError, "meta device"),
         ({"model": zero_three()}, restpoint.CheckpointError, "ZeRO-3"),
         ({3: 1}, TypeError, "names"),
     ],

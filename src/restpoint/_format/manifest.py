@@ -17,7 +17,8 @@ from restpoint._format.reader import Role
 from restpoint._format.tensorfile import is_sane_shape
 
 MANIFEST = "restpoint.json"
-VERSION = 1
+VERSION = 2
+"""The newest version of the format. A manifest has the lowest one that its entries allow."""
 SIZE_LIMIT = 500_000_000
 DATA_PARALLEL = "data_parallel"
 """A detail of a rank-local record: DDP wrapped the module, so each rank's copy is a whole model."""
@@ -164,13 +165,14 @@ class ForeignManifestError(CheckpointError):
 def encode_manifest(manifest: Manifest) -> bytes:
     """Give the bytes of restpoint.json, with its two checksums."""
     summary, contents = _canonical(manifest.summary), _canonical(manifest.contents)
+    version = max((entry.details.get("format", 1) for entry in manifest.contents.entries), default=1)
     return msgspec.json.encode(
         _Envelope(
             "restpoint",
-            VERSION,
-            _seal(VERSION, summary),
+            version,
+            _seal(version, summary),
             msgspec.Raw(summary),
-            _seal(VERSION, contents),
+            _seal(version, contents),
             msgspec.Raw(contents),
         )
     )

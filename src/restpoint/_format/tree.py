@@ -11,6 +11,7 @@ import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from enum import Enum
 from fractions import Fraction
 from pathlib import PosixPath, PurePosixPath
 from typing import Any, NamedTuple
@@ -24,13 +25,15 @@ MAX_DEPTH = 100
 
 
 class Tagged(NamedTuple):
-    """A value of one of torch's types, which this layer cannot build."""
+    """A value that this layer cannot build, because its type is torch's or the user's."""
 
     tag: str
     content: Any
 
 
-TORCH_TAGS = ("dtype", "device", "size", "sparse", "parameter")
+_UNBUILT_TAGS = ("dtype", "device", "size", "sparse", "parameter", "enum", "named tuple", "tensor subclass", "object")
+_VERSION_2 = "version 2"
+"""The tag at the root of a tree that holds a value of a named class, which version 1 has no tags for."""
 
 
 def _text(data: bytes | bytearray) -> str:
@@ -82,6 +85,17 @@ class Encoder:
 
     def __init__(self, label: str) -> None:
         self.label = label
+        self._names_classes = False
+
+    def encode_root(self, value: Any) -> Any:
+        """Encode a whole tree."""
+        tree = self.encode(value)
+        return {"$": _VERSION_2, "v": tree} if self._names_classes else tree
+
+    def instance(self, tag: str, value: object, *content: Any) -> Any:
+        """Encode a value as the name of its class, followed by `content`, which is already encoded."""
+        self._names_classes = True
+        return {"$": tag, "v": {"$": "tuple", "v": [type(value).__module__, type(value).__qualname__, *content]}}
 
     def keep_array(self, array: Array, path: str) -> str:
         """Store an array of a type that safetensors has, and return its name."""
@@ -133,6 +147,12 @@ class Encoder:
             if factory is None:
                 raise self.refusal(path, "a defaultdict's factory must be a built-in type, such as list or int")
             return {"$": "defaultdict", "v": self._pairs(value, path, depth), "factory": factory}
+        if isinstance(value, Enum):
+            simple = value.value if type(value.value) in (bool, int, float, str) else None
+            return self.instance("enum", value, value.name, self.encode(simple, path, depth))
+        if fields := fields_of(kind):
+            parts = (self.encode(part, path, depth) for part in (fields, tuple(value)))
+            return self.instance("named tuple", value, *parts)
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._numpy(value, path)
         return self.encode_other(value, path, depth)
@@ -157,6 +177,16 @@ class Encoder:
             return {"$": "scalar", "v": _text(array.tobytes()), "dtype": dtype}
         stored = array if known and array.dtype.isbuiltin == 1 else np.frombuffer(bytearray(array.tobytes()), np.uint8)
         return {"$": "array", "v": self.keep_array(stored, path), "dtype": dtype, "shape": list(array.shape)}
+
+
+def fields_of(kind: type) -> tuple[str, ...]:
+    """Return the fields of a named tuple's class, such as torch's own results have, or nothing for another class."""
+    return tuple(getattr(kind, "__match_args__", ())) if issubclass(kind, tuple) else ()
+
+
+def version_of(tree: Any) -> int:
+    """Return the lowest version of the format that can hold this JSON tree."""
+    return 2 if isinstance(tree, dict) and tree.get("$") == _VERSION_2 else 1
 
 
 def _is_plain_text(value: Any) -> bool:
@@ -198,7 +228,9 @@ def _decode(tree: Any, tensors: Mapping[str, StoredTensor]) -> Any:
         return deque(content, tree["maxlen"])
     if tag == "defaultdict":
         return defaultdict(_FACTORIES[tree["factory"]], content)
-    if tag in TORCH_TAGS:
+    if tag == _VERSION_2:
+        return content
+    if tag in _UNBUILT_TAGS:
         return Tagged(tag, content)
     raise ValueError(f"unknown tag {tag!r}")
 

@@ -11,6 +11,7 @@ from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._format.tree import Tagged
 from restpoint._log import listed
+from restpoint._state.optimizer_forms import WHOLE, has_torch_shape
 from restpoint._state.optimizers import OptimizerEntry
 from restpoint._state.plan import RestorePlan
 from restpoint._trees import KeyPath, tree_map
@@ -64,6 +65,10 @@ def optimizer_by_name(
     live = entry.named_groups()
     parameters = {name: parameter for group in live for name, parameter in group.items()}
     known = _aliases(parameters, prefixes)
+    own = entry.optimizer.state_dict()
+    if isinstance(saved, dict) and not has_torch_shape(own, entry.optimizer) and saved.keys() == own.keys():
+        plan.note(f"The state of {entry.name} has a shape of its own, and was matched to its parameters by position.")
+        return {"state": {}, "param_groups": [{"params": list(group)} for group in live], WHOLE: saved}
     if isinstance(saved, dict) and "param_groups" not in saved:
         saved = _unflattened(saved, live, known)
     if not _is_optimizer_state(saved):

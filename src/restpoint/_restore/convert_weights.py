@@ -8,6 +8,7 @@ import torch
 
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
+from restpoint._format.renaming import renamed
 from restpoint._format.tensors import StoredTensor
 from restpoint._hf.models import layout_of
 from restpoint._hf.names import live_tensors
@@ -36,7 +37,7 @@ def under_live_names(entry: Entry, saved: StoredEntry, plan: RestorePlan) -> Sto
         and all(name.startswith("module.") for name in tensors.keys() - {_COUNT})
     ):
         extra[_COUNT] = tensors.pop(_COUNT)  # An AveragedModel, of which we save the inner model.
-        tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+        tensors = renamed(tensors, lambda name: name.removeprefix("module."), entry.name)
     if layout_of(module) == Layout.TRANSFORMERS:
         stored, tensors = tensors, live_tensors(module, tensors)
         if moved := [name for name in stored if tensors.get(name) is not stored[name]]:

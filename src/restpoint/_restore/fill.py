@@ -7,8 +7,9 @@ import torch
 
 from restpoint._format.dtypes import Array, DType
 from restpoint._format.spans import Span, load_spans
-from restpoint._format.tensors import Region, Sink, StoredTensor, chunk_spans
+from restpoint._format.tensors import ArraySink, Region, Sink, StoredTensor, chunk_spans, view_of
 from restpoint._progress import ProgressCallback
+from restpoint._restore.digests import ReadDigests
 from restpoint._state.plan import Fill
 from restpoint._torch.shards import local_parts, local_values
 from restpoint._torch.tensors import TORCH_DTYPES, as_bits, from_bits
@@ -27,22 +28,22 @@ class _TorchSink(Sink):
         target[where].copy_(from_bits(bits, self._dtype))
 
 
-def spans_for(fills: Iterable[Fill]) -> Iterator[Span]:
+def spans_for(fills: Iterable[Fill], digests: ReadDigests) -> Iterator[Span]:
     """Plan the reads that fill this rank's parts of the live tensors, however the stored ones were sharded."""
     for stored, target in fills:
         for region, part in local_parts(target):
-            yield from _spans_into(part.detach(), region, stored)
+            yield from _spans_into(part.detach(), region, stored, digests)
 
 
-def _spans_into(part: torch.Tensor, region: Region, stored: StoredTensor) -> Iterator[Span]:
+def _spans_into(part: torch.Tensor, region: Region, stored: StoredTensor, digests: ReadDigests) -> Iterator[Span]:
     plain = part.is_cpu and part.dtype == TORCH_DTYPES[stored.dtype] and not (part.is_conj() or part.is_neg())
-    if plain:
-        yield from stored.spans_into(as_bits(part), region)
-        return
     for chunk in stored.chunks:
         if shared := chunk.region.overlap(region):
-            sink = _TorchSink(part[shared.within(region).slices], stored.dtype)
-            yield from chunk_spans(chunk, stored.dtype, shared, sink)
+            inner = shared.within(region).slices
+            sink = ArraySink(view_of(as_bits(part), inner)) if plain else _TorchSink(part[inner], stored.dtype)
+            yield from chunk_spans(
+                chunk, stored.dtype, shared, digests.recording(sink, stored, region, chunk, part.dtype)
+            )
 
 
 def fill(fills: Sequence[Fill], spans: Sequence[Span], on_progress: ProgressCallback) -> None:
@@ -55,11 +56,11 @@ def fill(fills: Sequence[Fill], spans: Sequence[Span], on_progress: ProgressCall
     _synchronize(devices)
 
 
-def fill_from_copies(fills: Sequence[Fill]) -> None:
+def fill_from_copies(fills: Sequence[Fill], digests: ReadDigests) -> None:
     """Read and check every value into a copy first, and only then overwrite the live tensors."""
     parts = [(stored, region, part.detach()) for stored, target in fills for region, part in local_parts(target)]
     copies = [(stored, region, torch.empty_like(part, device="cpu")) for stored, region, part in parts]
-    load_spans(span for stored, region, copy in copies for span in _spans_into(copy, region, stored))
+    load_spans(span for stored, region, copy in copies for span in _spans_into(copy, region, stored, digests))
     for (_, _, part), (_, _, copy) in zip(parts, copies, strict=True):
         part.copy_(copy)
 

@@ -1,6 +1,7 @@
-"""Restores live objects from a checkpoint: plan and compare, then read and check, then load."""
+"""Restores live objects from a checkpoint: plan and compare, then read and check, then load, then read back."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from restpoint._dist.group import Channel, ProcessGroup
@@ -9,11 +10,14 @@ from restpoint._format.integrity import Depth
 from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
 from restpoint._format.spans import Span, whole_file
 from restpoint._log import listed, log
+from restpoint._restore.digests import ReadDigests
 from restpoint._restore.fill import fill, fill_from_copies, spans_for
 from restpoint._restore.pairing import Scope, pair_entries
+from restpoint._restore.read_back import read_back
 from restpoint._state.entry import Entry
 from restpoint._state.plan import RestorePlan
-from restpoint._state.terms import RUN_TERMS, CallerTerms
+from restpoint._state.skipping import WholeEntry, name_matches
+from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
 
 PARTLY_OVERWRITTEN = "The state is now partly overwritten; do not train on it."
 
@@ -51,35 +55,56 @@ def restore(
     return plan
 
 
+def patterns_to_apply(reader: Reader, entries: Collection[str], skip: Sequence[str]) -> list[str]:
+    """Choose the patterns of `skip` that apply when a run resumes from one of its own checkpoints.
+
+    The same script is started again after every kill, and what it skipped once has been trained since. An entry that
+    the script adds or drops on its way has no counterpart at any start, so its pattern applies each time.
+    """
+    done = reader.summary.skipped if reader.summary else []
+    patterns = [pattern for pattern in skip if pattern not in done or pattern == BASE_CHECK]
+    spent = [pattern for pattern in skip if pattern in done]
+    unpaired = sorted(reader.entries.keys() ^ set(entries))
+    return patterns + [WholeEntry(name) for name in unpaired if any(name_matches(name, old) for old in spent)]
+
+
 def carry_out(plan: RestorePlan) -> None:
     """Check and carry out a small plan that the caller has filled in, in this process alone.
 
     Everything is read and checked before any of it reaches a live tensor, so damage changes nothing.
     """
 
-    def check() -> list[Span]:
+    def check(digests: ReadDigests) -> list[Span]:
         plan.check()
         return []
 
     _drive(plan, ProcessGroup(), check, read_first=True)
 
 
-def _drive(plan: RestorePlan, group: ProcessGroup, prepare: Callable[[], list[Span]], *, read_first: bool) -> None:
+def _drive(
+    plan: RestorePlan, group: ProcessGroup, prepare: Callable[[ReadDigests], list[Span]], *, read_first: bool
+) -> None:
     channel = group.channel()
     spans: list[Span] = []
-    with channel.propagate_errors():
-        _agree_on_failure(channel, lambda: spans.extend(prepare()))
+    digests = ReadDigests()
+
+    def overwrite(work: Callable[[], None]) -> None:
+        try:
+            _agree_on_failure(channel, work)
+        except DamagedError as error:
+            raise DamagedMidRestoreError(str(error)) from error
+        except StorageError as error:
+            error.args = (f"{error}\n{PARTLY_OVERWRITTEN}",)
+            raise
+
+    with ExitStack() as stack, channel.propagate_errors():
+        stack.callback(plan.release)
+        _agree_on_failure(channel, lambda: spans.extend(prepare(digests)))
         if read_first:
-            _agree_on_failure(channel, lambda: fill_from_copies(plan.fills))
+            _agree_on_failure(channel, lambda: fill_from_copies(plan.fills, digests))
         else:
-            try:
-                _agree_on_failure(channel, lambda: fill(plan.fills, spans, channel.heartbeat))
-            except DamagedError as error:
-                raise DamagedMidRestoreError(str(error)) from error
-            except StorageError as error:
-                error.args = (f"{error}\n{PARTLY_OVERWRITTEN}",)
-                raise
-        plan.finish()
+            overwrite(lambda: fill(plan.fills, spans, channel.heartbeat))
+        plan.finish(lambda: overwrite(lambda: read_back(plan, digests, channel.heartbeat)))
         notes = channel.gather_broadcast(
             plan.notes, lambda by_rank: list(dict.fromkeys(note for notes in by_rank for note in notes))
         )
@@ -104,7 +129,12 @@ def _agree_on_failure(channel: Channel, work: Callable[[], None]) -> None:
 
 
 def _prepare(
-    reader: Reader, entries: Mapping[str, Entry], group: ProcessGroup, scope: Scope, plan: RestorePlan
+    reader: Reader,
+    entries: Mapping[str, Entry],
+    group: ProcessGroup,
+    scope: Scope,
+    plan: RestorePlan,
+    digests: ReadDigests,
 ) -> list[Span]:
     """Have every entry add to the plan, check the plan, and return the reads that it needs. Changes nothing."""
     live = {
@@ -129,11 +159,11 @@ def _prepare(
     for name, entry in live.items():
         if name in saved:
             if _family(saved[name].role) == _family(entry.role):
-                entry.plan_restore(saved[name], plan)
+                plan.add(entry, saved[name])
             else:
                 plan.mismatch(f"{name} is {entry.role} here, but {saved[name].role} in the checkpoint")
     plan.check()
-    spans = list(spans_for(plan.fills))
+    spans = list(spans_for(plan.fills, digests))
     if reader.traits.checksummed:
         for blob in {span.blob for span in spans} if scope != "everything" else ():
             blob.check_size(blob.source.size(blob.key))

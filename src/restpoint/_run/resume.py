@@ -1,6 +1,6 @@
 """Chooses the checkpoint that a run goes on from, and restores it on every rank."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ from restpoint._native.attempts import Digests, read_settings
 from restpoint._native.directory import RunDirectory
 from restpoint._native.reader import NativeReader
 from restpoint._native.scan import RunIndex, step_in_name
-from restpoint._restore.restore import PARTLY_OVERWRITTEN, DamagedMidRestoreError, restore
+from restpoint._restore.restore import PARTLY_OVERWRITTEN, DamagedMidRestoreError, patterns_to_apply, restore
 from restpoint._run.edits import ScriptSettings, warn_of_overrides
 from restpoint._state.app_state import AppState
-from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
+from restpoint._state.terms import RUN_TERMS, CallerTerms
 from restpoint._stores import Location, Store, store_at
 
 
@@ -89,7 +89,7 @@ def resume(
             unused = options.resume_option if options.init is None else "init"
             log.info("%s is not used, since the run has checkpoints.", unused)
         keys = _in_order(candidates, directory, fetcher)
-        reader, damage = _restore_newest(store, candidates, keys, restore_fully, group, options)
+        reader, damage = _restore_newest(store, candidates, keys, entries, restore_fully, group, options)
         assert reader.step is not None
         return ResumePoint(reader.step, reader, damage, script.digests)
     if source is None:
@@ -188,6 +188,7 @@ def _restore_newest(
     store: Store,
     candidates: _ResumeCandidates,
     keys: Iterator[str],
+    entries: Collection[str],
     restore_fully: Callable[[Reader, Sequence[str]], None],
     group: ProcessGroup,
     options: ResumeOptions,
@@ -201,9 +202,7 @@ def _restore_newest(
             log.warning("%s\nIt is kept. Falling back to %s; any steps after that are redone.", damage[failed], key)
         try:
             reader: Reader = group.channel().on_every_rank(partial(open_folder, store.child(key) if key else store))
-            # The same script is started again after every kill, and what it skipped once has been trained since.
-            done = reader.summary.skipped if reader.summary else []
-            skip = [pattern for pattern in options.skip if pattern not in done or pattern == BASE_CHECK]
+            skip = patterns_to_apply(reader, entries, options.skip)
             restore_fully(reader, skip)
         except DamagedError as error:
             damage[key] = error.cause if isinstance(error, DamagedMidRestoreError) else str(error)

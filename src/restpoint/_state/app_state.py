@@ -8,7 +8,9 @@ import torch
 from restpoint._format.reader import RNG_ENTRY
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.objects import ObjectEntry
+from restpoint._state.optimizer_forms import parameters_of
 from restpoint._state.optimizers import OptimizerEntry, ParameterName
+from restpoint._state.values import ValueEntry
 from restpoint._torch.shards import describe_all
 from restpoint._torch.tensors import identity, unsavable
 from restpoint._torch.wrappers import is_data_parallel, unwrap
@@ -37,7 +39,12 @@ class AppState:
         bound = {}
         for name, value in self.state.items():
             old = self._bound.get(name)
-            bound[name] = old if old is not None and old[0] is value else (value, self._bind(name, value))
+            if old is not None and old[0] is value:
+                bound[name] = old
+                continue
+            entry = self._bind(name, value)
+            # Plain data keeps its entry when it is replaced, since that has seen what it started as.
+            bound[name] = value, old[1] if old is not None and type(old[1]) is type(entry) is ValueEntry else entry
         for name, (_, entry) in self._bound.items():
             if name not in bound or bound[name][1] is not entry:
                 entry.close()
@@ -85,19 +92,36 @@ class AppState:
     def name_of(self, parameter: torch.Tensor) -> ParameterName | None:
         """Find the entry that holds an optimizer's parameter, and the parameter's name there."""
         if id(parameter) not in self._names:
-            # A state_dict() gives detached views, so a parameter is known by its memory as well as by itself.
-            known: dict[Hashable, ParameterName] = {}
-            for entry in sorted((entry for _, entry in self._bound.values()), key=lambda e: _ORDER.index(e.role)):
-                for name, tensor in entry.parameters().items():
-                    known.setdefault(id(tensor), (entry.name, name))
-                    if not unsavable(tensor):
-                        known.setdefault(identity(tensor), (entry.name, name))
+            known = self._known()
             for optimizer in self.optimizers():
-                for group in optimizer.optimizer.param_groups:
-                    for held in group["params"]:
-                        if found := known.get(id(held)) or (not unsavable(held) and known.get(identity(held))):
-                            self._names[id(held)] = held, found  # Holding the tensor keeps its id from being reused.
+                for held in parameters_of(optimizer.optimizer):
+                    if found := known.get(id(held)) or (not unsavable(held) and known.get(identity(held))):
+                        self._names[id(held)] = held, found  # Holding the tensor keeps its id from being reused.
         return self._names[id(parameter)][1] if id(parameter) in self._names else None
+
+    def holds(self, parameter: torch.Tensor) -> bool:
+        """Tell whether an entry holds this parameter, whether or not an optimizer does."""
+        return id(parameter) in self._known()
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """Return every parameter that an optimizer could be given, under a name of the form "entry.name"."""
+        trainable = (
+            pair for pair in self._parameters() if isinstance(pair[1], torch.nn.Parameter) or pair[1].requires_grad
+        )
+        return {".".join(name): tensor for name, tensor in trainable}
+
+    def _parameters(self) -> list[tuple[ParameterName, torch.Tensor]]:
+        entries = sorted((entry for _, entry in self._bound.values()), key=lambda entry: _ORDER.index(entry.role))
+        return [((entry.name, name), tensor) for entry in entries for name, tensor in entry.parameters().items()]
+
+    def _known(self) -> dict[Hashable, ParameterName]:
+        # A state_dict() gives detached views, so a parameter is known by its memory as well as by itself.
+        known: dict[Hashable, ParameterName] = {}
+        for name, tensor in self._parameters():
+            known.setdefault(id(tensor), name)
+            if not unsavable(tensor):
+                known.setdefault(identity(tensor), name)
+        return known
 
     def is_scheduled(self, optimizer: torch.optim.Optimizer) -> bool:
         """Tell whether a scheduler in the state drives this optimizer."""

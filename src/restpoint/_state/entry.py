@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from restpoint._format.reader import Role, StoredEntry
+from restpoint._format.tensors import Shape
+from restpoint._format.tree import version_of
+from restpoint._state.strides import stride_details
 from restpoint._torch.shards import LiveTensor
+from restpoint._torch.trees import encode_tree
 
 if TYPE_CHECKING:
     from restpoint._state.plan import RestorePlan
@@ -51,6 +55,14 @@ class EntryState:
     folder: str = ""
     details: dict[str, Any] = field(default_factory=dict)
     """Plain JSON for the manifest. It comes back as `StoredEntry.details`."""
+
+    def __post_init__(self) -> None:
+        if (version := version_of(self.tree)) > 1:
+            self.details = self.details | {"format": version}
+
+    def torch_tensors(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that are not an engine's description of one."""
+        return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, torch.Tensor)}
 
 
 class Entry(ABC):
@@ -107,3 +119,18 @@ class Entry(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Remove any hooks, because the run is over."""
+
+
+def tree_state(
+    entry: Entry,
+    value: Any,
+    details: Mapping[str, Any] | None = None,
+    *,
+    usual_strides: Mapping[int, Shape] | None = None,
+    libraries: Collection[str] = (),
+) -> EntryState:
+    """Describe an entry whose state is a tree of values. The keywords are for `stride_details` and `encode_tree`."""
+    tree, tensors = encode_tree(value, entry.name, libraries=libraries)
+    return EntryState(
+        entry.name, entry.role, tensors, tree, details={**(details or {}), **stride_details(tensors, usual_strides)}
+    )

@@ -8,12 +8,15 @@ import torch
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
 from restpoint._hf.models import PretrainedFiles, layout_of, origin_of
-from restpoint._log import listed
 from restpoint._state.entry import Entry, EntryState
+from restpoint._state.module_restore import UNINITIALIZED, VERSIONS, ModuleRestore
 from restpoint._state.plan import RestorePlan
+from restpoint._state.replacements import UpdateLog
 from restpoint._state.weights import BareNames, find_aliases, weights_state
 from restpoint._torch.tensors import unsavable
 from restpoint._torch.wrappers import bare_name, unwrap
+
+_COUNT = "n_averaged"
 
 
 class ModuleEntry(Entry):
@@ -41,18 +44,30 @@ class ModuleEntry(Entry):
         tables = (part for part in module.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag))
         self.mutated_in_forward = {id(table.weight) for table in tables if table.max_norm is not None}
         self._bare = BareNames(self.module)
+        self._updates = UpdateLog()
+        self._versions = {
+            bare_name(self.module, f"{path}." if path else "")[:-1]: {"version": part._version}
+            for path, part in self.module.named_modules(remove_duplicate=False)
+            if part._version != 1
+        }
         self._pretrained = None if self.layout == Layout.MODULE else PretrainedFiles(self.module)
 
     def parameters(self) -> dict[str, torch.Tensor]:
         tensors, _ = self._split(self._state_dict())
         return {bare_name(self.module, name): p for name, p in self.module.named_parameters()} | tensors
 
+    def held(self) -> dict[str, torch.Tensor]:
+        return self._split(self._state_dict())[0]
+
     def capture(self) -> EntryState:
         tensors, extra = self._split(self._state_dict())
-        for name, tensor in tensors.items():
-            if cause := unsavable(tensor):
+        details: dict[str, Any] = {"class": type(self.module).__name__, VERSIONS: self._versions}
+        for name, cause in [(name, cause) for name, tensor in tensors.items() if (cause := unsavable(tensor))]:
+            if not torch.nn.parameter.is_lazy(tensors.pop(name)):
                 raise TypeError(f"state[{self.name!r}] cannot be saved at {name}: {cause}.")
-        details: dict[str, Any] = {"class": type(self.module).__name__}
+            details.setdefault(UNINITIALIZED, []).append(name)
+        buffers = self._buffers(tensors)
+        details |= self._updates.details({name: tensors[name] for name in sorted(buffers)})
         if origin := origin_of(self.module):
             details["base"] = origin
         pretrained = self._pretrained
@@ -63,7 +78,7 @@ class ModuleEntry(Entry):
             layout=self.layout,
             weight_files=traits_of(self.layout).file,
             aliases=pretrained.aliases(tensors) if pretrained else find_aliases(tensors),
-            buffers=self._buffers(tensors),
+            buffers=buffers,
             details=details,
             files=pretrained.configs(tensors.values()) if pretrained else None,
         )
@@ -72,36 +87,20 @@ class ModuleEntry(Entry):
         if not (traits := traits_of(saved.layout)).whole_model:
             advice = "wrap it: restpoint.trainable(model)" if traits.trained_subset else "add the adapter to it first"
             return plan.mismatch(f"{self.name} is a whole model here, but {saved.layout} weights were saved; {advice}")
-        state_dict = self._state_dict()
-        tensors, extra = self._split(state_dict)
-        stored, saved_extra = dict(saved.tensors), saved.value() or {}
-        for name in tensors.keys() & stored.keys():
-            if tensors[name].shape != stored[name].shape and self._resizes(name):
-                extra[name], saved_extra[name] = tensors.pop(name), stored.pop(name)
-        plan.match(self.name, stored, tensors)
-        names = {name for name in (*extra, *saved_extra) if not plan.skips(self.name, name)}
-        if odd := sorted(name for name in names if (name in extra) != (name in saved_extra)):
-            # Starting weights need no count of averaged steps, and a plain model can take an average's weights.
-            if odd != ["n_averaged"] or not (plan.cast or self._averager is None):
-                return plan.mismatch(f"{self.name}: only one side has the extra state {listed(odd)}")
-            names.remove("n_averaged")
-        built = {name: plan.build(f"{self.name}.{name}", saved_extra[name], extra[name]) for name in names}
+        extra = dict(saved.value() or {})
+        self._plan_count(extra, plan)
+        restore = ModuleRestore(self.name, self.module, self._state_dict(), saved, plan)
+        return restore.plan(extra, self._updates.recorded(saved))
 
-        def load() -> None:
-            # The tensors are already filled, and copying one onto itself is free. This runs the module's own hooks.
-            state_dict.update({key: built[self._bare[key]] for key in state_dict if self._bare[key] in built})
-            self.module.load_state_dict(state_dict)
-
-        return plan.then(self.name, load)
-
-    def _resizes(self, name: str) -> bool:
-        """Tell whether a buffer's module loads it in a custom way, as quantisation observers do to resize it."""
-        *path, leaf = name.split(".")
-        owner = self.module
-        for part in path:
-            owner = unwrap(getattr(owner, part, None))
-        defined_in = getattr(getattr(owner, "_load_from_state_dict", None), "__module__", "torch.nn.")
-        return not defined_in.startswith("torch.nn.") and leaf in owner._buffers
+    def _plan_count(self, extra: dict[str, Any], plan: RestorePlan) -> None:
+        """Take an average's count of steps out of the extra state. A plain model can take an average's weights."""
+        count = extra.pop(_COUNT, None)
+        if self._averager is None or plan.skips(self.name, _COUNT):
+            return
+        if count is not None:
+            plan.fill(f"{self.name}.{_COUNT}", count, self._averager.n_averaged)
+        elif not plan.cast:  # Starting weights need no count.
+            plan.mismatch(f"{self.name}: only one side has the extra state {_COUNT}")
 
     def _state_dict(self) -> Any:
         return self.module.state_dict(keep_vars=True) if self._keeps_variables else self.module.state_dict()
@@ -109,7 +108,7 @@ class ModuleEntry(Entry):
     def _split(self, state_dict: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         tensors, extra = self._bare.split(state_dict)
         if self._averager is not None:
-            extra["n_averaged"] = self._averager.n_averaged
+            extra[_COUNT] = self._averager.n_averaged
         return tensors, extra
 
     def _buffers(self, tensors: dict[str, torch.Tensor]) -> set[str]:

@@ -1,23 +1,22 @@
-"""The entries whose state is a tree of values: objects with a `state_dict`, data loaders, and plain data."""
+"""The entries of objects with a `state_dict`: schedulers, scalers, data loaders and the user's own."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, Self
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
-import numpy as np
 import torch
 
 from restpoint._data import Resumable, adopt
 from restpoint._format.reader import Role, StoredEntry
+from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
-from restpoint._state.entry import Entry, EntryState
+from restpoint._state.entry import Entry, EntryState, tree_state
+from restpoint._state.expectations import expected_in
 from restpoint._state.plan import RestorePlan
 from restpoint._state.settings import flat_settings
-from restpoint._torch.trees import encode_tree
+from restpoint._torch.tensors import identity, unsavable
 from restpoint._torch.wrappers import is_instance, unwrap
-
-if TYPE_CHECKING:
-    from restpoint._state.app_state import AppState
+from restpoint._trees import KeyPath, copy_containers, tree_map, value_at
 
 # A scheduler's keys that move as it steps; the other numbers are its settings.
 _PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
@@ -41,15 +40,14 @@ class ObjectEntry(Entry):
         self.role = role
 
     def parameters(self) -> dict[str, torch.Tensor]:
-        return _torch_tensors(self.capture()) if self.role == "object" else {}
+        return self.capture().torch_tensors() if self.role == "object" else {}
 
     def settings(self) -> dict[str, object]:
         # A loader's state is a position, and asking for it may start its workers.
         return {} if self.role == "data" else flat_settings(self.value.state_dict(), self.name)
 
     def capture(self) -> EntryState:
-        tree, tensors = encode_tree(self.value.state_dict(), self.name)
-        return EntryState(self.name, self.role, tensors, tree, details={"class": type(self.value).__name__})
+        return tree_state(self, self.value.state_dict(), {"class": type(self.value).__name__})
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         live, stored = self.value.state_dict(), saved.value()
@@ -61,8 +59,34 @@ class ObjectEntry(Entry):
         if self.role == "scheduler" and isinstance(stored, Mapping):
             settings = {key: value for key, value in live.items() if key not in _PROGRESS and key[:1] != "_"}
             note_overrides(plan, self.name, stored, settings)
-        built = plan.build(self.name, stored, live)
-        plan.then(self.name, lambda: self.value.load_state_dict(built))
+        parameters: dict[KeyPath, torch.Tensor] = {}
+
+        def fill_parameter(path: KeyPath, tensor: StoredTensor, own: torch.Tensor) -> bool:
+            if own.requires_grad and own.is_leaf:
+                plan.fill(".".join(map(str, (self.name, *path))), tensor, own, strict=False)
+                parameters[path] = own
+            return False
+
+        built = plan.build(self.name, stored, live, reuse=fill_parameter)
+        plan.then(self.name, lambda: self._load(built, parameters))
+        if self.role != "data":  # A loader's position moves when it is next iterated, not when it is loaded.
+            plan.expect(self.name, lambda: expected_in(self.name, stored, self.value.state_dict(), strict=False))
+
+    def _load(self, built: Any, parameters: Mapping[KeyPath, torch.Tensor]) -> None:
+        """Load copies. An object that keeps the copy of a parameter gets the parameter back, for its optimizer."""
+        self.value.load_state_dict(copy_containers(built) if parameters else built)
+        now = self.value.state_dict() if parameters else None
+        dropped = {
+            path: parameter
+            for path, parameter in parameters.items()
+            if (held := value_at(now, path)) is not parameter and _is_alias(held, value_at(built, path))
+        }
+
+        def again(leaf: Any, path: KeyPath) -> Any:
+            return dropped[path] if path in dropped else copy.deepcopy(leaf)
+
+        if dropped:
+            self.value.load_state_dict(tree_map(again, built))
 
     def _problems(self, saved: StoredEntry, stored: Any, live: Any) -> Iterator[str]:
         kind, saved_kind = type(self.value).__name__, saved.details.get("class")
@@ -95,8 +119,8 @@ class DataEntry(ObjectEntry):
         return cls(name, adopted, "data")
 
 
-def _torch_tensors(state: EntryState) -> dict[str, torch.Tensor]:
-    return {name: tensor for name, tensor in state.tensors.items() if isinstance(tensor, torch.Tensor)}
+def _is_alias(held: Any, given: Any) -> bool:
+    return isinstance(held, torch.Tensor) and not unsavable(held) and identity(held) == identity(given)
 
 
 def _role_of(value: object) -> Role:
@@ -120,70 +144,3 @@ def note_overrides(plan: RestorePlan, label: str, saved: Mapping[str, Any], live
     ]
     if changed and plan.guess_overrides:
         plan.note(f"The checkpoint overrode settings of {label}: {'; '.join(changed)}.")
-
-
-class ValueEntry(Entry):
-    """Plain data, such as a counter or a list. It is looked up at each use, since the user replaces it in the dict."""
-
-    role = "value"
-
-    @classmethod
-    def bind(cls, name: str, value: object, app_state: "AppState") -> Self:
-        return cls(name, app_state.state)
-
-    def __init__(self, name: str, state: MutableMapping[str, Any]) -> None:
-        super().__init__(name)
-        self._state = state
-
-    def parameters(self) -> dict[str, torch.Tensor]:
-        return _torch_tensors(self.capture())
-
-    def settings(self) -> dict[str, object]:
-        return flat_settings(self._state[self.name], self.name)
-
-    def capture(self) -> EntryState:
-        tree, tensors = encode_tree(self._state[self.name], self.name)
-        return EntryState(self.name, self.role, tensors, tree)
-
-    def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        live = self._state[self.name]
-        built = plan.build(self.name, saved.value(), live)
-        if isinstance(live, torch.Tensor) and built is not live:
-            plan.note(f"{plan.terms.name_of(self.name)} could not be filled in place, so it was replaced in the dict.")
-
-        def put() -> None:
-            self._state[self.name] = _merge(live, built, plan.containers)
-
-        plan.then(self.name, put)
-
-
-def _merge(live: Any, saved: Any, used: set[int]) -> Any:
-    """Move saved values into the live containers of the same type, so that other references to those see them."""
-    if type(live) is not type(saved) or id(live) in used:
-        return saved
-    used.add(id(live))
-    if isinstance(live, dict):
-        items = {key: _merge(live.get(key), item, used) for key, item in saved.items()}
-        live.clear()
-        for key, item in items.items():  # Not update(): a Counter would add.
-            live[key] = item
-    elif isinstance(live, list | tuple):
-        merged = [_merge(live[i] if i < len(live) else None, item, used) for i, item in enumerate(saved)]
-        if isinstance(live, tuple):
-            return tuple(merged) if type(live) is tuple else saved
-        live[:] = merged
-    elif isinstance(live, set):
-        live.clear()
-        live.update(saved)
-    elif isinstance(live, deque) and live.maxlen == saved.maxlen:
-        live.clear()
-        live.extend(saved)
-    elif isinstance(live, np.ndarray) and (live.shape, live.dtype) == (saved.shape, saved.dtype) and _owns(live):
-        live[...] = saved
-    else:
-        return saved
-    return live
-
-
-def _owns(array: Any) -> bool:
-    return bool(array.flags.writeable and array.flags.owndata)

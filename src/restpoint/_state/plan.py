@@ -1,31 +1,28 @@
 """The plan of a restore, which is worked out in full before anything changes."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from fnmatch import fnmatchcase
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from restpoint._errors import CheckpointError, MismatchError
-from restpoint._format.reader import RNG_ENTRY
-from restpoint._format.tensors import StoredTensor, same_bits, tiles
-from restpoint._format.tree import Tagged
+from restpoint._format.reader import RNG_ENTRY, StoredEntry
+from restpoint._format.tensors import Shape, StoredTensor, row_major, same_bits, tiles
 from restpoint._log import listed
+from restpoint._state.building import Reuse, TreeBuilder, empty_for
+from restpoint._state.expectations import Converted, Expected
+from restpoint._state.skipping import means
+from restpoint._state.strides import recorded_strides
 from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
-from restpoint._torch.shards import GlobalTensor, LiveTensor, local_values
-from restpoint._torch.tensors import (
-    TORCH_DTYPES,
-    advise_huge_pages,
-    identity,
-    is_sharded,
-    local,
-    read_tensor,
-    unsavable,
-)
-from restpoint._trees import KeyPath, tree_map
+from restpoint._torch.shards import LiveTensor, local_values
+from restpoint._torch.tensors import TORCH_DTYPES, identity, local, unsavable
+
+if TYPE_CHECKING:
+    from restpoint._state.entry import Entry
 
 Fill = tuple[StoredTensor, LiveTensor]
 """A stored tensor, and the live tensor that takes its values."""
@@ -38,7 +35,8 @@ _MOST_PROBLEMS = 30
 class RestorePlan:
     """Collects the mismatches, the tensors to fill and the actions of one restore.
 
-    Each entry adds to it. Then it is checked, the tensors are filled, and the actions run in order.
+    Each entry adds to it. Then it is checked, the tensors are filled, the actions run in order, and the result is
+    read back.
     """
 
     def __init__(
@@ -70,9 +68,18 @@ class RestorePlan:
         self._actions: list[tuple[str, Callable[[], object]]] = []
         self._sources: dict[Hashable, tuple[str, StoredTensor]] = {}
         self._taken: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
-        self._built: dict[StoredTensor, torch.Tensor] = {}
-        self._casts: set[str] = set()
-        self._accounted: set[StoredTensor] = set()
+        self.built: dict[StoredTensor, torch.Tensor] = {}
+        """The tensor that stands for each stored one in a built tree, so that tied ones come back tied."""
+        self.casts: set[StoredTensor] = set()
+        """The stored tensors that go into another dtype."""
+        self.may_change: set[StoredTensor] = set()
+        """The stored tensors that their module may convert as it loads, so that a difference is only a warning."""
+        self._expectations: list[tuple[str, Callable[[], Iterable[Expected | Converted]]]] = []
+        self._filled: list[Expected] = []
+        self._strides: dict[StoredTensor, Shape] = {}
+        self._noted_casts: set[str] = set()
+        self._used: set[StoredTensor] = set()
+        self._passed_over: set[StoredTensor] = set()
         self._last: list[Callable[[], None]] = []
 
     def mismatch(self, problem: str) -> None:
@@ -87,6 +94,34 @@ class RestorePlan:
         """Add an action to run once every tensor is checked and filled."""
         self._actions.append((entry, action))
 
+    def expect(self, entry: str, look: Callable[[], Iterable[Expected | Converted]]) -> None:
+        """Add a look at an object after the actions, which pairs what it then holds with what was saved."""
+        self._expectations.append((entry, look))
+
+    def expectations(self) -> Iterator[Expected | Converted]:
+        """Yield all that the read-back compares: what the objects show, and each live tensor that was filled."""
+        for entry, look in self._expectations:
+            with self._blaming(entry):
+                yield from look()
+        yield from self._filled
+
+    def add(self, entry: "Entry", saved: StoredEntry) -> None:
+        """Let an entry plan its restore. Each stored weight must then have a use, and be found again afterwards."""
+        self._strides.update(recorded_strides(saved))
+        problems = len(self.problems)
+        entry.plan_restore(saved, self)
+        if entry.role != "weights" or len(self.problems) > problems:
+            return
+        used = {name: tensor for name, tensor in saved.tensors.items() if tensor not in self._passed_over}
+        if unused := [name for name, tensor in used.items() if tensor not in self._used]:
+            self.mismatch(f"{entry.name}: {_count(unused)} in the checkpoint with no place here: {listed(unused)}")
+
+        def look() -> Iterator[Expected]:
+            held = entry.held()
+            return (Expected(f"{entry.name}.{name}", used[name], held[name]) for name in used if name in held)
+
+        self.expect(entry.name, look)
+
     def lastly(self, check: Callable[[], None]) -> None:
         """Put off a piece of planning until every entry has made its plan."""
         self._last.append(check)
@@ -98,13 +133,7 @@ class RestorePlan:
 
     def skips(self, entry: str, name: str | None = None) -> bool:
         """Tell whether the user asked for this entry, or this tensor of it, to start fresh."""
-        hits = []
-        for pattern in self.skip:
-            # A pattern that starts with one entry's name must not hit a like-named part of another.
-            elsewhere = pattern.partition(".")[0] in self._entries - {entry}
-            names = [entry] if name is None else [] if elsewhere else [f"{entry}.{name}", name]
-            if any(n == pattern or fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in names):
-                hits.append(pattern)
+        hits = [pattern for pattern in self.skip if means(pattern, entry, name, self._entries)]
         self.skips_used.update(hits)
         return bool(hits)
 
@@ -117,59 +146,92 @@ class RestorePlan:
             self.mismatch(f"{entry}: {_count(missing)} not in the checkpoint: {listed(missing)}")
         if surplus := [name for name in saved if name not in live and name not in skipped]:
             self.mismatch(f"{entry}: {_count(surplus)} only in the checkpoint: {listed(surplus)}")
-        for name, target in live.items():
-            if name in saved and name not in skipped and not (fresh and identity(target) in fresh):
-                self.fill(f"{entry}.{name}", saved[name], target)
+        for name, stored in saved.items():
+            if name in skipped or (
+                fresh and name in live and not unsavable(live[name]) and identity(live[name]) in fresh
+            ):
+                self.pass_over([stored])
+            elif name in live:
+                self.fill(f"{entry}.{name}", stored, live[name])
 
-    def fill(self, label: str, stored: StoredTensor, target: LiveTensor) -> None:
-        """Fill one live tensor in place, or report why it does not fit."""
+    def fill(self, label: str, stored: StoredTensor, target: LiveTensor, *, strict: bool = True) -> None:
+        """Fill one live tensor in place, or report why it does not fit. `strict` is that of `Expected`."""
         if cause := unsavable(target):
             return self.mismatch(f"{label} cannot be filled: {cause}")
         if stored.shape != target.shape:
             return self.mismatch(f"{label} has shape {list(stored.shape)} in the checkpoint, {list(target.shape)} here")
-        if TORCH_DTYPES.get(stored.dtype) != target.dtype:
-            here = str(target.dtype).removeprefix("torch.")
-            if not (self.cast and stored.dtype.kind == "float" and target.dtype.is_floating_point):
-                return self.mismatch(f"{label} is {stored.dtype.name} in the checkpoint, {here} here")
-            self._note_cast(label, stored, target, here)
-        first_label, first = self._sources.setdefault(identity(target), (label, stored))
-        if first_label == label:
+        if not self.accepts_dtype(label, stored, target):
+            return None
+        self._used.add(stored)
+        key = identity(target)
+        if key not in self._sources:
+            self._sources[key] = label, stored
             self.fills.append((stored, target))
+            self._filled.append(Expected(label, stored, target, strict))
             self.reserve(target)
-        elif first is not stored and not same_bits(first, stored):
-            self.mismatch(f"{first_label} and {label} are one tensor here, but differ in the checkpoint")
+        elif (first := self._sources[key])[1] is not stored and not same_bits(first[1], stored):
+            self.mismatch(f"{first[0]} and {label} are one tensor here, but differ in the checkpoint")
         return None
+
+    def accepts_dtype(self, label: str, stored: StoredTensor, target: LiveTensor) -> bool:
+        """Tell whether a live tensor's dtype can take the stored values, and report it if not."""
+        if TORCH_DTYPES.get(stored.dtype) == target.dtype:
+            return True
+        here = str(target.dtype).removeprefix("torch.")
+        if not (self.cast and stored.dtype.kind == "float" and target.dtype.is_floating_point):
+            self.mismatch(f"{label} is {stored.dtype.name} in the checkpoint, {here} here")
+            return False
+        self._note_cast(label, stored, target, here)
+        return True
+
+    def new_tensor(self, stored: StoredTensor, *, like: torch.Tensor | None = None, live: Any = None) -> torch.Tensor:
+        """Return a tensor that will have the stored values, placed as `live` or else `like` is. Tied names share it."""
+        if stored not in self.built:
+            self.built[stored] = empty_for(stored, self.strides_of(stored), like, live)
+            self.fills.append((stored, self.built[stored]))
+            self._used.add(stored)
+        return self.built[stored]
+
+    def strides_of(self, stored: StoredTensor) -> Shape | None:
+        """Return the strides that a tensor had when it was saved, if they are known and were not the usual ones."""
+        if stored in self._strides or len(stored.chunks) != 1:
+            return self._strides.get(stored)
+        strides = stored.chunks[0].strides  # `torch.save` writes a tensor as it lies.
+        return None if strides == row_major(stored.shape) else strides
 
     def pass_over(self, tensors: Iterable[StoredTensor]) -> None:
         """Declare that no live tensor takes these stored ones, as when they were only computed for a library's file."""
-        self._accounted.update(tensors)
+        self._passed_over.update(tensors)
 
     def reserve(self, tensor: LiveTensor) -> None:
-        """Mark a tensor's memory as taken, so that `build` does not reuse an alias of it for another stored tensor."""
+        """Mark a tensor's memory as taken, so that no plain value is filled through an alias of it."""
         for part in () if unsavable(tensor) else local_values(tensor):
-            if not self._is_taken(part):
+            if not self.is_taken(part):
                 insort(self._taken[part.device], _extent(part))
 
-    def _is_taken(self, part: torch.Tensor) -> bool:
+    def is_taken(self, tensor: torch.Tensor) -> bool:
+        """Tell whether any of a tensor's memory is reserved."""
+        part = local(tensor)
         (start, stop), taken = _extent(part), self._taken[part.device]
         before = bisect_left(taken, (stop, 0))
         return start < stop and before > 0 and taken[before - 1][1] > start
 
-    def build(self, label: str, saved: Any, live: Any = None, *, like: torch.Tensor | None = None) -> Any:
-        """Rebuild a saved tree with real tensors: the live tree's where they fit, or new ones placed as `like` is.
+    def build(
+        self,
+        label: str,
+        saved: Any,
+        live: Any = None,
+        *,
+        like: torch.Tensor | None = None,
+        reuse: Reuse | None = None,
+        libraries: Collection[str] = (),
+    ) -> Any:
+        """Rebuild a saved tree with new containers and new tensors, which have their values once the plan has run.
 
-        The containers are new. The tensors have their values once the plan has been carried out.
+        The `live` tree shows the classes, devices and sharding to use, and `like` those of tensors that it lacks.
+        None of its tensors is in the result, unless `reuse` chooses it. Only `libraries` may have objects in it.
         """
-
-        def build_leaf(leaf: Any, path: KeyPath) -> Any:
-            if not isinstance(leaf, StoredTensor | Tagged):
-                return leaf
-            name, counterpart = ".".join((label, *map(str, path))), _counterpart(live, path)
-            if isinstance(leaf, StoredTensor):
-                return self._tensor(name, leaf, counterpart, like)
-            return self._tagged(name, leaf, counterpart, like)
-
-        return tree_map(build_leaf, saved, keys=True)
+        return TreeBuilder(self, label, live, like, reuse, libraries).build(saved)
 
     def check(self) -> None:
         """Raise one MismatchError that lists everything that does not fit."""
@@ -188,68 +250,39 @@ class RestorePlan:
                 + f"Nothing was changed. {self.terms.on_mismatch}".rstrip()
             )
 
-    def finish(self) -> None:
-        """Run the actions. Call this when the tensors are filled."""
-        for entry, action in self._actions:
-            try:
+    def finish(self, read_back: Callable[[], None]) -> None:
+        """Run the actions and then `read_back`, once the tensors are filled. The global RNGs come after both."""
+        self._run(pair for pair in self._actions if pair[0] != RNG_ENTRY)
+        read_back()
+        self._run(pair for pair in self._actions if pair[0] == RNG_ENTRY)
+
+    def release(self) -> None:
+        """Let go of all tensors. The plan and its actions refer to each other, and would outlive the restore."""
+        for held in (self.fills, self.built, self._actions, self._expectations, self._filled):
+            held.clear()
+
+    def _run(self, actions: Iterable[tuple[str, Callable[[], object]]]) -> None:
+        for entry, action in actions:
+            with self._blaming(entry):
                 action()
-            except CheckpointError:
-                raise
-            except Exception as error:
-                raise MismatchError(
-                    f"{self.terms.name_of(entry)} refused what {self.location} holds for it: "
-                    f"{type(error).__name__}: {error}\n"
-                    "The state is now partly restored; do not train on it. The checkpoint is unchanged."
-                ) from error
 
-    def _tensor(self, label: str, stored: StoredTensor, live: Any, like: torch.Tensor | None) -> Any:
-        if isinstance(live, GlobalTensor):  # Only its engine could make another.
-            self.fill(label, stored, live)
-            return live
-        if isinstance(live, torch.Tensor) and not live.is_sparse:
-            if live.requires_grad and live.is_leaf:  # An optimizer may hold it, so it cannot be replaced.
-                self.fill(label, stored, live)
-                self._built.setdefault(stored, live)
-                return live
-            if stored not in self._built and self._can_reuse(stored, live):
-                self.fill(label, stored, live)
-                self._built[stored] = live
-        if stored not in self._built:
-            self._built[stored] = _new_tensor(stored, like, live)
-            self.fills.append((stored, self._built[stored]))
-        return self._built[stored]
-
-    def _can_reuse(self, stored: StoredTensor, live: torch.Tensor) -> bool:
-        """Tell whether a live tensor can be filled in place. A new object often starts with one tensor in two roles."""
-        if unsavable(live) or live.requires_grad or live.is_inference():
-            return False
-        part = local(live)
-        expanded = any(size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True))
-        taken = self._is_taken(part)
-        return (live.shape, live.dtype) == (stored.shape, TORCH_DTYPES.get(stored.dtype)) and not (expanded or taken)
-
-    def _tagged(self, label: str, saved: Tagged, live: Any, like: torch.Tensor | None) -> Any:
-        if saved.tag == "dtype":
-            dtype = vars(torch).get(saved.content)
-            if not isinstance(dtype, torch.dtype):
-                self.mismatch(f"{label} is the dtype {saved.content}, which this torch does not have")
-            return dtype
-        if saved.tag == "device":
-            return torch.device(saved.content)
-        if saved.tag == "size":
-            return torch.Size(saved.content)
-        if saved.tag == "parameter":
-            tensor = self._tensor(label, saved.content[0], live, like)
-            return tensor if tensor is live else torch.nn.Parameter(tensor, saved.content[1])
-        indices, values, shape, coalesced = saved.content
-        sparse = torch.sparse_coo_tensor(
-            read_tensor(indices), read_tensor(values), shape, is_coalesced=coalesced, check_invariants=True
-        )
-        return sparse.to(_device_for(values, like, live))
+    @contextmanager
+    def _blaming(self, entry: str) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise MismatchError(
+                f"{self.terms.name_of(entry)} refused what {self.location} holds for it: "
+                f"{type(error).__name__}: {error}\n"
+                "The state is now partly restored; do not train on it. The checkpoint is unchanged."
+            ) from error
 
     def _note_cast(self, label: str, stored: StoredTensor, target: LiveTensor, here: str) -> None:
-        if (cast := f"{stored.dtype.name} to {here}") not in self._casts:
-            self._casts.add(cast)
+        self.casts.add(stored)
+        if (cast := f"{stored.dtype.name} to {here}") not in self._noted_casts:
+            self._noted_casts.add(cast)
             self.note(f"Weights were cast from {cast}, such as {label}.")
         limit = torch.finfo(target.dtype).max
         if torch.finfo(TORCH_DTYPES[stored.dtype]).max > 2 * limit and not stored.buffer:
@@ -258,41 +291,6 @@ class RestorePlan:
                 if (values[np.isfinite(values)] > limit).any():
                     return self.mismatch(f"{label} holds values that overflow {here}")
         return None
-
-
-def _counterpart(live: Any, path: KeyPath) -> Any:
-    """Return the value at this path of a live tree, or None if the tree has no such place."""
-    for key in path:
-        if isinstance(live, Mapping):
-            live = live.get(key)
-        elif isinstance(live, list | tuple | deque) and isinstance(key, int) and 0 <= key < len(live):
-            live = live[key]
-        else:
-            return None
-    return live
-
-
-def _new_tensor(stored: StoredTensor, like: torch.Tensor | None, live: Any) -> torch.Tensor:
-    dtype = TORCH_DTYPES[stored.dtype]
-    if like is not None and stored.shape and stored.shape == like.shape:
-        tensor = torch.empty_like(like, dtype=dtype)
-    elif like is not None and stored.shape and is_sharded(like):
-        tensor = like.new_empty(stored.shape, dtype=dtype)
-    elif is_sharded(live) and stored.shape == live.shape:
-        tensor = torch.empty_like(live, dtype=dtype)
-    else:
-        tensor = torch.empty(stored.shape, dtype=dtype, device=_device_for(stored, like, live))
-    advise_huge_pages(local(tensor))
-    return tensor
-
-
-def _device_for(stored: StoredTensor, like: torch.Tensor | None, live: Any) -> torch.device:
-    if isinstance(live, torch.Tensor) and not live.is_meta:
-        return live.device
-    if like is not None and (stored.shape or stored.device != "cpu"):
-        return like.device
-    accelerator = torch.accelerator.current_accelerator(check_available=True) if stored.device != "cpu" else None
-    return accelerator or torch.device("cpu")
 
 
 def _extent(part: torch.Tensor) -> tuple[int, int]:

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from restpoint._format.renaming import renamed
 from restpoint._state.entry import Entry, EntryState, WeightFile
+from restpoint._state.strides import stride_details
 from restpoint._torch.shards import LiveTensor
 from restpoint._torch.tensors import TiedTensorIndex
 from restpoint._torch.trees import encode_tree
@@ -31,6 +33,8 @@ class BareNames(dict[str, str]):
                 tensors[name] = value
             else:
                 extra[name] = value
+        if len(tensors) + len(extra) < len(state_dict):
+            renamed(state_dict, self.__getitem__, type(self._module).__name__)
         return tensors, extra
 
 
@@ -73,5 +77,5 @@ def weights_state(
         {*buffers, *inner},
         str(layout),
         entry.folder,
-        details,
+        details | stride_details({name: tensors[name] for name in buffers if name in tensors} | inner),
     )

@@ -5,7 +5,8 @@ provider of the description, and an engine's entry can make its own.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -91,6 +92,13 @@ class _DTensorParts(GlobalTensor):
         self.shape, self.dtype, self.requires_grad = tensor.shape, tensor.dtype, tensor.requires_grad
         self.values = [part] if part.numel() else []
         self.device = part.device
+        if self.values and _is_strided(tensor):
+            if (parts := parts_by_index(tensor)) is None:
+                raise TypeError(
+                    f"A DTensor of shape {list(tensor.shape)} with the placements {tensor.placements} holds "
+                    f"{list(part.shape)} on this rank, which is not what torch's own split gives."
+                )
+            self.regions, self.values = [region for region, _ in parts], [values for _, values in parts]
 
     @cached_property
     def regions(self) -> Sequence[Region]:
@@ -109,6 +117,47 @@ class _DTensorParts(GlobalTensor):
     def gather(self) -> torch.Tensor:
         whole: torch.Tensor = self._dtensor.detach().full_tensor()
         return whole
+
+
+def _is_strided(tensor: Any) -> bool:
+    """Tell whether a DTensor's shard may be several regions, for which the offsets that it reports are wrong."""
+    return any(hasattr(placement, "split_factor") for placement in tensor.placements)
+
+
+def parts_by_index(tensor: Any) -> list[tuple[Region, torch.Tensor]] | None:
+    """Find the parts of a DTensor that this rank holds, by letting its placements split each axis's indices.
+
+    Returns None if the local tensor does not have the shape that this gives.
+    """
+    part, mesh = local(tensor).detach(), tensor.device_mesh
+    if not part.numel():
+        return []
+    cuts = list(zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True))
+    axes = [
+        _runs(size, axis, tuple(cut for cut in cuts if getattr(cut[0], "dim", None) == axis))
+        for axis, size in enumerate(tensor.shape)
+    ]
+    if tuple(sum(length for _, _, length in runs) for runs in axes) != part.shape:
+        return None
+    parts = []
+    for runs in product(*axes):
+        there, here, shape = (tuple(run[field] for run in runs) for field in range(3))
+        parts.append((Region(there, shape), part[Region(here, shape).slices]))
+    return parts
+
+
+@lru_cache(maxsize=1024)
+def _runs(size: int, axis: int, cuts: tuple[tuple[Any, int, int], ...]) -> list[tuple[int, int, int]]:
+    """Return the runs of consecutive indices that a rank holds: each one's global start, local start and length."""
+    indices = torch.arange(size, device="cpu").view(*(1,) * axis, size)
+    for placement, ranks, rank in cuts:
+        indices = placement._split_tensor(indices, ranks, with_padding=False)[0][rank]
+    indices = indices.reshape(-1)
+    if not len(indices):
+        return []
+    starts = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist()]
+    stops = [*starts[1:], len(indices)]
+    return [(int(indices[start]), start, stop - start) for start, stop in zip(starts, stops, strict=True)]
 
 
 LiveTensor = torch.Tensor | GlobalTensor

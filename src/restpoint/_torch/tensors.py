@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from restpoint._format.dtypes import DTYPES, Array, DType
-from restpoint._format.tensors import Region, StoredTensor
+from restpoint._format.tensors import Region, StoredTensor, tiles
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in DTYPES.values() if hasattr(torch, d.name)}
 FORMAT_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
@@ -87,6 +87,19 @@ def unsavable(tensor: Any) -> str | None:
     return None
 
 
+def flattened(tensor: Any) -> tuple[dict[str, torch.Tensor], Any] | None:
+    """Split a tensor subclass into its inner tensors and the rest, if it supports that as torch.compile asks."""
+    if not hasattr(tensor, "__tensor_flatten__") or is_sharded(tensor):
+        return None
+    names, context = tensor.__tensor_flatten__()
+    return {name: getattr(tensor, name) for name in names}, context
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Tell whether several elements of a tensor are one place in memory."""
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def as_bits(tensor: torch.Tensor) -> Array:
     """View a CPU tensor's memory as an array of unsigned integers of the same width."""
     return tensor.detach().view(_BITS[tensor.element_size()]).numpy()
@@ -101,6 +114,23 @@ def from_bits(bits: Array, dtype: DType) -> torch.Tensor:
 def read_tensor(stored: StoredTensor) -> torch.Tensor:
     """Read a whole stored tensor into a new tensor on the CPU."""
     return from_bits(stored.read_bits(), stored.dtype)
+
+
+def holds(tensor: torch.Tensor, stored: StoredTensor, region: Region | None = None) -> bool:
+    """Tell whether a plain tensor has, bit for bit, the values of a stored one or of its region, cast to its dtype."""
+    corner = (region or Region.whole(stored.shape)).offsets
+    for tile in tiles(tensor.shape, stored.dtype.size):
+        bits = stored.read_bits(Region(tuple(a + b for a, b in zip(corner, tile.offsets, strict=True)), tile.shape))
+        live = tensor.detach()[tile.slices].resolve_conj().resolve_neg().cpu()
+        if as_bits(live).tobytes() != as_bits(from_bits(bits, stored.dtype).to(tensor.dtype)).tobytes():
+            return False
+    return True
+
+
+def holds_if_expanded(tensor: torch.Tensor, stored: StoredTensor) -> bool:
+    """Tell whether a stored tensor repeats itself along each axis on which this one is expanded, so that it fits."""
+    shape = tuple(size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return holds(from_bits(stored.read_bits(Region.whole(shape)), stored.dtype).expand(stored.shape), stored)
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:

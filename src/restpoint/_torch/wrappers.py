@@ -72,3 +72,8 @@ def is_instance(value: object, library: str, name: str, *, exact: bool = False) 
     """Do `isinstance` for a class of a library that may not be installed. With `exact`, a subclass does not count."""
     kinds = (type(value),) if exact else type(value).__mro__
     return any(kind.__name__ == name and _library_of(kind) == library for kind in kinds)
+
+
+def is_omegaconf(value: object) -> bool:
+    """Tell whether a value is one of OmegaConf's lists or dicts, as a Hydra config's are."""
+    return is_instance(value, "omegaconf", "BaseContainer")

@@ -13,9 +13,9 @@ from restpoint._format.reader import Reader, StoredEntry
 from restpoint._restore.restore import restore
 from restpoint._state.app_state import AppState
 from restpoint._state.entry import MAIN, Entry, EntryState
-from restpoint._state.objects import ValueEntry
 from restpoint._state.plan import RestorePlan
 from restpoint._state.terms import CallerTerms
+from restpoint._state.values import ValueEntry
 from restpoint._state.weights import find_aliases, weights_state
 from restpoint._torch.tensors import unsavable
 from restpoint._torch.trees import encode_tree
