@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 
 import restpoint
@@ -26,21 +27,37 @@ class Custom:
     def __init__(self):
         self.vocabulary = {f"w{number}": number for number in range(500)}
         self.mean, self.cache, self.lock = np.zeros(3), {}, threading.Lock()
-        self.itself = self
+        self.itself, self.filters = self, torch.zeros(3)
 
     def __call__(self, text):
         self.cache[text] = text.split()
 
     def save_pretrained(self, folder):
         with open(f"{folder}/custom.json", "w") as file:
-            json.dump([self.vocabulary, self.mean.tolist()], file)
+            json.dump([self.vocabulary, self.mean.tolist(), self.filters.tolist()], file)
 
 
 def reversed_vocabulary():
     return tokenizers.models.WordLevel({word: number for number, word in enumerate(reversed(WORDS))}, "<unk>")
 
 
+def large_model(renamed="w777", merges=(("a", "b"), ("b", "c"))):
+    words = ["a", "b", "c", "ab", "bc", *(renamed if number == 777 else f"w{number}" for number in range(1000))]
+    return tokenizers.models.BPE({word: number for number, word in enumerate(words)}, list(merges))
+
+
+def large_tokenizer():
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(large_model()))
+
+
+def with_model(**settings):
+    return lambda tokenizer: setattr(tokenizer.backend_tokenizer, "model", large_model(**settings))
+
+
 EDITS = {
+    "one token of many": (large_tokenizer, with_model(renamed="<tool>")),
+    "order of merges": (large_tokenizer, with_model(merges=[("b", "c"), ("a", "b")])),
+    "tensor, through data": (Custom, lambda c: c.filters.data.fill_(1)),
     "image size": (vision_processor, lambda p: setattr(p.image_processor, "size", {"shortest_edge": 48})),
     "image size, in place": (vision_processor, lambda p: setattr(p.image_processor.size, "shortest_edge", 48)),
     "patch size": (vision_processor, lambda p: setattr(p, "patch_size", 8)),

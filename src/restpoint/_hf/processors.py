@@ -1,4 +1,4 @@
-"""Notices edits to a tokenizer or processor, in far less time than `save_pretrained` takes.
+"""Notices edits to a tokenizer or processor, without writing its files.
 
 It looks at every attribute, at any depth, since `save_pretrained` may write any of them.
 """
@@ -10,21 +10,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import xxhash
 
 from restpoint._torch.wrappers import is_instance
 
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _MOST_OBJECTS = 20_000
-_VOCABULARY_SAMPLES = 64
-_BACKEND_PARTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "truncation", "padding")
+_LARGE_MAPPING = 64
+_MOST_VALUES = 1 << 16
 
 
 def settings_of(processor: object) -> object:
     """Return a value that is equal to an earlier one only if the processor has not been edited since."""
     try:
         return _SettingsWalk().visit(processor)
-    except (_TooLargeError, RecursionError):
-        return object()  # It is equal to nothing, so such a processor is written anew at each save.
+    except Exception:  # It is too large, or a part cannot be read, as a Rust tokenizer with a Python part cannot.
+        return object()  # This is equal to nothing, so the processor is written anew at each save.
 
 
 class _TooLargeError(Exception):
@@ -48,17 +49,20 @@ class _SettingsWalk:
     def _contents(self, value: Any) -> object:
         if isinstance(value, Mapping):
             # A vocabulary is copied and compared in one go, and not entry by entry.
-            if len(value) > _VOCABULARY_SAMPLES and _ATOMS.issuperset(map(type, value.values())):
+            if len(value) > _LARGE_MAPPING and _ATOMS.issuperset(map(type, value.values())):
                 return dict(value)
             return [(key, self.visit(item)) for key, item in value.items()]
         if isinstance(value, list | tuple | set | frozenset):
             return list(value) if _ATOMS.issuperset(map(type, value)) else list(map(self.visit, value))
         if isinstance(value, torch.Tensor):
+            if value.numel() <= _MOST_VALUES:
+                return value.dtype, value.tolist()
             return value.data_ptr(), value.shape, None if value.is_inference() else value._version
         if inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, type | logging.Logger):
             return id(value)
         if is_instance(value, "tokenizers", "Tokenizer"):
-            return self._rust_tokenizer(value)
+            # Its vocabulary and merges can be replaced or retrained, and only serializing them shows that.
+            return xxhash.xxh3_128_digest(value.to_str().encode())
         if attributes := getattr(value, "__dict__", None):
             # Tokenizing fills the cache of a BPE tokenizer in Python, and that is no edit.
             return [(name, self.visit(item)) for name, item in attributes.items() if name.strip("_") != "cache"]
@@ -66,19 +70,3 @@ class _SettingsWalk:
             return pickle.dumps(value)  # Arrays, and other objects that keep their state in C. It is never loaded.
         except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
             return id(value)  # A lock or a handle, which shows no state.
-
-    def _rust_tokenizer(self, tokenizer: Any) -> object:
-        """Look at a `tokenizers.Tokenizer` part by part, since serializing its vocabulary is the slow step.
-
-        A vocabulary cannot be edited, only replaced with its model, which its size and a sample of it show.
-        """
-        model, size = tokenizer.model, tokenizer.get_vocab_size(with_added_tokens=False)
-        options = [name for name, member in vars(type(model)).items() if inspect.isgetsetdescriptor(member)]
-        return (
-            [self.visit(getattr(tokenizer, name)) for name in _BACKEND_PARTS],
-            [(number, token.__getstate__()) for number, token in sorted(tokenizer.get_added_tokens_decoder().items())],
-            type(model),
-            [getattr(model, name) for name in options],
-            size,
-            [model.id_to_token(number) for number in range(0, size, size // _VOCABULARY_SAMPLES + 1)],
-        )

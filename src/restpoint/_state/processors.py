@@ -29,7 +29,7 @@ class ProcessorEntry(Entry):
         self._rendered: tuple[object, dict[str, bytes]] | None = None
 
     def capture(self) -> EntryState:
-        # Writing a tokenizer takes far longer than the rest of a stall, so it is done again only after an edit.
+        # Writing takes longer than looking for edits, and needs a temporary folder, so it is done only after one.
         if self._rendered is None or self._rendered[0] != settings_of(self._value):
             files = self._render()
             self._rendered = settings_of(self._value), files  # Taken afterwards, since saving may set attributes.
