@@ -76,6 +76,45 @@ def test_the_metadata_rebuilds_the_network(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("algo", "settings"),
+    [
+        ("lokr", {"unbalanced_factorization": True, "factor": 4}),
+        ("lokr", {"unbalanced_factorization": True, "decompose_both": True, "factor": 3}),
+        ("lokr", {"bypass_mode": True, "train_norm": True, "preset": "attn-mlp"}),
+        ("lokr", {"dora_wd": True, "wd_on_output": False, "factor": 16, "multiplier": 0.5}),
+        ("loha", {"use_tucker": True, "conv_dim": 3, "conv_alpha": 5, "use_scalar": True}),
+        ("diag-oft", {"constraint": 1e-4, "rescaled": True}),
+    ],
+    ids=str,
+)
+def test_the_recorded_settings_alone_build_the_same_network(tmp_path, algo, settings):
+    base, network = finetune_lycoris(tmp_path, 2, algo, linear_alpha=3, **settings)
+    file = tmp_path / f"checkpoint-2/{algo}_weights.safetensors"
+    with safe_open(file, "pt") as opened:
+        config = json.loads(opened.metadata()[f"{algo}_config"])
+    fresh = Convolutional()
+    rebuilt = lycoris(fresh, **config)
+    assert rebuilt.load_weights(str(file)) == {}
+    assert [module.bypass_mode for module in rebuilt.loras] == [module.bypass_mode for module in network.loras]
+    torch.testing.assert_close(behaviour(fresh), behaviour(base))
+
+
+@pytest.mark.parametrize("full_matrix", [False, True])
+def test_rs_lora_counts_only_where_it_took_effect(tmp_path, full_matrix):
+    from lycoris import LycorisNetwork
+
+    base, settings = Convolutional(), {"linear_dim": 2, "rs_lora": True, "full_matrix": full_matrix}
+    file = tmp_path / "lokr_weights.safetensors"
+    network = lycoris(base, **settings)  # `create_lycoris` does not pass rs_lora on.
+    network.save_weights(str(file), None, {"lokr_config": json.dumps(settings)})
+    restpoint.open(file).restore({"model": network})
+    stabilised = LycorisNetwork(base, 1.0, 2, 2, network_module="lokr", rs_lora=True, full_matrix=full_matrix)
+    restpoint.save(tmp_path / "c", {"model": stabilised})
+    with pytest.raises(MismatchError, match="rs_lora is True in the checkpoint"):
+        restpoint.open(tmp_path / "c").restore({"model": network})
+
+
+@pytest.mark.parametrize(
     ("settings", "match"),
     [({"algo": "loha"}, "algo is 'lokr'"), ({"linear_alpha": 2}, "linear_alpha is 1"), ({"factor": 2}, "factor is -1")],
 )

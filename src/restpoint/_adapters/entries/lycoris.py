@@ -2,14 +2,13 @@
 
 import gc
 import math
-from collections import Counter
 from typing import Any
 
 import torch
-from lycoris.functional import factorization
 from torch import nn
 
-from restpoint._adapters.details import AdapterDetails, Settings, details_of
+from restpoint._adapters.details import AdapterDetails, details_of
+from restpoint._adapters.entries.lycoris_settings import NetworkSettings
 from restpoint._adapters.entries.partial import PartialEntry
 from restpoint._adapters.entries.split import Split, in_training, statistics
 from restpoint._adapters.names import LIVE, TRAINED
@@ -23,21 +22,20 @@ from restpoint._log import listed, log
 from restpoint._state.plan import RestorePlan
 from restpoint._torch.wrappers import bare_name, unwrap
 
-_ALGORITHMS = {
-    "ButterflyOFTModule": "boft",
-    "DiagOFTModule": "diag-oft",
-    "DyLoraModule": "dylora",
-    "FullModule": "full",
-    "GLoRAModule": "glora",
-    "IA3Module": "ia3",
-    "LoConModule": "locon",
-    "LohaModule": "loha",
-    "LokrModule": "lokr",
-    "TLoraModule": "tlora",
-}
-_COMPARED = ("algo", "linear_dim", "linear_alpha", "multiplier", "rs_lora", "weight_decompose")
-_SHAPING = ("conv_dim", "conv_alpha", "factor", "decompose_both", "full_matrix", "use_tucker", "target_modules")
-"""Settings that may not take effect, so that they count only if the tensors differ."""
+_COMPARED = ("algo", "linear_dim", "linear_alpha", "multiplier")
+_SHAPING = (
+    "conv_alpha",
+    "conv_dim",
+    "decompose_both",
+    "factor",
+    "full_matrix",
+    "rs_lora",
+    "target_modules",
+    "unbalanced_factorization",
+    "use_tucker",
+    "weight_decompose",
+)
+"""Settings that may not take effect, as where `create_lycoris` ignores them. They count only if the tensors differ."""
 
 
 class LycorisEntry(PartialEntry):
@@ -55,7 +53,7 @@ class LycorisEntry(PartialEntry):
         super().__init__(name, network, base)
         # LyCORIS does not freeze the base. If nobody did, requires_grad says nothing of what is being trained.
         self._frozen = not all(p.requires_grad for lora in network.loras for p in lora.org_module[0].parameters())
-        self._factor: int | None = None
+        self._settings = NetworkSettings(network, self._paths.values())
 
     def parameters(self) -> dict[str, torch.Tensor]:
         base = {TRAINED + name: tensor for name, tensor in self.split().base.items()}
@@ -91,7 +89,7 @@ class LycorisEntry(PartialEntry):
         }
 
     def describe(self) -> AdapterDetails:
-        return AdapterDetails(config=self._settings())
+        return AdapterDetails(config=self._settings.current())
 
     def label(self, name: str) -> str:
         return name.removeprefix(TRAINED)
@@ -100,18 +98,22 @@ class LycorisEntry(PartialEntry):
         tensors = dict(saved.tensors)
         for stem, lora in self._loras.items():
             self._pair_module(stem, lora, tensors, split, plan)
-        config, settings = dict(details_of(saved).config or {}), self._settings()
+        config, settings = dict(details_of(saved).config or {}), self._settings.current()
         if config.get("algo") == "lora":
             config["algo"] = "locon"
         fits = all(
             name in tensors and tensors[name].shape == tensor.shape for name, tensor in split.adapter_tensors.items()
         )
         fits = fits and all(name in split.adapter_tensors or name.startswith(TRAINED) for name in tensors)
-        compared = {name: settings[name] for name in _COMPARED + (() if fits else _SHAPING) if name in settings}
+        wrong = self._other_alphas(tensors, rank_stabilised=bool(config.get("rs_lora") or settings["rs_lora"]))
+        names = _COMPARED + (() if fits and not wrong else _SHAPING)
+        compared = {name: settings[name] for name in names if name in settings}
         for problem in differing_settings(config, compared, fits):
             plan.mismatch(f"{self.name}: {problem}")
-        if wrong := self._other_alphas(tensors):
+        if wrong:
             plan.mismatch(f"{self.name}: alpha differs from the checkpoint's in {listed(wrong, 3)}")
+        for problem in differing_settings(config, {"bypass_mode": settings["bypass_mode"]}, fits):
+            plan.note(f"{self.name}: {problem}. Some of LyCORIS's algorithms give other outputs in that mode.")
         return tensors
 
     def _pair_module(
@@ -136,15 +138,18 @@ class LycorisEntry(PartialEntry):
             if exact and f"{stem}.{name}" not in split.adapter_tensors:
                 plan.pass_over(filter(None, [tensors.pop(f"{stem}.{name}", None)]))
 
-    def _other_alphas(self, tensors: dict[str, StoredTensor]) -> list[str]:
-        """Name the modules whose alpha differs. Each fixes its scale when it is built, so loading would not help."""
+    def _other_alphas(self, tensors: dict[str, StoredTensor], *, rank_stabilised: bool) -> list[str]:
+        """Name the modules whose alpha differs. Each fixes its scale when it is built, so loading would not help.
+
+        A LoKr without low-rank factors has a scale of 1 whatever its alpha, unless it is rank-stabilised.
+        """
         stems = [
             stem
             for stem, lora in self._loras.items()
             if f"{stem}.alpha" in tensors
             and tensors[f"{stem}.alpha"].count == 1
             and hasattr(lora, "alpha")
-            and not (getattr(lora, "use_w1", False) and getattr(lora, "use_w2", False))
+            and (rank_stabilised or not (getattr(lora, "use_w1", False) and getattr(lora, "use_w2", False)))
         ]
         saved = read_values([tensors[f"{stem}.alpha"] for stem in stems])
         return [
@@ -152,34 +157,6 @@ class LycorisEntry(PartialEntry):
             for stem, alpha in zip(stems, saved, strict=True)
             if not math.isclose(alpha.item(), float(self._loras[stem].alpha), rel_tol=2**-7)
         ]
-
-    def _settings(self) -> Settings:
-        """Work out what `create_lycoris` was given, as far as the network shows it."""
-        network, loras = self.module, list(self._loras.values())
-
-        def anywhere(name: str) -> bool:
-            return any(bool(getattr(lora, name, False)) for lora in loras)
-
-        kinds = Counter(
-            _ALGORITHMS[k.__name__] for lora in loras for k in type(lora).__mro__ if k.__name__ in _ALGORITHMS
-        )
-        settings: dict[str, Any] = {
-            "algo": kinds.most_common(1)[0][0] if kinds else "norm",
-            "multiplier": float(network.multiplier),
-            "target_modules": sorted({path.rpartition(".")[2] for path in self._paths.values()}),
-            "use_tucker": bool(getattr(network, "use_tucker", False)) or anywhere("tucker"),
-            "use_scalar": any("scalar" in lora._parameters for lora in loras),
-            "weight_decompose": anywhere("wd"),
-            "rs_lora": anywhere("rs_lora"),
-        }
-        if getattr(network, "lora_dim", 0):  # One that was built from weights has no settings of its own.
-            settings |= {"linear_dim": network.lora_dim, "linear_alpha": network.alpha}
-            settings |= {"conv_dim": network.conv_lora_dim, "conv_alpha": network.conv_alpha}
-        if kronecker := [lora for lora in loras if hasattr(lora, "use_w1")]:
-            self._factor = self._factor or _factor_of(kronecker)
-            settings |= {"factor": self._factor, "full_matrix": anywhere("full_matrix")}
-            settings["decompose_both"] = not all(lora.use_w1 for lora in kronecker)
-        return settings
 
 
 def _live(lora: nn.Module) -> dict[str, torch.Tensor]:
@@ -198,18 +175,6 @@ def _is_plain(lora: nn.Module, live: dict[str, torch.Tensor], written: dict[str,
     if "scalar" in lora._parameters or live.keys() - {"scalar"} != written.keys():
         return False
     return "scalar" not in live or float(live["scalar"]) == 1
-
-
-def _factor_of(loras: list[Any]) -> int:
-    """Find a `factor` that gives the same shapes, since LoKr does not keep the one that it was given."""
-    firsts = [tuple(m.lokr_w1.shape) if m.use_w1 else (m.lokr_w1_a.shape[0], m.lokr_w1_b.shape[1]) for m in loras]
-    largest = int(max(map(max, firsts)))
-    for factor in (-1, *sorted({int(size) for shape in firsts for size in shape}, reverse=True)):
-        if all(
-            tuple(factorization(n, factor)[0] for n in m.shape[:2]) == s for m, s in zip(loras, firsts, strict=True)
-        ):
-            return factor
-    return largest
 
 
 def _find_base(loras: dict[str, Any]) -> tuple[nn.Module, dict[str, str]]:
