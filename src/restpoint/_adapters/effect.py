@@ -13,6 +13,8 @@ import numpy as np
 from restpoint._adapters.details import details_of
 from restpoint._adapters.detect import PEFT_CONFIG
 from restpoint._adapters.fingerprints.record import as_float32
+from restpoint._adapters.loadable import why_peft_cannot_load
+from restpoint._adapters.names import group_by_file
 from restpoint._adapters.parts import Adapter, read_adapters
 from restpoint._adapters.updates import MERGEABLE, UnknownFactorsError, Update, with_factors
 from restpoint._errors import MismatchError
@@ -42,6 +44,8 @@ class EffectOutcome(Enum):
     """Its data is sound, but it leaves the base as it is."""
     BROKEN = auto()
     """Tensors or settings are missing or unusable."""
+    UNLOADABLE = auto()
+    """Its data is sound, but its library would refuse it, or load only a part of it."""
     UNKNOWN = auto()
     """restpoint cannot work out what it does."""
 
@@ -50,6 +54,7 @@ _CHECK_OUTCOMES: dict[EffectOutcome, Literal["passed", "failed", "not checked"]]
     EffectOutcome.EFFECTIVE: "passed",
     EffectOutcome.UNTRAINED: "failed",
     EffectOutcome.BROKEN: "failed",
+    EffectOutcome.UNLOADABLE: "failed",
     EffectOutcome.UNKNOWN: "not checked",
 }
 
@@ -149,6 +154,11 @@ def _judge(title: str, entry: StoredEntry, adapter: Adapter) -> Effect:
     proven = [str(error) for error in misfits if not adapter.variant and not isinstance(error, UnknownFactorsError)]
     if fault := next(iter(proven), None) or _fault(entry, adapter, modules):
         return Effect(title, EffectOutcome.BROKEN, fault, modules)
+    if entry.layout == Layout.PEFT and adapter.config is not None:
+        files = group_by_file(entry.tensors).adapters
+        tensors = {key: entry.tensors[name] for key, name in files.get(adapter.name, files.get("", {})).items()}
+        if reason := why_peft_cannot_load(adapter.config, tensors):
+            return Effect(title, EffectOutcome.UNLOADABLE, f"PEFT cannot load it: {reason}", modules)
     if misfits:
         detail = f"its values are finite, but restpoint cannot work out its effect. {misfits[0]}"
         return Effect(title, EffectOutcome.UNKNOWN, detail, modules)
