@@ -6,10 +6,13 @@ from dataclasses import replace
 import torch
 
 from restpoint._adapters.entries.split import Split
-from restpoint._adapters.fingerprints.base import Base, check_base
-from restpoint._adapters.fingerprints.live import is_packed
+from restpoint._adapters.fingerprints.base import Base, check_base, recorded_base
+from restpoint._adapters.fingerprints.live import is_packed, take_fingerprints
 from restpoint._adapters.fingerprints.match import is_quantised
 from restpoint._adapters.fingerprints.record import Fingerprint
+from restpoint._adapters.names import name_in_base
+from restpoint._format.integrity import Check
+from restpoint._format.reader import StoredEntry
 from restpoint._log import listed
 from restpoint._state.plan import RestorePlan
 from restpoint._state.terms import BASE_CHECK
@@ -71,6 +74,18 @@ def plan_base_check(entry: str, expected: Base, found: Base, split: Split, plan:
             plan.note(f"{entry}: its base was not checked: {check.detail}.")
     if unknown and expected.fingerprinted and not (expected.quantised or found.quantised):
         plan.mismatch(f"{entry}: neither saved nor a part of its base, {expected}: {listed(unknown)}")
+
+
+def check_shifted_weights(entry: StoredEntry, model: torch.nn.Module) -> Check:
+    """Check that PEFT, in adding the entry's adapter to this base, has changed its weights as it did in training.
+
+    The base's files cannot show that for PiSSA and its kin. The check passes if the adapter changes no weight.
+    """
+    expected = recorded_base(entry) or Base()
+    live = {name_in_base(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+    weights = {name: live[name_in_base(name)] for name in expected.shifted if name_in_base(name) in live}
+    shifted = replace(expected, fingerprints={name: expected.fingerprints[name] for name in weights})
+    return check_base(shifted, Base(expected.name, fingerprints=take_fingerprints(weights)))
 
 
 def _top_module(name: str) -> str:

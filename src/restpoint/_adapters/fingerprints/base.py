@@ -11,13 +11,20 @@ from typing import Any
 import msgspec
 
 from restpoint._adapters.details import details_of
+from restpoint._adapters.fingerprints.files import (
+    Pairs,
+    as_loaded,
+    fingerprint_reader,
+    pair_by_content,
+    pair_with_files,
+)
 from restpoint._adapters.fingerprints.match import Comparison, compare_fingerprints, is_quantised
-from restpoint._adapters.fingerprints.record import Fingerprint, FingerprintRow, stored_fingerprint
-from restpoint._adapters.names import names_in_files
+from restpoint._adapters.fingerprints.record import Fingerprint, FingerprintRow
+from restpoint._adapters.fingerprints.shifted import computed_alike, shifted_weights
 from restpoint._errors import DamagedError
 from restpoint._format.integrity import Check
 from restpoint._format.reader import StoredEntry
-from restpoint._format.tensors import Shape, StoredTensor
+from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
 from restpoint._progress import ProgressCallback, no_progress
 
@@ -46,6 +53,13 @@ class Base:
     quantised: bool = False
     fingerprinted: bool = False
     """Whether `fingerprints` came from a record that lists every frozen tensor, even if there were none."""
+    shifted: dict[str, str] = field(default_factory=dict)
+    """The weights that the adapter changed as it was made, each with the setting that did so."""
+    renumbered: bool = False
+    """Whether the adapter repeated layers, so that a tensor's name in the base's files may be another."""
+    model_class: str | None = None
+    config: dict[str, Any] | None = None
+    """The config that it had in training."""
 
     def __str__(self) -> str:
         return f"{self.name or 'an unnamed base'}{f'@{self.revision[:12]}' if self.revision else ''}"
@@ -67,7 +81,16 @@ def recorded_base(entry: StoredEntry) -> Base | None:
         except (msgspec.ValidationError, ValueError) as error:
             raise DamagedError(f"The record of the base of {entry.name} is not valid ({error}).") from None
         return Base(
-            record.name, record.revision, fingerprints, record.ties, record.quantised, record.tensors is not None
+            record.name,
+            record.revision,
+            fingerprints,
+            record.ties,
+            record.quantised,
+            fingerprinted=record.tensors is not None,
+            shifted=shifted_weights(entry, details, fingerprints),
+            renumbered=bool((details.config or {}).get("layer_replication")),
+            model_class=details.model_class,
+            config=details.model_config,
         )
     config = details.config or {}
     if isinstance(name := config.get("base_model_name_or_path"), str) and name:
@@ -82,65 +105,71 @@ def check_base(expected: Base, found: Base) -> Check:
         alias: found.fingerprints[name] for alias, name in found.ties.items() if name in found.fingerprints
     }
     pairs = {name: (old, fingerprints[name]) for name, old in expected.fingerprints.items() if name in fingerprints}
-    return _verdict(expected, found, pairs, absent_is_wrong=True)
+    return _verdict(expected, found, pairs, live=True)
 
 
 def check_stored_base(
     expected: Base,
     tensors: Mapping[str, StoredTensor],
     *,
+    config: Mapping[str, Any] | None = None,
     name: str | None = None,
     revision: str | None = None,
     on_progress: ProgressCallback = no_progress,
 ) -> Check:
     """Check that the weights in a base's files are the recorded ones. It reads each of them, in bounded memory.
 
-    Files may name a tensor otherwise than the live model did. Such a tensor is compared with the one whose
-    name differs by a prefix, or else with those left over that have its shape. Surplus tensors are ignored.
+    Files may name or split a tensor otherwise than the live model did. Where names and values leave a doubt, the
+    model's library is asked how it loads them, by the recorded config or else by the base's `config`.
+    Surplus tensors are ignored.
     """
-    taken: dict[str, Fingerprint] = {}
-
-    def fingerprint_of(key: str) -> Fingerprint:
-        if key not in taken:
-            taken[key] = stored_fingerprint(tensors[key])
-            on_progress(tensors[key].nbytes)
-        return taken[key]
-
-    in_files = names_in_files(expected.fingerprints, expected.ties, tensors)
-    pairs = {frozen: (expected.fingerprints[frozen], fingerprint_of(key)) for frozen, key in in_files.items()}
-    spare: dict[Shape, list[str]] = {}
-    for key in sorted(tensors.keys() - in_files.values()):
-        spare.setdefault(tensors[key].shape, []).append(key)
-    for frozen, wanted in expected.fingerprints.items():
-        if frozen not in in_files and not wanted.buffer and (keys := spare.get(wanted.shape)):
-            nearest = min(keys, key=lambda key: _distance(wanted, fingerprint_of(key)))
-            pairs[frozen] = (wanted, fingerprint_of(nearest))
-    quantised = any(is_quantised(key, tensor.dtype.code) for key, tensor in tensors.items())
-    return _verdict(expected, Base(name, revision, quantised=quantised), pairs, absent_is_wrong=False)
+    read = fingerprint_reader(on_progress)
+    found = Base(name, revision, quantised=any(is_quantised(key, t.dtype.code) for key, t in tensors.items()))
+    if expected.renumbered:
+        return _verdict(expected, found, pair_by_content(expected.fingerprints, tensors, read), live=False)
+    pairs = pair_with_files(expected.fingerprints, expected.ties, tensors, read)
+    if config and expected.model_class and "architectures" in config:
+        config = {**config, "architectures": [expected.model_class]}
+    config = expected.config or config
+    in_doubt = config and not (expected.quantised or found.quantised) and _leaves_doubt(expected, pairs)
+    if config and in_doubt and (loaded := as_loaded(tensors, config)):
+        pairs |= pair_with_files(expected.fingerprints, expected.ties, loaded, read)
+    return _verdict(expected, found, pairs, live=False)
 
 
-def _distance(a: Fingerprint, b: Fingerprint) -> float:
-    if len(a.samples) != len(b.samples):
-        return float("inf")
-    return sum(abs(x - y) for x, y in zip(a.values.tolist(), b.values.tolist(), strict=True) if x != y)
+def _leaves_doubt(expected: Base, pairs: Pairs) -> bool:
+    """Tell whether any parameter that the files should hold as it was recorded has no pair, or one that differs."""
+    outcomes = compare_fingerprints(pairs)
+    return any(
+        outcomes.get(name, "different") == "different"
+        for name, recorded in expected.fingerprints.items()
+        if not recorded.buffer and not (name in expected.shifted and name in pairs)
+    )
 
 
-def _verdict(
-    expected: Base, found: Base, pairs: Mapping[str, tuple[Fingerprint, Fingerprint]], *, absent_is_wrong: bool
-) -> Check:
-    """Compare the pairs and word the result. With `absent_is_wrong`, a recorded tensor without a pair fails it."""
+def _verdict(expected: Base, found: Base, pairs: Pairs, *, live: bool) -> Check:
+    """Compare the pairs and word the result. A `live` base must have every recorded tensor, and files need not."""
     quantised = expected.quantised or found.quantised
     outcomes = compare_fingerprints(pairs, quantised=quantised)
+    shifted = [
+        name
+        for name, (old, new) in pairs.items()
+        if name in expected.shifted and outcomes[name] == "different" and old.shape == new.shape
+        if not live or computed_alike(old, new)
+    ]
+    outcomes = {name: outcome for name, outcome in outcomes.items() if name not in shifted}
     absent = [name for name in expected.fingerprints if name not in pairs]
     for name in absent:
-        wrong = absent_is_wrong and not quantised and not expected.fingerprints[name].buffer
+        wrong = live and not quantised and not expected.fingerprints[name].buffer
         outcomes[name] = "different" if wrong else "unknown"
     names: dict[Comparison, list[str]] = {"same": [], "sampled": [], "different": [], "unknown": []}
     for name, outcome in outcomes.items():
         names[outcome].append(name)
-    total, agreed = len(outcomes), len(names["same"]) + len(names["sampled"])
+    total, agreed = len(outcomes) + len(shifted), len(names["same"]) + len(names["sampled"])
     given = f"{found}{', under the same name,' if found.name and str(found) == str(expected) else ''}"
     wrong_base = f"it was trained on {expected}, and {given if found.name else 'the one given'} is another base"
+    if cause := _cause_in_the_script(expected, found, names["different"], pairs):
+        return Check("base", "failed", cause)
     if names["different"]:
         which = listed((f"{name} (absent)" if name in absent else name for name in names["different"]), 4)
         count = f"{len(names['different']):,} of {total:,} frozen tensors"
@@ -150,7 +179,9 @@ def _verdict(
     if not total and not expected.fingerprinted:
         other = f", and the one given is {found}" if found.name and found.name != expected.name else ""
         return Check("base", "not checked", f"no fingerprint of its base, {expected}, was recorded{other}")
-    if total and not agreed and not absent_is_wrong and not quantised:
+    if shifted and not unknown:
+        return Check("base", "not checked", _of_shifted(expected, shifted, agreed, live=live))
+    if total and not agreed and not live and not quantised:
         return Check("base", "failed", f"{wrong_base}: it has none of the {total:,} frozen tensors")
     if total and not agreed and _named_apart(expected, found):
         return Check("base", "failed", f"{wrong_base} by its name or revision; their weights cannot be compared")
@@ -164,6 +195,34 @@ def _verdict(
         )
     sampled = f" ({len(names['sampled']):,} by samples, as they were rounded otherwise)" if names["sampled"] else ""
     return Check("base", "passed", f"{agreed:,} frozen tensors match {expected}{sampled}")
+
+
+def _of_shifted(expected: Base, names: list[str], agreed: int, *, live: bool) -> str:
+    changed = f"{expected.shifted[names[0]]} changed {len(names):,} of its weights ({listed(names, 2)})"
+    if live:
+        outcome = "and this time they came out nearly, but not bit for bit, as they did in training"
+    else:
+        outcome = "so those cannot be compared with its files"
+    return f"{changed}, {outcome}; the other {agreed:,} frozen tensors match {expected}"
+
+
+def _cause_in_the_script(expected: Base, found: Base, different: list[str], pairs: Pairs) -> str | None:
+    """Explain the differences if they are all of a kind that a script can make to the true base."""
+    if not different or not pairs.keys() >= set(different):
+        return None
+    shapes = [(pairs[name][0].shape, pairs[name][1].shape) for name in different]
+    if all(old != new and old[1:] == new[1:] and old and new for old, new in shapes) and len(different) < len(pairs):
+        return (
+            f"{listed(different, 3)} had {shapes[0][0][0]:,} rows in training, and {shapes[0][1][0]:,} in {found}, "
+            "which is otherwise the same. If the script resized them, the checkpoint does not hold the new rows"
+        )
+    if all(name in expected.shifted for name in different):
+        return (
+            f"{expected.shifted[different[0]]} changes weights of the base, and {len(different):,} of them "
+            f"({listed(different, 2)}) did not come out as they did in training. Either the adapter was made with "
+            f"other settings, data or random numbers, or those weights differ from the ones in {expected}"
+        )
+    return None
 
 
 def _named_apart(a: Base, b: Base) -> bool:
