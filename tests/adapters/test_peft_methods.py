@@ -136,6 +136,19 @@ def test_a_finished_adalora_is_cut_down_as_peft_cuts_it(tmp_path):
     assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), tmp_path / "again")), logits(cut))
 
 
+def test_whole_factors_beside_a_rank_pattern_resume_and_export(tmp_path):
+    """Release 0.1.0 wrote them so."""
+    model = train(None, adapted(adalora(tfinal=4)), 3)
+    config = model.peft_config["default"]
+    pattern, config.rank_pattern = config.rank_pattern, None
+    model.save_pretrained(tmp_path / "old")
+    config.rank_pattern = pattern
+    config.save_pretrained(tmp_path / "old")
+    assert restored(tmp_path / "old", adapted(adalora(tfinal=4), seed=1)).peft_config["default"].rank_pattern == pattern
+    restpoint.open(tmp_path / "old").export(tmp_path / "export")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), tmp_path / "export")), logits(model))
+
+
 @pytest.mark.parametrize("how", ["activation checkpointing", "trainable"])
 def test_adalora_resumes_inside_wrappers(tmp_path, how):
     def go(location, steps):

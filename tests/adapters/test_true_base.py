@@ -120,3 +120,16 @@ def test_new_rows_that_a_checkpoint_lacks_are_not_blamed_on_the_base(tmp_path):
     check = checked(tmp_path / "c", tmp_path / "base", name="org/base")
     assert check.outcome == "failed"
     assert check.detail.startswith("transformer.wte.weight had 52 rows in training, and 50 in org/base")
+
+
+def test_pissa_is_merged_only_into_the_weights_that_it_was_trained_on(tmp_path):
+    model = after_steps(lora(init_lora_weights="pissa"))
+    checkpoint = restpoint.save(tmp_path / "c", {"model": model})
+    gpt2().save_pretrained(tmp_path / "base")
+    checkpoint.export(tmp_path / "merged", base=tmp_path / "base", merge=True, no_processor=True)
+    merged = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(behaviour(merged), behaviour(model))
+    tuned(TARGET).save_pretrained(tmp_path / "other")
+    with pytest.raises(restpoint.CheckpointError, match="did not come out as they did in training"):
+        checkpoint.export(tmp_path / "wrong", base=tmp_path / "other", merge=True, no_processor=True)
+    assert not (tmp_path / "wrong").exists()

@@ -12,13 +12,11 @@ import numpy as np
 
 from restpoint._adapters.details import details_of
 from restpoint._adapters.detect import PEFT_CONFIG
-from restpoint._adapters.fingerprints.record import as_float32
 from restpoint._adapters.loadable import why_peft_cannot_load
-from restpoint._adapters.names import group_by_file
 from restpoint._adapters.parts import Adapter, read_adapters
 from restpoint._adapters.updates import MERGEABLE, UnknownFactorsError, Update, with_factors
 from restpoint._errors import MismatchError
-from restpoint._format.dtypes import Array
+from restpoint._format.dtypes import Array, as_float32
 from restpoint._format.integrity import Check
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import Reader, StoredEntry
@@ -154,11 +152,9 @@ def _judge(title: str, entry: StoredEntry, adapter: Adapter) -> Effect:
     proven = [str(error) for error in misfits if not adapter.variant and not isinstance(error, UnknownFactorsError)]
     if fault := next(iter(proven), None) or _fault(entry, adapter, modules):
         return Effect(title, EffectOutcome.BROKEN, fault, modules)
-    if entry.layout == Layout.PEFT and adapter.config is not None:
-        files = group_by_file(entry.tensors).adapters
-        tensors = {key: entry.tensors[name] for key, name in files.get(adapter.name, files.get("", {})).items()}
-        if reason := why_peft_cannot_load(adapter.config, tensors):
-            return Effect(title, EffectOutcome.UNLOADABLE, f"PEFT cannot load it: {reason}", modules)
+    settings = adapter.config if entry.layout == Layout.PEFT else None
+    if settings is not None and (reason := why_peft_cannot_load(settings, adapter.tensors)):
+        return Effect(title, EffectOutcome.UNLOADABLE, f"PEFT cannot load it: {reason}", modules)
     if misfits:
         detail = f"its values are finite, but restpoint cannot work out its effect. {misfits[0]}"
         return Effect(title, EffectOutcome.UNKNOWN, detail, modules)

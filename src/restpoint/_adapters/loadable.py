@@ -25,10 +25,8 @@ _RANKS = {
     "VERA": (r"vera_lambda_d", "r"),
 }
 
-_Tensors = Mapping[str, StoredTensor]
 
-
-def why_peft_cannot_load(settings: Mapping[str, Any], tensors: _Tensors) -> str | None:
+def why_peft_cannot_load(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> str | None:
     """Describe a fault that shows in an adapter's settings and file alone, without its base. None if there is none."""
     method = settings.get("peft_type")
     if not isinstance(method, str) or not method:
@@ -37,6 +35,13 @@ def why_peft_cannot_load(settings: Mapping[str, Any], tensors: _Tensors) -> str 
         return _refusal_of_settings(settings) or next(_faults_of_tensors(method, settings, tensors), None)
     except (TypeError, AttributeError, re.error) as error:
         return f"its {PEFT_CONFIG} has a setting of the wrong form ({error})"
+
+
+def without_stale_ranks(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+    """Drop an AdaLoRA's `rank_pattern` if no factor is cut down to it, as in release 0.1.0. PEFT then loads it."""
+    ranks = {tensor.shape[:1] for name, tensor in tensors.items() if name.endswith(".lora_E") and "/" not in name}
+    is_whole = settings.get("peft_type") == "ADALORA" and ranks == {(settings.get("init_r"),)}
+    return {**settings, "rank_pattern": None} if is_whole else dict(settings)
 
 
 def _refusal_of_settings(settings: Mapping[str, Any]) -> str | None:
@@ -57,7 +62,7 @@ def _refusal_of_settings(settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _faults_of_tensors(method: str, settings: Mapping[str, Any], tensors: _Tensors) -> Iterator[str]:
+def _faults_of_tensors(method: str, settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> Iterator[str]:
     if wrapped := [name for name in tensors if name.startswith("module.") or WRAPPER_ATTRIBUTES & {*name.split(".")}]:
         yield f"a wrapper of the model left its name in {listed(wrapped, 2)}, so no layer would take them"
     if count := settings.get("num_virtual_tokens"):

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from restpoint._adapters.fingerprints.record import as_float32
 from restpoint._errors import MismatchError
-from restpoint._format.dtypes import Array
+from restpoint._format.dtypes import Array, as_float32
 from restpoint._format.spans import load_spans
 from restpoint._format.tensors import StoredTensor
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from restpoint._adapters.details import AdapterDetails, details_of
 from restpoint._adapters.files import adapter_files
+from restpoint._adapters.loadable import without_stale_ranks
 from restpoint._adapters.names import LIVE, TRAINED
 from restpoint._errors import UsageError
 from restpoint._export.adapter_parts import can_join, joined, trained_parts
@@ -123,7 +124,7 @@ def _published_details(entry: StoredEntry, base: ModelFolder | None, edits: Mapp
         return cleaned(config, "the adapter's settings")
 
     if details.config is not None:
-        details.config = final(edited(details.config, edits))
+        details.config = final(edited(without_stale_ranks(details.config, entry.tensors), edits))
     elif edits:
         raise UsageError(f"{option('set')} has nothing to edit: this adapter has no settings.")
     if details.adapters is not None:

@@ -60,7 +60,7 @@ def check_fingerprint(entry: StoredEntry, base: ModelFolder) -> str:
         log.info(f"The checkpoint records no base, so nothing shows that {base} is the one it was trained on.")
         return "not checked"
     name, commit = (hub.repo_id, hub.commit) if hub else (str(base), None)
-    check = check_stored_base(recorded, base.tensors, name=name, revision=commit)
+    check = check_stored_base(recorded, base.tensors, config=base.config(), name=name, revision=commit)
     if check.outcome == "failed":
         raise MismatchError(f"{entry.name} does not fit this base: {check.detail}. Nothing was written.")
     if check.outcome == "not checked":

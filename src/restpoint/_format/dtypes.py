@@ -86,3 +86,11 @@ def all_finite(data: Array, dtype: DType, *, allow_infinity: bool = False) -> bo
     limit = _INFINITY[dtype.code] + (allow_infinity and dtype.code != "F8_E4M3")
     sign = 1 << (8 * dtype.size - 1)
     return int(bits.view(f"i{dtype.size}").max()) < limit and int(bits.max()) < sign + limit
+
+
+def as_float32(bits: Array, dtype: DType) -> Array:
+    """Convert an array of `dtype.bits` to float32 values."""
+    if dtype.code == "BF16":  # Spares the import of ml_dtypes.
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    with np.errstate(over="ignore"):
+        return bits.view(dtype.numpy).astype(np.float32, copy=False)

@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
 from restpoint._format.layouts import Layout
 from restpoint._hf.models import PretrainedFiles, layout_of
+from restpoint._hf.skeleton import Config
 from restpoint._log import log
-
-_Config = dict[str, Any] | None
 
 
 class LiveConfigs:
@@ -20,7 +18,7 @@ class LiveConfigs:
         self._files = None if layout_of(model) == Layout.MODULE else PretrainedFiles(model)
         self._subject = subject
 
-    def current(self, tensors: Iterable[torch.Tensor]) -> tuple[_Config, _Config]:
+    def current(self, tensors: Iterable[torch.Tensor]) -> tuple[Config | None, Config | None]:
         """Return both as they are at this moment. Each is None if the model has none."""
         if self._files is None:
             return None, None
@@ -36,6 +34,6 @@ class LiveConfigs:
         return _parsed(files.get("config.json")), _parsed(files.get("generation_config.json"))
 
 
-def _parsed(text: bytes | None) -> _Config:
+def _parsed(text: bytes | None) -> Config | None:
     """Parse a config. The manifest is strict JSON, so infinity and NaN are spelled as Transformers spells them."""
     return json.loads(text, parse_constant=lambda name: {"__float__": name}) if text else None

@@ -16,7 +16,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from restpoint._format.dtypes import DTYPES, Array, DType
+from restpoint._format.dtypes import DTYPES, Array, DType, as_float32
 from restpoint._format.tensors import Region, Shape, StoredTensor, tiles
 
 SAMPLES = 24
@@ -158,14 +158,6 @@ def stored_fingerprint(tensor: StoredTensor) -> Fingerprint:
     digests = _LazyDigests(names, take)
     digests[names[0]]
     return Fingerprint(tensor.dtype.code, tensor.shape, samples.tobytes(), digests, tensor.buffer)
-
-
-def as_float32(bits: Array, dtype: DType) -> Array:
-    """Convert an array of `dtype.bits` to float32 values."""
-    if dtype.code == "BF16":  # Spares the import of ml_dtypes.
-        return (bits.astype(np.uint32) << 16).view(np.float32)
-    with np.errstate(over="ignore"):
-        return bits.view(dtype.numpy).astype(np.float32, copy=False)
 
 
 def rounded(values: Array, precision: str) -> Array:

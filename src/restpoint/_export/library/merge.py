@@ -12,6 +12,7 @@ import xxhash
 from torch import nn
 
 from restpoint._adapters.details import details_of
+from restpoint._adapters.entries.base_check import check_shifted_weights
 from restpoint._adapters.parts import Adapter
 from restpoint._errors import CheckpointError
 from restpoint._export.folder import ModelFolder
@@ -49,6 +50,8 @@ def merged_by_peft(entry: StoredEntry, adapter: Adapter, base: ModelFolder, conf
         before = {name: _digest(tensor) for name, tensor in loaded.model.state_dict().items() if name not in lacking}
         files = scratch.peft_adapter(adapter, **({} if has_class else {"task_type": None}))
         complete(loaded, Recipe(folder, scratch.trained_file(entry, adapter), files), lacking)
+        if (shifted := check_shifted_weights(entry, loaded.model)).outcome == "failed":
+            raise CannotLoadError(shifted.detail)
         tensors = _merge(loaded, _probes(loaded) if has_class else [], _AGREEMENT[dtype]).state_dict()
     # Each name of a tie is listed, so that none takes on the values of another.
     names = {name for name, tensor in tensors.items() if before.get(name) != _digest(tensor)}

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from restpoint._adapters.detect import PEFT_CONFIG
+from restpoint._adapters.loadable import without_stale_ranks
 from restpoint._adapters.names import PEFT_PREFIX, TRAINED
 from restpoint._adapters.parts import Adapter
 from restpoint._export.folder import CONFIG, ModelFolder
@@ -139,7 +140,7 @@ class Scratch:
         prefix = PEFT_PREFIX if is_bare and adapter.kind == "lora" else ""
         tensors = {prefix + key: tensor for key, tensor in adapter.tensors.items()}
         folder = os.path.dirname(self.tensor_file(traits_of(Layout.PEFT).file, tensors))
-        self.folder_with({PEFT_CONFIG: (adapter.config or {}) | settings}, folder)
+        self.folder_with({PEFT_CONFIG: without_stale_ranks(adapter.config or {}, tensors) | settings}, folder)
         return AdapterRecipe("peft", folder, list(adapter.replacements))
 
     def trained_file(self, entry: StoredEntry, adapter: Adapter) -> str | None:
