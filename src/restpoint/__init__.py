@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from restpoint import memory
     from restpoint._adapters.entries.trainable import trainable
     from restpoint._adapters.heads.api import claim, load_head, save_head
-    from restpoint._api import Checkpoint, checkpoints, open, save
+    from restpoint._api import Checkpoint, checkpoints, follow, open, save
     from restpoint._data import resumable
     from restpoint._native.retention import Keep
     from restpoint._run.run import Run
@@ -36,6 +36,7 @@ __all__ = [
     "StorageError",
     "checkpoints",
     "claim",
+    "follow",
     "load_head",
     "memory",
     "open",
@@ -52,6 +53,7 @@ _HOMES = {
     "Run": "_run.run",
     "checkpoints": "_api",
     "claim": "_adapters.heads.api",
+    "follow": "_api",
     "load_head": "_adapters.heads.api",
     "open": "_api",
     "resumable": "_data",

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Unpack
 
-from restpoint._errors import NotFoundError
+from restpoint._errors import NotFoundError, UsageError
 from restpoint._foreign.locate import list_readers, open_reader
 from restpoint._format.reader import Check, Reader
 from restpoint._format.tensors import StoredTensor
+from restpoint._native import pins
+from restpoint._quantities import seconds_in
 from restpoint._stores import Location, store_at
 
 if TYPE_CHECKING:
@@ -84,6 +87,28 @@ class Checkpoint:
 
         return verify_or_raise(self._reader)
 
+    def log(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Add metrics to this checkpoint, from any process. They count for `Keep`, `step=` and the run's report."""
+        from restpoint._native.metric_values import metric_value
+        from restpoint._native.scores import log_from_outside
+
+        values = {name: metric_value(name, value) for name, value in {**(metrics or {}), **named}.items()}
+        reader, run = pins.in_its_run(self._reader, "given metrics")
+        if values:
+            self._reader = log_from_outside(reader, run, values)
+
+    def pin(self, name: str) -> None:
+        """Keep this checkpoint from being pruned or stripped, even while its run trains.
+
+        `step="pinned:NAME"` then opens it. A name that another checkpoint has moves to this one.
+        """
+        pins.pin(self._reader, name)
+
+    def unpin(self, name: str) -> None:
+        """Remove one of this checkpoint's pins. It stays until the run is next pruned."""
+        reader, run = pins.in_its_run(self._reader, "unpinned")
+        pins.unpin(run, name, reader)
+
     def export(self, destination: Location, **options: Unpack["ExportOptions"]) -> str:
         """Write a self-contained model folder, and return its location. The options are `restpoint export`'s flags."""
         from restpoint._export import export
@@ -116,7 +141,7 @@ class _LazyWeights(Mapping[str, "torch.Tensor"]):
 def open(location: Location, *, step: int | str | None = None) -> Checkpoint:
     """Open the checkpoint at a path, or the newest checkpoint of a run.
 
-    `step` chooses another one of a run: a number, "latest", "lowest:METRIC" or "highest:METRIC".
+    `step` chooses another one of a run: a number, "latest", "lowest:METRIC", "highest:METRIC" or "pinned:NAME".
     """
     return Checkpoint(open_reader(location, step=step))
 
@@ -127,6 +152,29 @@ def checkpoints(location: Location) -> list[Checkpoint]:
         return [Checkpoint(reader) for reader in list_readers(store_at(location))]
     except NotFoundError:
         return []
+
+
+def follow(location: Location, *, timeout: float | str | timedelta | None = None) -> Iterator[Checkpoint]:
+    """Yield the checkpoints that a run has, and then each new one, until the one that finishes it.
+
+    Each is held against pruning until the next is asked for. The run need not have started. With `timeout`, in
+    seconds or as a duration such as "1h", it also ends once it has waited that long for a new one.
+    """
+    from restpoint._native.follow import follow
+
+    if isinstance(timeout, int | float) and not isinstance(timeout, bool):
+        if not timeout >= 0:
+            raise UsageError(f"timeout must be zero or more seconds; got {timeout!r}.")
+        seconds: float | None = timeout
+    else:
+        seconds = None if timeout is None else seconds_in("timeout", timeout)
+    store = store_at(location)
+
+    def checkpoints_of_run() -> Iterator[Checkpoint]:
+        with closing(follow(store, seconds)) as readers:
+            yield from map(Checkpoint, readers)
+
+    return checkpoints_of_run()
 
 
 def save(location: Location, state: MutableMapping[str, Any]) -> Checkpoint:

@@ -8,8 +8,8 @@ import restpoint
 def test_the_public_names_are_these():
     assert sorted(restpoint.__all__) == [
         *("BusyError", "Checkpoint", "CheckpointError", "DamagedError", "Keep", "MismatchError", "NotFoundError"),
-        *("Preempted", "Run", "StorageError", "checkpoints", "claim", "load_head", "memory", "open", "resumable"),
-        *("save", "save_head", "trainable"),
+        *("Preempted", "Run", "StorageError", "checkpoints", "claim", "follow", "load_head", "memory", "open"),
+        *("resumable", "save", "save_head", "trainable"),
     ]
     assert all(getattr(restpoint, name) for name in restpoint.__all__)
 
@@ -19,7 +19,9 @@ def test_the_public_members_are_these():
         return [name for name in dir(kind) if not name.startswith("_")]
 
     assert members(restpoint.Run) == ["advance", "log", "resumed_from", "save", "step", "steps", "stop", "wait"]
-    assert members(restpoint.Checkpoint) == ["export", "location", "metrics", "restore", "step", "verify", "weights"]
+    assert members(restpoint.Checkpoint) == [
+        *("export", "location", "log", "metrics", "pin", "restore", "step", "unpin", "verify", "weights")
+    ]
     assert list(inspect.signature(restpoint.Run).parameters) == [
         *("location", "state", "every", "keep", "mirror", "init", "resume_from", "skip", "overlap", "trackers"),
         *("progress", "signals", "on_commit", "snapshot_memory", "timeout"),

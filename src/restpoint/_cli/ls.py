@@ -49,6 +49,7 @@ def _row_json(row: "Overview") -> dict[str, Any]:
         "damage": row.damage,
         "counted": row.counted,
         "mirrored": row.mirrored,
+        "pins": row.pins,
     }
 
 
@@ -86,6 +87,7 @@ def _print_rows(rows: "list[Overview]") -> None:
     ]
     for name in metric_columns(rows, _METRIC_COLUMNS):
         columns.append((name, [number_text(row.metrics[name]) if name in row.metrics else "" for row in rows], True))
+    columns.append(("pinned as", [", ".join(row.pins) for row in rows], False))
     notes: list[Cell] = [Styled("damaged", "red") if row.damage else ", ".join(row.remarks) for row in rows]
     titles, cells, numeric = zip(*(column for column in (*columns, ("", notes, False)) if any(column[1])), strict=True)
     table(titles, zip(*cells, strict=True), right=[index for index, holds in enumerate(numeric) if holds])

@@ -12,7 +12,7 @@ StepOption = Annotated[
     typer.Option(
         "--step",
         metavar="STEP",
-        help="Choose one of a run's checkpoints: a number, latest, lowest:METRIC or highest:METRIC.",
+        help="Choose one of a run's checkpoints: a number, latest, lowest:METRIC, highest:METRIC or pinned:NAME.",
     ),
 ]
 

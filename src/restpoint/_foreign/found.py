@@ -7,11 +7,13 @@ from restpoint._errors import CheckpointError, DamagedError, NotFoundError, Usag
 from restpoint._format.reader import Depth, Reader
 from restpoint._log import listed, log
 from restpoint._native.mirror_status import MirrorStatus, read_mirror_status
+from restpoint._native.pins import no_such_pin
+from restpoint._native.protection import Pin, read_pins
 from restpoint._native.retention import MetricDirection
 from restpoint._native.scan import RunIndex, rank_checkpoints
 
 Step = int | str | None
-"""A step's number, "latest", "lowest:METRIC" or "highest:METRIC". None means the latest."""
+"""A step's number, "latest", "lowest:METRIC", "highest:METRIC" or "pinned:NAME". None means the latest."""
 
 
 @dataclass
@@ -46,7 +48,15 @@ class Found:
             return self._at(step)
         if isinstance(step, str) and (rule := re.fullmatch(r"(lowest|highest):(.+)", step)):
             return self._best(rule[2], "lowest" if rule[1] == "lowest" else "highest")
-        raise UsageError(f'step is a number, "latest", "lowest:METRIC" or "highest:METRIC", not {step!r}.')
+        if isinstance(step, str) and step.startswith("pinned:"):
+            return self._pinned(step.removeprefix("pinned:"))
+        raise UsageError(
+            f'step is a number, "latest", "lowest:METRIC" or "highest:METRIC", or "pinned:NAME", not {step!r}.'
+        )
+
+    def pins(self) -> list[Pin]:
+        """Read the run's pins, the oldest first."""
+        return [*read_pins(self.run_index.store).values()] if self.run_index and self.run_index.run else []
 
     def mirror_status(self) -> MirrorStatus | None:
         """Read what the run's writer has noted of its mirror, if it has had one."""
@@ -91,6 +101,21 @@ class Found:
         steps = sorted({reader.step for reader in self.checkpoints if reader.step is not None})
         there = f"It has step{'s' * (len(steps) > 1)} {listed(steps, 20)}." if steps else "It records no step."
         raise NotFoundError(f"{self.location} has no checkpoint of step {step}. {there}")
+
+    def _pinned(self, name: str) -> Reader:
+        pins = self.pins()
+        named = [pin for pin in pins if pin.name == name]
+        if not named:
+            raise no_such_pin(self.location, name, [pin.name for pin in pins])
+        readers = (*self.others, *self.checkpoints)
+        if matches := [each for each in readers if each.summary and each.summary.identity == named[-1].checkpoint]:
+            return ([reader for reader in matches if reader.damage is None] or matches)[-1]
+        if (error := self.unreadable.get(named[-1].folder)) is not None:
+            raise error
+        mirror = self.mirror_status()
+        there = mirror is not None and named[-1].checkpoint in mirror.checkpoints.values()
+        advice = f" Open it in the mirror, {mirror.location}." if mirror and there else ""
+        raise NotFoundError(f"The pin {name!r} is on {named[-1].folder}, which is not in {self.location}.{advice}")
 
     def _best(self, metric: str, direction: MetricDirection) -> Reader:
         if (mirror := self.mirror_status()) and (absent := mirror.beyond(self.checkpoints)):

@@ -8,7 +8,8 @@ import msgspec
 
 from restpoint._format.manifest import CheckpointId, Summary
 from restpoint._native.directory import RunDirectory
-from restpoint._native.retention import Candidate, Keep, Policy, ReasonKind, RetentionAction, judge
+from restpoint._native.protection import Pin, pin_reasons
+from restpoint._native.retention import Candidate, Keep, Policy, ReasonKind, RetentionAction, judge, spare
 from restpoint._native.scan import candidate
 
 _FOR_NOW = (ReasonKind.RECENT, ReasonKind.UNSCORED)
@@ -31,7 +32,7 @@ class Urgency(IntEnum):
 
     NEWEST = 0
     FOR_GOOD = 1
-    """The rules keep it even when newer ones come, as they do a milestone or the best."""
+    """The rules keep it even when newer ones come, as they do a milestone, the best or a pinned one."""
     FOR_NOW = 2
     """It is among the last few. A mirror that is behind skips it."""
 
@@ -48,6 +49,7 @@ def backlog(
     keep: Keep | Policy | None,
     local: Sequence[SavedCheckpoint],
     mirrored: Sequence[SavedCheckpoint],
+    pins: Collection[Pin],
     settled: Collection[CheckpointId],
 ) -> list[Upload]:
     """List the local checkpoints that the mirror lacks and should have, the most urgent and then the newest first.
@@ -62,8 +64,9 @@ def backlog(
         each.candidate if identity in here else msgspec.structs.replace(each.candidate, name=f"/{each.candidate.name}")
         for identity, each in both
     ]
-    uploads = []
-    for (identity, each), decision in zip(both, judge(keep, candidates), strict=True):
+    pinned = {one.name: pin_reasons(pins, identity) for (identity, _), one in zip(both, candidates, strict=True)}
+    uploads: list[Upload] = []
+    for (identity, each), decision in zip(both, spare(judge(keep, candidates), pinned), strict=True):
         if identity in there or identity in settled or decision.action is RetentionAction.DELETE:
             continue
         if identity == both[-1][0]:

@@ -1,12 +1,14 @@
 """Makes each change to a mirror's folder once the run has begun. Only the upload thread calls it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from restpoint._errors import BusyError, NotFoundError, StorageError
 from restpoint._format.manifest import CheckpointId
 from restpoint._mirror.backlog import SavedCheckpoint, Upload, saved_in
 from restpoint._mirror.fetching import changed_metrics, changed_rows
+from restpoint._mirror.pins import SharedPins
 from restpoint._mirror.transfer import transfer
 from restpoint._native import folders
 from restpoint._native.attempts import AttemptRecord, newest_first
@@ -14,6 +16,7 @@ from restpoint._native.directory import RunDirectory
 from restpoint._native.metrics import MetricsFile, Rows, read_metrics
 from restpoint._native.reader import NativeReader
 from restpoint._native.retention import Keep, Policy
+from restpoint._native.scores import ScoreNotice, log_from_outside
 from restpoint._progress import ProgressCallback
 from restpoint._stores import Store
 
@@ -31,6 +34,8 @@ class Replica:
         self._local, self._directory, self._attempt = local, directory, attempt
         self._metrics_from = metrics_from
         self._metrics_file: MetricsFile | None = None
+        self._scores: dict[CheckpointId, Mapping[str, float]] = {}
+        self.pins = SharedPins(local, self.store, attempt.generation)
 
     @property
     def checkpoints(self) -> list[SavedCheckpoint]:
@@ -69,12 +74,25 @@ class Replica:
             self._directory.confirm()
             self._metrics_file.close()
 
-    def write_scores(self, local: Sequence[SavedCheckpoint]) -> None:
-        """Give each mirrored checkpoint the metrics that were logged for it after its upload."""
+    def exchange_scores(self, local: Sequence[SavedCheckpoint]) -> None:
+        """Give each checkpoint the metrics that its twin got after the upload, from the run or from an evaluator."""
+        names = {each.summary.identity: each.candidate.name for each in local}
+
+        def hand_over(notice: ScoreNotice) -> None:
+            if notice.checkpoint in names:
+                with suppress(NotFoundError):  # The run has pruned it.
+                    log_from_outside(
+                        NativeReader(self._local.child(names[notice.checkpoint])), self._local, notice.values()
+                    )
+
+        self._directory.take_scores(hand_over)
         scores = {each.summary.identity: each.candidate.metrics for each in local}
         for summary, candidate in self.checkpoints:
-            if new := changed_metrics(scores.get(summary.identity, {}), candidate.metrics):
+            here, earlier = scores.get(summary.identity, {}), self._scores.get(summary.identity, {})
+            # A local value that has not changed must not undo one that an evaluator has written in the mirror.
+            if new := changed_metrics(changed_metrics(here, earlier), candidate.metrics):
                 self._directory.add_metrics(candidate.name, new)
+        self._scores = {summary.identity: scores.get(summary.identity, {}) for summary, _ in self.checkpoints}
 
     def prune(self, keep: Keep | Policy) -> set[CheckpointId]:
         """Apply the rules once a checkpoint of this attempt is whole in the mirror, and return what they deleted."""

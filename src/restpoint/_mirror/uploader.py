@@ -12,12 +12,15 @@ from restpoint._mirror.backlog import SavedCheckpoint, Upload, Urgency, backlog
 from restpoint._mirror.replica import MirrorTakenError, Replica
 from restpoint._native.metrics import Rows
 from restpoint._native.mirror_status import MirrorStatus
+from restpoint._native.protection import Pin
 from restpoint._native.retention import Keep, Policy
 from restpoint._progress import ProgressCallback
 from restpoint._stores.owners import seconds_setting
 from restpoint._threads import on_thread
 
 _LONGEST_PAUSE = 30.0
+_PIN_PAUSE = 5.0
+"""How often an idle thread looks for pins that other processes have set."""
 _FREE_YIELD = 2.0
 """How many seconds an upload may stand still for local saves, beyond as many as it has run."""
 
@@ -42,6 +45,7 @@ class Uploader:
         self._rows: Rows = {}
         self._damage: dict[str, str] = {}
         self._mirrored: Sequence[SavedCheckpoint] = []
+        self._pins: Sequence[Pin] = []
         self._uploading: Upload | None = None
         self._has_news = self._working = self._pruning = self._ending = self._stopped = False
         self._least_urgent = Urgency.FOR_NOW
@@ -51,7 +55,7 @@ class Uploader:
         self._overtaken = False
         self._settled: set[CheckpointId] = set()
         """What is not to be uploaded again: the mirror's rules deleted it, or the local one cannot be read."""
-        self._status: tuple[dict[str, CheckpointId], str | None] | None = None
+        self._status: tuple[dict[str, CheckpointId], list[str], str | None] | None = None
         self._sent = 0
         self._thread = on_thread(self._serve)
 
@@ -143,9 +147,10 @@ class Uploader:
 
     def _serve(self) -> None:
         try:
-            while self._await_news():
+            while not self._stopped:
                 try:
-                    self._catch_up()
+                    if self._await_news():
+                        self._catch_up()
                 except MirrorTakenError:
                     raise
                 except CheckpointError as error:
@@ -156,12 +161,13 @@ class Uploader:
             self._replica.close()
 
     def _await_news(self) -> bool:
+        """Wait a while, and tell whether there is something to do."""
         with self._changed:
             self._working = False
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._has_news or self._stopped)
+            self._changed.wait_for(lambda: self._has_news or self._stopped, _PIN_PAUSE)
             self._working = True
-            return not self._stopped
+        return not self._stopped and (self._has_news or self._replica.pins.changed_locally())
 
     def _catch_up(self) -> None:
         if self._failure is not None:
@@ -174,18 +180,19 @@ class Uploader:
 
     def _take_turn(self) -> bool:
         """Bring the mirror's small files up to date, upload one checkpoint, and tell whether there was one."""
-        replica, mirrored = self._replica, self._replica.checkpoints
+        replica, mirrored, pins = self._replica, self._replica.checkpoints, self._replica.pins.pull()
         with self._changed:
             self._changed.wait_for(lambda: not self._pruning)
             if self._stopped:
                 raise _Stopped
-            self._mirrored = mirrored
+            self._mirrored, self._pins = mirrored, [*pins.values()]
             uploads = self._backlog()
             self._uploading = upload = self._choose(uploads)
             local, rows, self._rows, self._has_news, self._sent = self._local, self._rows, {}, False, 0
         try:
             replica.write_metrics(rows)
-            replica.write_scores(local)
+            replica.exchange_scores(local)
+            replica.pins.push(pins, {each.summary.identity for each in uploads})
             # A checkpoint that is kept for good may be the successor of one that the mirror has, as a new best is.
             awaited = [each.summary.identity for each in uploads if each.urgency is Urgency.FOR_GOOD]
             if self._keep is not None and mirrored and all(each > mirrored[-1].summary.identity for each in awaited):
@@ -199,7 +206,7 @@ class Uploader:
         return upload is not None
 
     def _backlog(self) -> list[Upload]:
-        uploads = backlog(self._keep, self._local, self._mirrored, self._settled)
+        uploads = backlog(self._keep, self._local, self._mirrored, self._pins, self._settled)
         return [upload for upload in uploads if upload.urgency <= self._least_urgent]
 
     def _choose(self, uploads: Sequence[Upload]) -> Upload | None:
@@ -258,7 +265,7 @@ class Uploader:
 
     def _report(self, error: CheckpointError | None) -> None:
         whole = self._replica.intact
-        status = whole, None if error is None else str(error)
+        status = whole, sorted(self._replica.pins.common), None if error is None else str(error)
         if status != self._status:
             self._status = status
-            self._on_status(MirrorStatus(location=self._location, checkpoints=whole, error=status[1]))
+            self._on_status(MirrorStatus(location=self._location, checkpoints=whole, pins=status[1], error=status[2]))

@@ -4,27 +4,31 @@ import bisect
 import dataclasses
 import itertools
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
 from restpoint._errors import DamagedError, NotFoundError
-from restpoint._format.manifest import Summary, now
+from restpoint._format.manifest import CheckpointId, Summary, now
 from restpoint._log import listed, log
 from restpoint._native import folders, transaction
 from restpoint._native.attempts import AttemptRecord, generations, write_attempt
 from restpoint._native.locks import FolderLock
-from restpoint._native.reader import NativeReader, metrics_as_text
+from restpoint._native.protection import Protections
+from restpoint._native.reader import NativeReader
 from restpoint._native.retention import (
     Keep,
     Policy,
     ReasonKind,
     RetentionAction,
     RetentionDecision,
+    RetentionReason,
     judge,
     kept_because,
+    spare,
 )
 from restpoint._native.scan import candidate, folder_name, leftover_of, scan_run, step_in_name
+from restpoint._native.scores import ScoreNotice, read_notices, write_scores
 from restpoint._native.transaction import FolderTransaction
 from restpoint._stores import Store
 
@@ -41,6 +45,7 @@ class RunDirectory:
         self.run = uuid.uuid4().hex
         self.generation = self._sequence = 0
         self._at_step: dict[int, str] = {}
+        self.protections = Protections(store, may_delete=True)
         try:
             self.rescan()
         except BaseException:
@@ -134,6 +139,11 @@ class RunDirectory:
         """Tell whether a step has a checkpoint from which this attempt descends, or that it saved."""
         return step in self._at_step
 
+    def is_superseded(self, checkpoint: CheckpointId) -> bool:
+        """Tell whether this is a checkpoint that the run has and went back from, so that its step was or is redone."""
+        readers = (reader for reader in self.run_index.managed if reader.summary.identity == checkpoint)
+        return all(self._at_step.get(each.step or 0) != each.name for each in found) if (found := [*readers]) else False
+
     def score(self, step: int, metrics: Mapping[str, float]) -> None:
         """Record metrics that came after a step's checkpoint."""
         self.add_metrics(self._at_step.get(step), metrics)
@@ -143,9 +153,22 @@ class RunDirectory:
         reader = self._still_there(checkpoint)
         if reader is not None:
             self.lock.check()
-            name = folders.late_metrics_name(max(reader.late_metrics_numbers(), default=0) + 1)
-            reader.store.publish(name, msgspec.json.encode(metrics_as_text(metrics)))
+            write_scores(reader, metrics)
             self._still_there(reader.name)
+
+    def take_scores(self, adopt: Callable[[ScoreNotice], object]) -> bool:
+        """Take up the metrics that other processes have added to checkpoints, and tell whether there were any.
+
+        `adopt` gets each notice, and must make it durable before it returns.
+        """
+        notices = read_notices(self.store)
+        names = {reader.summary.identity: reader.name for reader in self.run_index.managed} if notices else {}
+        for key, notice in notices.items():
+            self._still_there(names.get(notice.checkpoint))
+            adopt(notice)
+            self.lock.check()
+            self.store.delete(key)
+        return bool(notices)
 
     def record_damage(self, name: str, cause: str | None) -> None:
         """Record why a checkpoint is damaged. With None, withdraw the record, since it has been read whole since."""
@@ -162,13 +185,15 @@ class RunDirectory:
         Those that are `held` stay as they are for now, and are left out of the result.
         """
         candidates = [candidate(reader) for reader in self.run_index.managed]
-        decisions = [decision for decision in judge(keep, candidates) if decision.name not in held]
+        protected = self.protections.refresh().by_name(self.run_index.managed)
+        decisions = [decision for decision in spare(judge(keep, candidates), protected) if decision.name not in held]
         return [done for decision in decisions if (done := self._carry_out(decision)) is not None]
 
     def _carry_out(self, decision: RetentionDecision) -> RetentionDecision | None:
         """Apply one decision, and return what was done in fact; None if the checkpoint is gone or replaced."""
         if decision.action == RetentionAction.KEEP:
             return decision
+        judged = next(each for each in self.run_index.managed if each.name == decision.name)
         try:
             reader = self._reread(decision.name)
         except DamagedError as error:
@@ -179,13 +204,20 @@ class RunDirectory:
             self.run_index.managed.remove(reader)
             return kept
         self.lock.check()
-        if decision.action == RetentionAction.STRIP:
-            transaction.strip(reader.store, reader.state_files)
+        marker = self._marker([file.name for file in reader.manifest.contents.files], reader.name)
+        transaction.announce(reader.store, marker)
+        # Only what is read after the marker is sure to include every pin, hold and score that came before it.
+        reasons = self.protections.refresh().of(reader)
+        if not reasons and folders.late_metrics_in(reader.store.list()) != judged.late_metrics_numbers():
+            reasons = [RetentionReason(ReasonKind.UNSCORED, "it was scored just now")]
+        if reasons or decision.action == RetentionAction.STRIP:
+            if not reasons:
+                transaction.strip(reader.store, reader.state_files)
+            reader.store.delete(folders.MARKER)
             self._still_there(reader.name)
-        else:
-            files = [file.name for file in reader.manifest.contents.files]
-            transaction.withdraw(reader.store, self._marker(files, reader.name))
-            self.run_index.managed.remove(reader)
+            return RetentionDecision(reader.name, RetentionAction.KEEP, tuple(reasons)) if reasons else decision
+        transaction.clear(reader.store, marker)
+        self.run_index.managed.remove(reader)
         return decision
 
     def _begin_in_free_folder(self, summary: Summary, files: list[str]) -> tuple[str, FolderTransaction]:

@@ -152,6 +152,11 @@ def late_metrics_name(number: int) -> str:
     return f"restpoint.metrics-{number}.json"
 
 
+def late_metrics_in(listing: Listing) -> list[int]:
+    """List the numbers of a folder's files of metrics that were added after the commit, in order."""
+    return sorted(int(found[1]) for name in listing.files if (found := LATE_METRICS.fullmatch(name)))
+
+
 def is_note(name: str) -> bool:
     """Tell whether this is one of the small files that restpoint adds beside a manifest."""
     return name in (STRIPPED, DAMAGED) or bool(LATE_METRICS.fullmatch(name) or _DRAFT.fullmatch(name))

@@ -20,6 +20,8 @@ class MirrorStatus(msgspec.Struct, kw_only=True):
     location: str
     checkpoints: dict[str, CheckpointId]
     """Those that are whole there, by their name there."""
+    pins: list[str] = []
+    """The keys of the pins that both places have."""
     error: str | None = None
     """Why the mirror is behind, if the last try failed."""
     time: str = msgspec.field(default_factory=now)

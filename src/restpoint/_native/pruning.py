@@ -12,6 +12,7 @@ from restpoint._format.spans import load_spans, whole_file
 from restpoint._log import listed, log
 from restpoint._native.directory import RunDirectory, obstacle_to_pruning
 from restpoint._native.locks import preferring_busy
+from restpoint._native.protection import Protections
 from restpoint._native.reader import NativeReader
 from restpoint._native.retention import (
     Keep,
@@ -21,6 +22,7 @@ from restpoint._native.retention import (
     judge,
     kept_because,
     metrics_needed,
+    spare,
 )
 from restpoint._native.scan import RunIndex, candidate, scan_run
 from restpoint._progress import ProgressCallback, no_progress
@@ -73,11 +75,14 @@ def _predict(run_index: RunIndex, keep: Keep, on_progress: ProgressCallback) -> 
         msgspec.structs.replace(candidate(reader), damaged=bool(reader.damage) or reader.name in damage)
         for reader in readers
     ]
+    decisions = spare(
+        judge(keep, candidates), Protections(run_index.store, may_delete=False).refresh().by_name(readers)
+    )
     return [
         decision
         if decision.action == RetentionAction.KEEP
         else obstacle_to_pruning(run_index.store, reader) or decision
-        for reader, decision in zip(readers, judge(keep, candidates), strict=True)
+        for reader, decision in zip(readers, decisions, strict=True)
     ]
 
 

@@ -108,7 +108,7 @@ class NativeReader(Reader):
 
     def late_metrics_numbers(self) -> list[int]:
         """List the numbers of the files of metrics that were added after the commit, in order."""
-        return sorted(int(found[1]) for name in self.listing.files if (found := folders.LATE_METRICS.fullmatch(name)))
+        return folders.late_metrics_in(self.listing)
 
     @property
     def details(self) -> Mapping[str, Any]:

@@ -104,6 +104,9 @@ class ReasonKind(Enum):
     UNWANTED = auto()
     POLICY = auto()
     """A framework's own rule."""
+    PINNED = auto()
+    HELD = auto()
+    """A follower has yet to finish with it."""
     LINKED = auto()
     UNREADABLE = auto()
     USER_OWNED = auto()
@@ -184,6 +187,18 @@ def judge(keep: Keep | Policy | None, candidates: Sequence[Candidate]) -> list[R
         return RetentionDecision(name, RetentionAction.DELETE, (reason,))
 
     return [decide(candidate) for candidate in candidates]
+
+
+def spare(
+    decisions: Sequence[RetentionDecision], protected: Mapping[str, Sequence[RetentionReason]]
+) -> list[RetentionDecision]:
+    """Overrule the rules for each checkpoint that is pinned or held: it stays as it is."""
+
+    def spared(decision: RetentionDecision) -> RetentionDecision:
+        earlier = () if decision.action is RetentionAction.DELETE else decision.reasons
+        return RetentionDecision(decision.name, RetentionAction.KEEP, (*earlier, *protected[decision.name]))
+
+    return [spared(decision) if protected.get(decision.name) else decision for decision in decisions]
 
 
 def _current(candidates: Sequence[Candidate]) -> list[Candidate]:

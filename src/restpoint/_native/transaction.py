@@ -172,10 +172,12 @@ class FolderTransaction:
         )
 
 
-def withdraw(folder: Store, marker: Marker) -> None:
-    """Delete a committed checkpoint, whose files the marker lists."""
+def announce(folder: Store, marker: Marker) -> None:
+    """Mark a committed checkpoint that is about to be deleted or stripped. The marker lists its files.
+
+    `clear` then deletes it. Until that, removing the marker takes the announcement back.
+    """
     folder.publish(MARKER, msgspec.json.encode(marker), replace=True)
-    clear(folder, marker)
 
 
 def clear(folder: Store, marker: Marker, *, keep_marker: bool = False) -> None:

@@ -8,6 +8,7 @@ from enum import StrEnum
 from restpoint._errors import DamagedError
 from restpoint._foreign.locate import Found, find
 from restpoint._format.reader import Reader
+from restpoint._native.protection import pins_on
 from restpoint._native.scan import RunIndex
 from restpoint._stores import Location
 
@@ -48,6 +49,7 @@ class Overview:
     restorable: bool = False
     """Whether it is a checkpoint of restpoint's, and not an export or another tool's."""
     mirrored: bool = False
+    pins: list[str] = field(default_factory=list)
 
     @property
     def remarks(self) -> list[Remark]:
@@ -104,6 +106,9 @@ def listing_of(found: Found) -> RunListing:
         rows[-1].ranked_by = _ranked_by(found.checkpoints[-1])
     unreadable = {name: str(error) for name, error in sorted(found.unreadable.items())}
     unrecognised = unrecognised_folders(found.run_index) if found.run_index else []
+    pins = found.pins()
+    for row, reader in zip(rows, (*found.others, *found.checkpoints), strict=True):
+        row.pins = pins_on(pins, reader.summary.identity) if reader.summary else []
     mirror = None
     if status := found.mirror_status():
         mirror = MirrorOverview(status.location, status.time, status.beyond(found.checkpoints), status.error)

@@ -1,6 +1,6 @@
 """What rank 0 does to the run's folder for all ranks: it locks, names, scores and prunes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 
 from restpoint._adapters.effect import EffectMonitor
@@ -14,7 +14,8 @@ from restpoint._native.attempts import AttemptRecord
 from restpoint._native.directory import RunDirectory
 from restpoint._native.metrics import MetricsFile, Rows
 from restpoint._native.reader import metrics_as_text
-from restpoint._native.retention import Keep, Policy, metrics_needed
+from restpoint._native.retention import Keep, Policy, ReasonKind, RetentionDecision, metrics_needed
+from restpoint._native.scores import ScoreNotice
 from restpoint._native.transaction import FolderTransaction
 from restpoint._progress import ProgressCallback
 from restpoint._run import drilling
@@ -22,6 +23,8 @@ from restpoint._run.resume import ResumePoint
 from restpoint._save.origin import training_code
 from restpoint._save.writer import SaveResult
 from restpoint._stores import Store
+
+_WAITING = (ReasonKind.HELD, ReasonKind.UNSCORED)
 
 
 class Coordinator:
@@ -56,6 +59,7 @@ class Coordinator:
         self._logged: set[str] = set()
         self._reported_missing: set[str] = set()
         self._commits = 0
+        self._too_many_waiting = 4
         self._put_off: Keep | Policy | None = None
         """The rules of the last pruning, if it had to spare a checkpoint that was being uploaded."""
 
@@ -147,6 +151,7 @@ class Coordinator:
         """Take note of a checkpoint that has become durable: warn of what is wrong with it, announce it, and prune."""
         reader = self._locked.add(result.name)
         self._commits += 1
+        self._take_scores()
         if self.mirror is not None:
             self.mirror.set_saving(False)
             self.mirror.update()
@@ -166,7 +171,9 @@ class Coordinator:
         return [reader.name for reader in self._locked.run_index.managed]
 
     def finish(self) -> None:
-        """Leave the metrics file durable and tidy."""
+        """Take up the last scores from other processes, and leave the metrics file durable and tidy."""
+        if self._take_scores() and self._commits:
+            self._apply_retention()
         if self._metrics_file is not None:
             self.confirm()
             self._metrics_file.close()
@@ -198,8 +205,33 @@ class Coordinator:
 
     def _prune(self, keep: Keep | Policy) -> None:
         with nullcontext(()) if self.mirror is None else self.mirror.pruning() as held:
-            self._locked.prune(keep, held)
+            self._warn_of_waiting(self._locked.prune(keep, held))
             self._put_off = keep if held else None
+
+    def _take_scores(self) -> bool:
+        def adopt(notice: ScoreNotice) -> None:
+            if self._locked.is_superseded(notice.checkpoint):
+                return
+            self._unwritten.setdefault(notice.step, {}).update(notice.values())
+            self._logged.update(notice.metrics)
+            self._write_metrics(durable=True)
+
+        if (scored := self._locked.take_scores(adopt)) and self.mirror is not None:
+            self.mirror.update()
+        return scored
+
+    def _warn_of_waiting(self, decisions: Sequence[RetentionDecision]) -> None:
+        """Warn, each time that their number doubles, of checkpoints that stay only because an evaluator is behind."""
+        waiting = [each for each in decisions if each.reasons and all(why.kind in _WAITING for why in each.reasons)]
+        if len(waiting) >= self._too_many_waiting:
+            self._too_many_waiting = 2 * len(waiting)
+            log.warning(
+                "%d checkpoints are kept only because they wait to be evaluated, and they take up space: %s. The "
+                "oldest is kept for this reason: %s.",
+                len(waiting),
+                listed(each.name for each in waiting),
+                "; ".join(waiting[0].reasons),
+            )
 
     def _fetch_the_rest(self, resumed: Reader | None, also_needed: Callable[[Reader], Iterable[int]]) -> Rows:
         """Download the best checkpoints and their scores from any mirror, and return the metrics to adopt from it."""
@@ -238,6 +270,8 @@ class Coordinator:
         self._unwritten = {}
 
     def _warn_of_missing_metrics(self) -> None:
+        if self._locked.protections.has_followers:  # They may yet log the metric.
+            return
         for metric in set(self._ranked_by()) - self._reported_missing:
             if not any(metric in reader.metrics for reader in self._locked.run_index.managed):
                 self._reported_missing.add(metric)

@@ -1,14 +1,13 @@
 """Buffers logged metrics, so that tensors are read in batches: each read waits for the device."""
 
-import numbers
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
+from restpoint._native.metric_values import check_metric, metric_value
 from restpoint._native.metrics import Rows
 from restpoint._torch.tensors import is_sharded
 
@@ -43,20 +42,10 @@ class MetricsBuffer:
         return rows
 
 
-def _hold(name: object, value: Any) -> Any:
+def _hold(name: str, value: Any) -> Any:
     """Check one metric, and return a number, or a copy of its tensor that stays on the device."""
-    if not isinstance(name, str) or name == "step":
-        raise ValueError(f"A metric cannot be called {name!r}. To log for another step, pass step=.")
-    if isinstance(value, torch.Tensor | np.ndarray):
-        if value.shape and tuple(value.shape) != (1,) * value.ndim:
-            raise ValueError(f"The metric {name!r} has shape {list(value.shape)}; log one number, such as its mean.")
-        if isinstance(value, np.ndarray):
-            return _hold(name, value.item())
-        if not value.is_complex():
-            whole = value.detach().full_tensor() if is_sharded(value) else value.detach()  # type: ignore[attr-defined]
-            return whole.reshape(()).clone()
-    if isinstance(value, numbers.Integral | np.bool_) and abs(int(value)) < 2**63:
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value)
-    raise TypeError(f"The metric {name!r} must be a number; got a {type(value).__name__}.")
+    if not isinstance(value, torch.Tensor) or value.is_complex():
+        return metric_value(name, value)
+    check_metric(name, value)
+    whole = value.detach().full_tensor() if is_sharded(value) else value.detach()  # type: ignore[attr-defined]
+    return whole.reshape(()).clone()

@@ -1,4 +1,4 @@
-"""Copies what a run keeps beside its checkpoints: its attempts, which give it its identity, and its metrics."""
+"""Copies what a run keeps beside its checkpoints: its attempts, which give it its identity, its pins and metrics."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,13 +7,21 @@ from restpoint._errors import CheckpointError, NotFoundError, StorageError
 from restpoint._format.manifest import MANIFEST
 from restpoint._native.attempts import HOME, generations
 from restpoint._native.metrics import METRICS
+from restpoint._native.protection import pin_keys
+from restpoint._native.scores import read_notices
 from restpoint._stores import Store
 
 
 def read_records(store: Store) -> dict[str, bytes]:
     """Read a run's records. metrics.jsonl comes last, so that it holds any segment that a live run has just merged."""
     records = {}
-    for key in (*generations(store).values(), *_metrics_keys(store), METRICS):
+    for key in (
+        *generations(store).values(),
+        *sorted(pin_keys(store)),
+        *read_notices(store),
+        *_metrics_keys(store),
+        METRICS,
+    ):
         with suppress(NotFoundError):
             records[key] = store.read(key)
     return records

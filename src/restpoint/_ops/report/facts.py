@@ -13,8 +13,10 @@ from restpoint._format.reader import Reader
 from restpoint._log import log, option
 from restpoint._native.attempts import AttemptRecord, read_attempts
 from restpoint._native.metrics import read_metrics
-from restpoint._native.retention import Keep, MetricDirection, RetentionDecision, judge, metric_rules
+from restpoint._native.protection import Protections
+from restpoint._native.retention import Keep, MetricDirection, RetentionDecision, judge, metric_rules, spare
 from restpoint._native.scan import RunIndex, candidate, rank_checkpoints
+from restpoint._native.scores import read_notices
 from restpoint._ops.diff import Diff, diff
 from restpoint._ops.ls import Overview, RunListing, listing_of
 from restpoint._progress import ProgressFactory
@@ -69,7 +71,7 @@ def gather(found: Found, *, quick: bool, progress: ProgressFactory) -> RunFacts:
     keep = None
     if found.run_index:
         facts.attempts = read_attempts(found.run_index.store)
-        facts.series = _series(read_metrics(found.run_index.store))
+        facts.series = _series(_logged(found.run_index))
         keep, facts.decisions = _decisions(found.run_index, facts.attempts)
     if not facts.series:  # Other tools keep no log that we read, but their checkpoints may have scores.
         facts.series = _series(dict(sorted({row.step: row.metrics for row in good if row.step is not None}.items())))
@@ -81,6 +83,17 @@ def gather(found: Found, *, quick: bool, progress: ProgressFactory) -> RunFacts:
     else:
         facts.movement = _movement(readers if found.ordered else [], progress)
     return facts
+
+
+def _logged(run_index: RunIndex) -> Mapping[int, Mapping[str, float]]:
+    """Read a run's metrics, with those that other processes have added since its writer last looked."""
+    notices = read_notices(run_index.store)
+    rows = read_metrics(run_index.store)
+    newest_at = {reader.step: reader.summary.identity for reader in run_index.managed}
+    for notice in notices.values():
+        if newest_at.get(notice.step, notice.checkpoint) == notice.checkpoint:
+            rows.setdefault(notice.step, {}).update(notice.values())
+    return dict(sorted(rows.items())) if notices else rows
 
 
 def _series(rows: Mapping[int, Mapping[str, float]]) -> list[Series]:
@@ -104,7 +117,8 @@ def _decisions(run_index: RunIndex, attempts: list[AttemptRecord]) -> tuple[Keep
             "The retention rules of %s cannot be read (%s), so no reasons are shown.", run_index.store.location, error
         )
         return None, {}
-    decisions = judge(keep, [candidate(reader) for reader in run_index.managed])
+    protected = Protections(run_index.store, may_delete=False).refresh().by_name(run_index.managed)
+    decisions = spare(judge(keep, [candidate(reader) for reader in run_index.managed]), protected)
     return keep, {reader.location: decision for reader, decision in zip(run_index.managed, decisions, strict=True)}
 
 

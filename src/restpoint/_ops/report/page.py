@@ -130,7 +130,7 @@ def _reasons(row: Overview, facts: RunFacts) -> Iterator[Markup]:
     elif decision := facts.decisions.get(row.location):
         for reason in decision.reasons:
             text = f"due to be deleted: {reason}" if decision.action is RetentionAction.DELETE else reason
-            yield tag("span.pill.prize" if reason.kind is ReasonKind.BEST else "span.pill", text)
+            yield tag("span.pill.prize" if reason.kind in (ReasonKind.BEST, ReasonKind.PINNED) else "span.pill", text)
     else:
         yield tag("span.pill", "restpoint never deletes it")
     yield from (tag("span.pill.bad" if note is Remark.NOT_FINITE else "span.note", note) for note in row.remarks)

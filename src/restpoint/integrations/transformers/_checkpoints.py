@@ -13,7 +13,17 @@ from restpoint._data import Resumable
 from restpoint._dist.group import ControlFlags
 from restpoint._format.reader import Reader
 from restpoint._log import log
-from restpoint._native.retention import Candidate, Keep, Policy, RetentionAction, RetentionDecision, judge
+from restpoint._native.retention import (
+    Candidate,
+    Keep,
+    Policy,
+    ReasonKind,
+    RetentionAction,
+    RetentionDecision,
+    RetentionReason,
+    judge,
+    spare,
+)
 from restpoint._native.scan import folder_name, step_in_name
 from restpoint._run.checkpointer import Checkpointer
 from restpoint._run.display import Display
@@ -33,6 +43,9 @@ _TERMS = CallerTerms(
     on_other_base="Load the base model that it was trained on, or use another output_dir.",
     on_weights_only="To start from its weights, load them into the model and use another output_dir.",
 )
+_BEST = RetentionReason(ReasonKind.BEST, "the best by metric_for_best_model")
+_RECENT = RetentionReason(ReasonKind.RECENT, "by save_total_limit")
+_NO_LIMIT = RetentionReason(ReasonKind.NO_RULES, "save_total_limit is not set")
 
 
 class TrainerCheckpoints:
@@ -63,7 +76,7 @@ class TrainerCheckpoints:
         display = Display(options.values.get("trackers", ()), self.state)
         chosen: dict[str, Any] = options.for_checkpointer | {"keep": self._rules(), "display": display}
         self._checkpointer = Checkpointer(store_at(folder), **chosen)
-        self._resume_options = ResumeOptions(terms=_TERMS, **options.for_resume_options)
+        self._resume_options = ResumeOptions(terms=_TERMS, also_needed=_best_step, **options.for_resume_options)
         if resume_from is not None:
             self._resume_options = self._resume_options._replace(
                 init=None, resume_from=resume_from, go_back=True, resume_option="resume_from_checkpoint"
@@ -187,12 +200,14 @@ class TrainerCheckpoints:
             return keep
 
         def sparing_the_best(candidates: Sequence[Candidate]) -> list[RetentionDecision]:
-            best = [candidate.name for candidate in self._best_among(candidates)]
+            best = {candidate.name: [_BEST] for candidate in self._best_among(candidates)}
+            decisions = judge(keep, candidates)
+            # The best may lose its training state, as long as its weights stay.
             return [
-                msgspec.structs.replace(decision, action=RetentionAction.KEEP)
-                if decision.name in best and decision.action == RetentionAction.DELETE
-                else decision
-                for decision in judge(keep, candidates)
+                msgspec.structs.replace(spared, action=decision.action)
+                if decision.action is RetentionAction.STRIP
+                else spared
+                for decision, spared in zip(decisions, spare(decisions, best), strict=True)
             ]
 
         return sparing_the_best
@@ -204,7 +219,8 @@ class TrainerCheckpoints:
     def _within_limit(self, candidates: Sequence[Candidate]) -> list[RetentionDecision]:
         """Apply save_total_limit as the stock Trainer does, which counts the best checkpoint within the limit."""
         good = [candidate for candidate in candidates if not candidate.damaged]
-        by_worth = list(dict.fromkeys(candidate.name for candidate in (*self._best_among(good), *reversed(good))))
+        best = self._best_among(good)
+        by_worth = list(dict.fromkeys(candidate.name for candidate in (*best, *reversed(good))))
         kept = set(by_worth[: self._limit] if self._limit > 0 else by_worth)
         strips = self._trainer.args.save_only_model
 
@@ -213,12 +229,18 @@ class TrainerCheckpoints:
                 return RetentionAction.DELETE
             return RetentionAction.STRIP if strips and candidate.full else RetentionAction.KEEP
 
-        return [RetentionDecision(candidate.name, action(candidate), ()) for candidate in candidates]
+        others = _RECENT if self._limit > 0 else _NO_LIMIT
+        return [RetentionDecision(one.name, action(one), (_BEST if one in best else others,)) for one in candidates]
 
 
 def listed_in(folder: str) -> list[Checkpoint]:
     """List the checkpoints in a folder that record their step, oldest first."""
     return [found for found in checkpoints(folder) if found.step is not None]
+
+
+def _best_step(resumed: Reader) -> list[int]:
+    step = _step_of(read_state(resumed).best_model_checkpoint)
+    return [] if step is None else [step]
 
 
 def _step_of(path: str | None) -> int | None:
