@@ -93,6 +93,17 @@ def test_buffers_that_start_as_one_tensor_come_apart_as_they_did_in_training(tmp
     assert resumes_exactly(tmp_path, build, step)
 
 
+def test_a_value_that_is_also_a_modules_buffer_stays_that_buffer(tmp_path):
+    def build():
+        model = nn.BatchNorm1d(2)
+        return {"model": model, "mean": model.running_mean}
+
+    (saved := build())["model"](torch.randn(3, 2))
+    restpoint.save(tmp_path / "c", saved).restore(fresh := build())
+    assert fresh["mean"] is fresh["model"].running_mean
+    assert same(fresh["mean"], saved["mean"])
+
+
 class Replay:
     def __init__(self):
         self.items = torch.zeros(3)

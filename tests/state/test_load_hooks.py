@@ -158,3 +158,22 @@ def test_a_lazy_layer_that_never_ran_stays_lazy_and_fills_no_other(tmp_path):
         checkpoint.restore({"model": nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])})
     with pytest.raises(MismatchError, match=r"not in the checkpoint: 2\.weight"):
         checkpoint.restore({"model": fresh.append(nn.LazyLinear(2))})
+
+
+class Assigns(nn.Linear):
+    def load_state_dict(self, state_dict):
+        return super().load_state_dict(state_dict, assign=True)
+
+
+class SavesDoubles(nn.Linear):
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        destination.update({prefix + name: tensor.detach().double() for name, tensor in self._parameters.items()})
+
+
+@pytest.mark.parametrize("kind", [Assigns, SavesDoubles])
+def test_a_module_that_swaps_or_converts_its_tensors_keeps_its_optimizer(tmp_path, kind):
+    def build():
+        model = kind(4, 1)
+        return {"model": model, "optimizer": optim.AdamW(model.parameters())}
+
+    assert resumes_exactly(tmp_path, build, train_step)

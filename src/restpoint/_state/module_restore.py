@@ -19,7 +19,7 @@ from restpoint._state.load_hooks import LoadHooks, load_strictly
 from restpoint._state.plan import RestorePlan
 from restpoint._state.replacements import MOVED, REPLACED
 from restpoint._state.weights import BareNames
-from restpoint._torch.tensors import TORCH_DTYPES, holds_if_expanded, is_expanded, is_sharded, unsavable
+from restpoint._torch.tensors import TORCH_DTYPES, holds_if_expanded, is_alias, is_expanded, is_sharded, unsavable
 
 UNINITIALIZED = "uninitialized"
 """The detail that names the tensors of lazy layers which had not run yet, and so were not saved."""
@@ -36,7 +36,7 @@ class ModuleRestore:
         self._keys = {self._bare[key]: key for key in state_dict}
         self._live, self._extra = self._bare.split(state_dict)
         self._stored = dict(saved.tensors)
-        self._given = _copy_of_dict(state_dict)
+        self._given = _copy_of_dict(state_dict, {})
         """What `load_state_dict` is called with."""
         self._new: set[str] = set()
         """The keys under which that has something else than a live tensor."""
@@ -159,23 +159,31 @@ class ModuleRestore:
                 owner = self._hooks.owner_of(name)[0]
                 for path in (path for path, part in self._hooks.parts.items() if part is owner):
                     self._given._metadata.get(path, {}).pop("version", None)
-        trial = _copy_of_dict(self._given)
-        trial.update({self._hooks.key_of(name): self._stored[name] for name in odd if name in self._stored})
-        return self._hooks.would_accept(trial)
+        stored = {self._hooks.key_of(name): self._stored[name] for name in odd if name in self._stored}
+        return self._hooks.would_accept(_copy_of_dict(self._given, stored))
 
     def _now(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         return self._bare.split(self._module.state_dict())
 
     def _load(self) -> None:
         # Where torch's own code does the loading, it copies each filled tensor onto itself, which is free.
-        for key, value in self._given.items():
-            if key not in self._new and isinstance(value, torch.Tensor) and self._hooks.covers(self._bare[key]):
-                self._given[key] = _copy_of(value)
-        load_strictly(self._module, self._given)
+        copies = {
+            key: (value, _copy_of(value))
+            for key, value in self._given.items()
+            if key not in self._new and isinstance(value, torch.Tensor) and self._hooks.covers(self._bare[key])
+        }
+        load_strictly(self._module, _copy_of_dict(self._given, {key: copy for key, (_, copy) in copies.items()}))
+        for key, (live, copy) in copies.items():
+            owner, leaf = self._hooks.owner_of(self._bare[key])
+            # A module that loads with assign=True keeps the copy, while its optimizer and its ties have the original.
+            slots: Any = owner._parameters if isinstance(live, nn.Parameter) else owner._buffers
+            if (held := slots.get(leaf)) is not live and is_alias(held, copy):
+                live.detach().copy_(held.detach())
+                slots[leaf] = live
 
 
-def _copy_of_dict(state_dict: Mapping[str, Any]) -> Any:
-    copy: Any = OrderedDict(state_dict)
+def _copy_of_dict(state_dict: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
+    copy: Any = OrderedDict({**state_dict, **changes})
     copy._metadata = {path: dict(item) for path, item in getattr(state_dict, "_metadata", {}).items()}
     return copy
 

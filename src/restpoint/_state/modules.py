@@ -54,7 +54,8 @@ class ModuleEntry(Entry):
 
     def parameters(self) -> dict[str, torch.Tensor]:
         tensors, _ = self._split(self._state_dict())
-        return {bare_name(self.module, name): p for name, p in self.module.named_parameters()} | tensors
+        named = {bare_name(self.module, name): parameter for name, parameter in self.module.named_parameters()}
+        return named | tensors | named  # A state dict may hold a converted copy under a parameter's name.
 
     def held(self) -> dict[str, torch.Tensor]:
         return self._split(self._state_dict())[0]

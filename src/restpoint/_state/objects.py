@@ -14,7 +14,7 @@ from restpoint._state.entry import Entry, EntryState, tree_state
 from restpoint._state.expectations import expected_in
 from restpoint._state.plan import RestorePlan
 from restpoint._state.settings import flat_settings
-from restpoint._torch.tensors import identity, unsavable
+from restpoint._torch.tensors import is_alias
 from restpoint._torch.wrappers import is_instance, unwrap
 from restpoint._trees import KeyPath, copy_containers, tree_map, value_at
 
@@ -79,7 +79,7 @@ class ObjectEntry(Entry):
         dropped = {
             path: parameter
             for path, parameter in parameters.items()
-            if (held := value_at(now, path)) is not parameter and _is_alias(held, value_at(built, path))
+            if (held := value_at(now, path)) is not parameter and is_alias(held, value_at(built, path))
         }
 
         def again(leaf: Any, path: KeyPath) -> Any:
@@ -117,10 +117,6 @@ class DataEntry(ObjectEntry):
                 "Wrap it, and loop over the wrapper: data = restpoint.resumable(loader)."
             )
         return cls(name, adopted, "data")
-
-
-def _is_alias(held: Any, given: Any) -> bool:
-    return isinstance(held, torch.Tensor) and not unsavable(held) and identity(held) == identity(given)
 
 
 def _role_of(value: object) -> Role:

@@ -209,6 +209,11 @@ class RestorePlan:
             if not self.is_taken(part):
                 insort(self._taken[part.device], _extent(part))
 
+    def is_filled_with(self, tensor: torch.Tensor, stored: StoredTensor) -> bool:
+        """Tell whether the plan already gives a live tensor these very values."""
+        source = self._sources.get(identity(tensor))
+        return source is not None and same_bits(source[1], stored)
+
     def is_taken(self, tensor: torch.Tensor) -> bool:
         """Tell whether any of a tensor's memory is reserved."""
         part = local(tensor)

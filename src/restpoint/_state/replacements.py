@@ -37,13 +37,13 @@ class UpdateLog:
 
     def details(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """Return the record for a checkpoint. It leaves out the tensors that show no change."""
-        updates = {}
+        updates, own = {}, set(map(id, tensors.values()))
         for name, tensor in tensors.items():
             address, version = _address_and_version(tensor)
             if (first := self._first.get(name)) is None:
                 first = self._first[name] = _First(weakref.ref(tensor), address, version)
             if (original := first.tensor()) is not tensor:
-                updates[name] = MOVED if original is None else REPLACED
+                updates[name] = MOVED if original is None or id(original) in own else REPLACED
             elif address != first.address:
                 updates[name] = MOVED
             elif (version != first.version or name in self._in_place) and is_partial_view(tensor):

@@ -85,6 +85,8 @@ class ValueEntry(Entry):
             return False
         if (live.shape, live.dtype) != (stored.shape, TORCH_DTYPES.get(stored.dtype)):
             return False
+        if plan.is_filled_with(live, stored):  # Another entry has it too, as a module has its buffer.
+            return True
         if stored in plan.built or plan.is_taken(live):  # A new script often starts with one tensor in two roles.
             return False
         if not is_sharded(live) and self._needs_own_memory(plan, label, how, stored, live):

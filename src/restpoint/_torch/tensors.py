@@ -48,6 +48,13 @@ def identity(tensor: Any) -> Hashable:
     return address, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
 
 
+def is_alias(value: object, tensor: object) -> bool:
+    """Tell whether a value is this tensor, or another one that views the same memory in the same way."""
+    if not (isinstance(value, torch.Tensor) and isinstance(tensor, torch.Tensor)) or unsavable(value):
+        return False
+    return identity(local(value)) == identity(local(tensor))
+
+
 class TiedTensorIndex:
     """Finds tied tensors. It is in every stall, so it takes the whole `identity` only where addresses are equal."""
 
