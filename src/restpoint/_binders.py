@@ -15,11 +15,13 @@ from restpoint._state.objects import DataEntry, ObjectEntry
 from restpoint._state.optimizers import OptimizerEntry
 from restpoint._state.processors import ProcessorEntry
 from restpoint._state.rng import GeneratorEntry, GlobalRngEntry
+from restpoint._state.sentence_encoders import bind_sentence_encoder
 from restpoint._state.values import ValueEntry
 
 BINDERS: list[Binder] = [
     refuse_unsupported_engine,
     bind_adapter,
+    bind_sentence_encoder,
     ModuleEntry.bind,
     OptimizerEntry.bind,
     GeneratorEntry.bind,

@@ -48,6 +48,7 @@ def test_the_provenance_lists_the_options_that_shape_the_files(weights_file, bas
         "dtype": "bfloat16",
         "max_shard_size": 1_000_000,
         "merge": False,
+        "hub_names": False,
         "no_processor": False,
         "bundle_keys": {},
         "bundle_into": {},

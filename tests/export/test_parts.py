@@ -199,3 +199,34 @@ def test_the_commit_is_the_training_codes_not_the_exporters(tmp_path, out):
     export(tmp_path / "checkpoint", out)
     assert provenance(out)["code"] == {"commit": commit, "dirty": False}
     assert provenance(out)["restpoint"] == restpoint.__version__
+
+
+@pytest.mark.parametrize("state", ["alone", "tied", "in a wrapper", "beside a critic", "beside the teacher"])
+def test_a_bundle_is_never_replaced_by_the_model_itself(state, base, tmp_path, out):
+    student, teacher = models.gpt2(seed=1), models.gpt2()
+    source = {
+        "alone": {"model": student},
+        "tied": {"model": {name: tensor.clone() for name, tensor in student.state_dict().items()}},
+        "in a wrapper": {"model": torch.nn.ModuleDict({"net": student})},
+        "beside a critic": {"model": student, "critic": models.gpt2(seed=2)},
+        "beside the teacher": {"model": torch.nn.ModuleDict({"student": student, "frozen": teacher})},
+    }[state]
+    restpoint.save(tmp_path / "checkpoint", source)
+    export(tmp_path / "checkpoint", out, bundle={"teacher": base}, no_processor=True)
+    assert read_files(out)["teacher/model.safetensors"] == read_files(base)["model.safetensors"]
+
+
+def test_a_model_that_has_the_bundles_name_is_that_bundle(base, tmp_path, out):
+    restpoint.save(tmp_path / "checkpoint", {"model": models.gpt2(seed=1), "teacher": models.gpt2(seed=2)})
+    export(tmp_path / "checkpoint", out, bundle={"teacher": base}, no_processor=True)
+    assert_same_weights(models.loaded(out / "teacher"), models.gpt2(seed=2))
+
+
+def test_buckets_and_credentials_in_a_config_are_reported(weights_file, base, out, said):
+    buckets = {"vae": "s3://team/vae.pth", "data": ["gs://team/set"], "url": "https://team.s3.amazonaws.com/x"}
+    private = {"credential_path": "credentials/s3", "login": "conf/gcs.secret", "api_key": "abc"}
+    harmless = {"name": "org/name", "eos_token": "</s>", "secret_key": "", "paper": "https://arxiv.org/abs/1"}
+    export(weights_file, out, base=base, set={"notes": buckets | private | harmless})
+    assert "names a bucket, in notes.vae, notes.data.0, notes.url." in said()
+    assert "a secret, in notes.credential_path, notes.login, notes.api_key." in said()
+    assert not any(word in json.dumps(provenance(out)) for word in ("team", "credentials/", "gcs", "abc"))

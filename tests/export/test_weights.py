@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from safetensors.torch import load_file
 
 import restpoint
@@ -130,3 +131,93 @@ def test_a_flipped_bit_in_the_source_never_ships(writer, tmp_path, out):
     with pytest.raises(restpoint.DamagedError):
         export(source, out)
     assert not out.exists()
+
+
+def glm():
+    experts = {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+    }
+    config = transformers.Glm4MoeConfig(**models.text_sizes(), **experts, moe_intermediate_size=8)
+    return transformers.Glm4MoeForCausalLM(config)
+
+
+def t5():
+    return transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=64, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+    )
+
+
+def mamba():
+    """Its config holds an infinity, and it makes some parameters in float32 whatever the dtype."""
+    sizes = {"vocab_size": 64, "hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 4}
+    return transformers.Mamba2ForCausalLM(transformers.Mamba2Config(**sizes, num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("make", [glm, t5, mamba])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_cast_gives_what_transformers_loads_in_that_dtype(make, dtype, tmp_path, out):
+    model = make()
+    for tensor in model.state_dict().values():
+        tensor += torch.rand_like(tensor)
+    stock = models.publish(model, tmp_path / "stock")
+    export(stock, out, dtype=dtype, set={"use_cache": True})
+    wanted = type(model).from_pretrained(stock, dtype=dtype)
+    assert_same_weights(loaded(out), wanted)
+    assert {t.dtype for t in tensors_in(out).values()} == {t.dtype for t in wanted.state_dict().values()}
+
+
+def test_the_dtypes_of_a_base_do_not_round_what_the_model_keeps_in_float32(tmp_path, out):
+    stock, model = models.publish(glm().to(torch.bfloat16), tmp_path / "base"), glm()
+    bias = model.model.layers[0].mlp.gate.e_score_correction_bias.copy_(torch.tensor([7.001, 7.004, 7.008, 7.012]))
+    export(saved(model, tmp_path / "last.pt"), out, base=stock)
+    assert torch.equal(loaded(out).model.layers[0].mlp.gate.e_score_correction_bias, bias)
+
+
+def test_a_model_with_its_own_code_keeps_the_float32_that_it_was_stored_with(tmp_path, out):
+    (tmp_path / "config.json").write_text('{"model_type": "mine", "architectures": ["Mine"]}')
+    source = saved({"w": torch.ones(4, 4).bfloat16(), "router.bias": torch.ones(4)}, tmp_path / "last.pt")
+    export(source, out, config=tmp_path / "config.json", dtype="float16", no_processor=True)
+    assert {n: t.dtype for n, t in tensors_in(out).items()} == {"w": torch.float16, "router.bias": torch.float32}
+
+
+def test_a_child_of_a_module_is_chosen_as_in_a_dcp(tmp_path, out, said):
+    children = {name: torch.nn.Sequential(torch.nn.Linear(2, 2)) for name in ("net", "net_ema", "loss")}
+    restpoint.save(source := tmp_path / "checkpoint", {"model": torch.nn.ModuleDict(children)})
+    for name in ("net", "net_ema", "model.net_ema"):
+        export(source, out, weights=name, overwrite=True)
+        assert_same_weights(tensors_in(out), children[name.removeprefix("model.")])
+        assert provenance(out)["source"]["ema"] is (name != "net")
+    assert "(other weights, which need an export of their own): loss." in said()
+    export(source, out, weights="net_ema", rename={"net_ema.": "model.net."}, overwrite=True)
+    assert tensors_in(out).keys() == {"model.net.0.weight", "model.net.0.bias"}
+    assert "model.net, model.net_ema" in cli("export", source, tmp_path / "x", "--weights", "nett").err
+    export(source, out, overwrite=True)
+    assert len(tensors_in(out)) == 6
+    assert "For the average alone, give weights='net_ema'" in said()
+
+
+def test_a_child_takes_its_config_from_the_base_and_not_from_its_parent(base, tmp_path, out):
+    model = models.gpt2(seed=1)
+    restpoint.save(tmp_path / "checkpoint", {"model": model})
+    stock = models.publish(models.gpt2(head="GPT2Model"), tmp_path / "stock")
+    export(tmp_path / "checkpoint", out, weights="transformer", base=stock)
+    assert_same_weights(loaded(out), model.transformer)
+    wrapper = torch.nn.ModuleDict({"model": model, "value_head": torch.nn.Linear(16, 1)})
+    export(saved(wrapper, tmp_path / "last.pt"), out, weights="model.model", base=base, overwrite=True)
+    assert_same_weights(loaded(out), model)
+
+
+def test_a_state_dict_that_was_saved_as_plain_data_is_weights(base, tmp_path, out):
+    model, average = loaded(base), models.gpt2(seed=1)
+    restpoint.save(tmp_path / "alone", {"average": average.state_dict(), "steps": [1, 2]})
+    assert_same_weights(dict(restpoint.open(tmp_path / "alone").weights()), average)
+    export(tmp_path / "alone", out, base=base)
+    assert_same_weights(loaded(out), average)
+    restpoint.save(tmp_path / "beside", {"policy": model, "best": average.state_dict()})
+    for name, wanted in ((None, model), ("best", average)):
+        export(tmp_path / "beside", out, weights=name, overwrite=True)
+        assert_same_weights(loaded(out), wanted)

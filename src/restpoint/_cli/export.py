@@ -33,7 +33,8 @@ def export(
         str | None, _option("--revision", "REV", "The base's branch, tag or commit on the Hub.")
     ] = None,
     weights: Annotated[
-        str | None, _option("--weights", "NAME", "The weight set to export. By default the EMA, if there is one.")
+        str | None,
+        _option("--weights", "NAME", "The weight set, or a top-level child of one. By default the EMA, if any."),
     ] = None,
     component: Annotated[
         str | None, _option("--component", "NAME", "The part of a pipeline to replace. By default, found by its names.")
@@ -48,6 +49,9 @@ def export(
         str, _option("--max-shard-size", "SIZE", "The largest file of weights. By default 5GB.")
     ] = "5GB",
     merge: Annotated[bool, _option("--merge", None, "Merge an adapter or a head into its base.")] = False,
+    hub_names: Annotated[
+        bool, _option("--hub-names", None, "Ship the tensor names and shapes that save_pretrained writes.")
+    ] = False,
     processor: Annotated[
         str | None, _option("--processor", "SOURCE", "The tokenizer or processor, if the checkpoint has none.")
     ] = None,
@@ -64,7 +68,7 @@ def export(
         _option("--bundle-into", "NAME:OLD=NEW", "Put a bundle's tensors OLD* among the weights, as NEW*."),
     ] = None,
     without: Annotated[
-        list[str] | None, _option("--without", "NAME", "Leave out a component, bundle or module.")
+        list[str] | None, _option("--without", "NAME", "Leave out a component, bundle, module, file or folder.")
     ] = None,
     config: Annotated[
         str | None, _option("--config", "SOURCE", "The config to ship, in place of the checkpoint's or the base's.")
@@ -107,6 +111,7 @@ def export(
             dtype=dtype,
             max_shard_size=max_shard_size,
             merge=merge,
+            hub_names=hub_names,
             processor=processor,
             no_processor=no_processor,
             bundle=_pairs("--bundle", "NAME=SOURCE", bundle),

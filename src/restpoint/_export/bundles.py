@@ -1,6 +1,6 @@
 """Adds frozen parts to an export: each in a folder of its own, or among the weights under a prefix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from restpoint._errors import MismatchError, NotFoundError
@@ -12,6 +12,7 @@ from restpoint._export.provenance import Origin, origin_of
 from restpoint._export.source import ExportSource
 from restpoint._format.computed import AnyTensor, same_values
 from restpoint._format.layouts import Layout
+from restpoint._format.reader import StoredEntry
 from restpoint._hf.skeleton import Config
 from restpoint._log import listed, log
 from restpoint._stores import Location, join
@@ -56,8 +57,7 @@ def add_bundles(
     for bundle in bundles:
         origin = origins[bundle.name] = origin_of(bundle.folder.store, bundled=True)
         if bundle.name not in options["bundle_into"]:
-            sets = [entry.tensors for entry in (source.entry, *source.other_models)]
-            origin["trained"] = _add_bundle(package, bundle, options["bundle_keys"].get(bundle.name, ()), sets)
+            origin["trained"] = _add_bundle(package, bundle, options["bundle_keys"].get(bundle.name, ()), source)
     return origins
 
 
@@ -82,22 +82,17 @@ def _inline_bundle(bundle: Bundle, old: str, new: str, tensors: Mapping[str, Any
     return {name: tensor for name, tensor in stock.items() if name not in own}
 
 
-def _add_bundle(package: Package, bundle: Bundle, keys: Sequence[str], sets: Sequence[Mapping[str, AnyTensor]]) -> bool:
-    """Put a bundle in its folder. Returns whether its weights come from the checkpoint's `sets`, which trained it."""
+def _add_bundle(package: Package, bundle: Bundle, keys: Sequence[str], source: ExportSource) -> bool:
+    """Put a bundle in its folder. Returns whether its weights come from the checkpoint, which trained it."""
     name, folder = bundle.name, bundle.folder
     files = folder.tree()
     if not files:
         raise NotFoundError(f"The bundle {name} must be a folder with files in it, and {folder} is not.")
     # Of its copies in several formats, only the one that would be loaded.
     files = {key: blob for key, blob in files.items() if "/" in key or not (folder.has_weights and is_weight_file(key))}
-    if trained := _trained(folder, sets):
-        log.info(f"The checkpoint has trained {name}, so its own tensors ship in place of the stock ones.")
-        key = next(iter(folder.weight_files)).partition(".")[0].partition("-")[0].replace("pytorch_model", "model", 1)
-        key = "diffusion_pytorch_model" if key.startswith("diffusion") else key
-        dtypes = {name: tensor.dtype for name, tensor in folder.tensors.items()}
-        package.models.append(
-            PackagedModel(name, name, Layout.MODULE, [PackagedWeights(f"{name}/{key}.safetensors", trained, dtypes)])
-        )
+    if trained := trained_copy(name, folder, source):
+        add_trained_weights(package, name, folder, trained.tensors)
+        package.further_entries.add(trained.entry)
     elif folder.has_weights:
         files |= folder.weight_files
         copied = [join(name, key) for key in folder.weight_files if key.endswith(".safetensors")]
@@ -122,11 +117,66 @@ def _completed(bundle: Bundle, keys: Sequence[str]) -> Config:
     return own | values
 
 
-def _trained(folder: ModelFolder, sets: Sequence[Mapping[str, AnyTensor]]) -> dict[str, AnyTensor] | None:
-    """Find the checkpoint's own copy of a part, under any prefix. Returns None unless its values have changed."""
-    stock = folder.tensors
-    if not stock:
+def add_trained_weights(package: Package, name: str, stock: ModelFolder, tensors: Mapping[str, AnyTensor]) -> None:
+    """Write a part's trained tensors into the folder `name`, in the place and the dtypes of its `stock` weights."""
+    log.info(f"The checkpoint has trained {name}, so its own tensors ship in place of the stock ones.")
+    key = (
+        next(iter(stock.weight_files), "model").partition(".")[0].partition("-")[0].replace("pytorch_model", "model", 1)
+    )
+    key = "diffusion_pytorch_model" if key.startswith("diffusion") else key
+    dtypes = {inner: tensor.dtype for inner, tensor in stock.tensors.items() if inner in tensors}
+    weights = PackagedWeights(f"{name}/{key}.safetensors", dict(tensors), dtypes)
+    package.models.append(PackagedModel(name, name, Layout.MODULE, [weights]))
+
+
+class PartCopy(NamedTuple):
+    """Tensors of the checkpoint that have the names and shapes of a part's, but for a prefix."""
+
+    entry: str
+    prefix: str
+    tensors: dict[str, AnyTensor]
+
+
+def trained_copy(name: str, part: ModelFolder, source: ExportSource) -> PartCopy | None:
+    """Find the checkpoint's own copy of the part `name`. Returns None unless there is one, and its values have changed.
+
+    A copy that is called like the part is the part. Another may be a model of the same architecture, such as a
+    teacher's student. So it counts only if the part is not of the exported model's kind, and no other could be meant.
+    """
+    stock = part.tensors
+    copies = (
+        [copy for entry in (source.entry, *source.other_models) for copy in _copies_in(entry, stock)] if stock else []
+    )
+    named = [copy for copy in copies if name in (copy.entry, *copy.prefix.split("."))]
+    named = [copy for copy in named if not name == copy.entry == source.entry.name]
+    # Any layer of the right size looks like a part that is a single layer, unless it has that layer's name too.
+    if len({key.rpartition(".")[0] for key in stock}) == 1:
+        layer = next(iter(stock)).rpartition(".")[0]
+        copies = [copy for copy in copies if not copy.prefix or f".{copy.prefix}".endswith(f".{layer}.")]
+    if not named and copies and _is_like_the_model(part, source, copies):
         return None
+    copies = named or copies
+    changed = [copy for copy in copies if not all(same_values(copy.tensors[key], stock[key]) for key in stock)]
+    if len(changed) < len(copies):  # One of them is the frozen part itself.
+        return None
+    if len(changed) > 1:
+        names = listed(f"{copy.entry}.{copy.prefix}".rstrip(".") for copy in changed)
+        log.warning(f"{name} ships with its stock weights, since its trained ones could be any of: {names}.")
+    return changed[0] if len(changed) == 1 else None
+
+
+def _is_like_the_model(part: ModelFolder, source: ExportSource, copies: Sequence[PartCopy]) -> bool:
+    """Tell whether a part has the exported model's type, or a place for each of its tensors."""
+    own, theirs = (config.get("model_type") if config else None for config in (source.config, part.config()))
+    if own and theirs:
+        return bool(own == theirs)
+    whole = source.entry.tensors.values()
+    held = ({*copy.tensors.values()} for copy in copies if copy.entry == source.entry.name)
+    # A tied tensor, which the part stores once, may be stored twice here.
+    return any(all(t in inner or any(same_values(t, other) for other in inner) for t in whole) for inner in held)
+
+
+def _copies_in(entry: StoredEntry, stock: Mapping[str, AnyTensor]) -> Iterator[PartCopy]:
     common = ""
     while "." in (rest := next(iter(stock))[len(common) :]):
         longer = f"{common}{rest.partition('.')[0]}."
@@ -134,13 +184,9 @@ def _trained(folder: ModelFolder, sets: Sequence[Mapping[str, AnyTensor]]) -> di
             break
         common = longer
     inner = {name[len(common) :]: name for name in stock}
-    probe = max(inner, key=len)
-    copies = []
-    for tensors in sets:
-        for prefix in (name.removesuffix(probe) for name in tensors if f".{name}".endswith(f".{probe}")):
-            own = {name: tensors[prefix + tail] for tail, name in inner.items() if prefix + tail in tensors}
-            is_all = len(own) == len(stock) == sum(name.startswith(prefix) for name in tensors)
-            if is_all and all(own[name].shape == stock[name].shape for name in own):
-                copies.append(own)
-    changed = (own for own in copies if not all(same_values(own[name], stock[name]) for name in own))
-    return next(changed, None)
+    probe, tensors = max(inner, key=len), entry.tensors
+    for prefix in (name.removesuffix(probe) for name in tensors if f".{name}".endswith(f".{probe}")):
+        own: dict[str, AnyTensor] = {n: tensors[prefix + tail] for tail, n in inner.items() if prefix + tail in tensors}
+        is_all = len(own) == len(stock) == sum(name.startswith(prefix) for name in tensors)
+        if is_all and all(own[name].shape == stock[name].shape for name in own):
+            yield PartCopy(entry.name, prefix, own)

@@ -8,6 +8,7 @@ from restpoint._export.package import main_dtype
 from restpoint._format.computed import AnyTensor, same_values
 from restpoint._format.dtypes import DType
 from restpoint._format.tensors import StoredTensor
+from restpoint._hf.conventions import Conventions
 from restpoint._hf.outline import ModelOutline, outlines_of
 from restpoint._hf.skeleton import Config, Skeleton
 
@@ -20,6 +21,11 @@ class FittedTensors(NamedTuple):
     dtypes: dict[str, DType]
     """The dtype that each tensor has in the base."""
     mismatches: Mismatches
+    tied: list[str]
+    """The copies that are not among `tensors`."""
+    spare: list[str]
+    """The others that are not: those that the loader would ignore, and `droppable` ones without a place."""
+    outline: ModelOutline
 
 
 def fit(
@@ -30,13 +36,14 @@ def fit(
     must_fit_base: bool,
     ask_library: bool,
     droppable: Collection[str] = (),
+    recorded: Conventions | None = None,
 ) -> FittedTensors:
     """Fit tensors to a base's, if any. The library has the last word if they differ, and always with `ask_library`.
 
     Unless they `must_fit_base`, only the library can find a mismatch, and the base gives only dtypes. Tensors that are
-    `droppable` are left out if the library's model has no place for them.
+    `droppable` are spare if the library's model has no place for them. `recorded` is what the live model declared.
     """
-    for outline in outlines_of(config or {}, base or tensors):
+    for outline in outlines_of(config or {}, base or tensors, recorded=recorded):
         is_library = isinstance(outline, Skeleton)
         fitted = _fit_to(outline, tensors, base, droppable if is_library else (), may_tie=bool(config))
         if not fitted.mismatches and not ask_library:
@@ -53,10 +60,11 @@ def _fit_to(
     may_tie: bool,
 ) -> FittedTensors:
     routes = outline.routes(tensors)
-    kept, places, untied = _stored_once(tensors, routes.renamed, outline.ties)
+    kept, places, untied, tied = _stored_once(tensors, routes.renamed, outline.ties)
     unknown = [name for name in routes.unknown if name not in droppable]
     if may_tie and not outline.knows_ties:
-        unknown = [name for name in unknown if not _is_tied_copy(tensors[name], kept.values())]
+        tied += [name for name in unknown if _is_tied_copy(tensors[name], kept.values())]
+        unknown = [name for name in unknown if name not in tied]
     firsts = {live: name for name, live in reversed(places.items())}
     twice = [name for name, live in places.items() if firsts[live] != name]
     # The loader passes over one prefix too many, such as a Lightning module's "model.". Other tools would not.
@@ -77,7 +85,9 @@ def _fit_to(
     # Parts are written as they are stored, for the loader to convert. Unknown tensors stay in case nothing can judge.
     unplaced = {name: name for name in (*routes.parts, *unknown)}
     kept |= {name: tensors[name] for name in unplaced}
-    return FittedTensors(kept, _base_dtypes(outline, places | unplaced, base), mismatches)
+    settled = {*routes.renamed, *unplaced, *tied}
+    spare = [name for name in tensors if name not in settled]
+    return FittedTensors(kept, _base_dtypes(outline, places | unplaced, base), mismatches, tied, spare, outline)
 
 
 def _is_tied_copy(tensor: AnyTensor, others: Iterable[AnyTensor]) -> bool:
@@ -91,12 +101,13 @@ class _Placed(NamedTuple):
     """The live name of each tensor."""
     untied: dict[str, str]
     """Those that should be tied, but differ from the tensor named here. They are kept."""
+    copies: list[str]
 
 
 def _stored_once(tensors: Mapping[str, AnyTensor], places: Mapping[str, str], ties: Mapping[str, str]) -> _Placed:
     """Keep the tensors that have `places`, and each tied one once: under its first name, where loaders look for it."""
     owners = {place: name for name, place in places.items() if place not in ties}
-    placed = _Placed({}, {}, {})
+    placed = _Placed({}, {}, {}, [])
     for name, place in places.items():
         tensor = tensors[name]
         if place in ties and ties[place] not in owners:
@@ -104,6 +115,7 @@ def _stored_once(tensors: Mapping[str, AnyTensor], places: Mapping[str, str], ti
             name = place = ties[place]
         elif place in ties:
             if same_values(tensor, tensors[owners[ties[place]]]):
+                placed.copies.append(name)
                 continue
             placed.untied[name] = owners[ties[place]]
         placed.tensors[name], placed.places[name] = tensor, place

@@ -54,6 +54,11 @@ class ModelFolder(Folder):
         return PIPELINE_INDEX in self.files
 
     @property
+    def is_checksummed(self) -> bool:
+        """Whether restpoint wrote it, as a checkpoint or an export."""
+        return bool(self._checked)
+
+    @property
     def has_weights(self) -> bool:
         return self._reader is not None or self._main is not None
 

@@ -67,7 +67,7 @@ def export(
     plan = plan_export(source, options)
     refuse_overlap(target, _read_by(plan))
     files = Files(plan.package, shard_limit(options))
-    record = provenance(source, plan.origins, options)
+    record = provenance(source, plan.origins, plan.package.left_out, options)
 
     with place.writing([*files.parts, name]) as transaction:
         with (progress or byte_bar)("Exporting", files.size) as on_progress, closing(Background()) as checker:

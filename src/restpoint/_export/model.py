@@ -8,6 +8,8 @@ from restpoint._export.bundles import Bundle, inlined_tensors
 from restpoint._export.configs import cleaned, cleaned_file, with_dtype
 from restpoint._export.fit import fit
 from restpoint._export.folder import CONFIG, ModelFolder
+from restpoint._export.hub_names import use_hub_names, warn_of_live_names
+from restpoint._export.left_out import Place, Reason
 from restpoint._export.merging import adapters_to_merge, merged_spec
 from restpoint._export.options import ExportOptions, cast_dtype
 from restpoint._export.package import Package, PackagedModel, PackagedWeights
@@ -15,6 +17,7 @@ from restpoint._export.processors import ProcessorNeeds, add_processor, has_medi
 from restpoint._export.provenance import Origins
 from restpoint._export.select import modules_called, outside
 from restpoint._export.source import ExportSource
+from restpoint._export.spare import spare_tensors
 from restpoint._export.spec import ModelSpec, apply_edits, whole_spec
 from restpoint._format.computed import is_castable
 from restpoint._format.layouts import Layout, traits_of
@@ -42,10 +45,12 @@ def plan_model(
         spec = merged_spec(entry, adapters[0], given, base, options["rename"])
     else:
         was_given = options["base"] is not None
-        spec = whole_spec(entry, source.config, given, base, options["rename"], must_fit_base=was_given)
+        own = source.config or (None if base and base.config() else source.unknown_config)
+        spec = whole_spec(entry, own, given, base, options["rename"], must_fit_base=was_given)
     other_parts = {*options["bundle"], *(base.folders if base else ())}
     spec = apply_edits(spec, inlined_tensors(bundles, options, spec.tensors), options, other_parts)
     package = Package()
+    _record_unused_configs(package, source, base, given, options)
     model = add_model(package, spec, "", options)
     needs = _processor_needs(spec, bundles, options) if model.layout == Layout.TRANSFORMERS else None
     processor = add_processor(package, source, base, needs, options)
@@ -60,14 +65,16 @@ def add_model(package: Package, spec: ModelSpec, folder: str, options: ExportOpt
     """Check that a model's tensors fit, and add its weights and its config to `folder` of the package."""
     stock = spec.base.tensors if spec.base else {}
     stock = outside(stock, [*spec.left_out, *modules_called(stock, spec.left_out).values()])
-    tensors, dtypes, mismatches = fit(
+    fitted = fit(
         spec.tensors,
         spec.reference_config,
         stock,
         must_fit_base=spec.must_fit_base,
         ask_library=spec.changed,
-        droppable=stock.keys() if spec.merged else (),
+        droppable=stock.keys() if spec.merged else spec.unused,
+        recorded=spec.conventions,
     )
+    tensors, dtypes, mismatches = fitted.tensors, fitted.dtypes, fitted.mismatches
     if mismatches:
         has_own = spec.reference_config != spec.config and not folder
         advice = f"The checkpoint has a config of its own, which is used if {option('base')} is left out."
@@ -75,6 +82,12 @@ def add_model(package: Package, spec: ModelSpec, folder: str, options: ExportOpt
         raise mismatches.error(spec.subject, target, advice if has_own else "")
     if not tensors:
         raise CheckpointError(f"{spec.subject} has no tensors to export.")
+    package.leave_out(Place.BASE if spec.merged else Place.SOURCE, Reason.TIED, fitted.tied)
+    package.leave_out(
+        Place.BASE if spec.merged else Place.SOURCE, Reason.ASKED, (f"{path}.*" for path in spec.left_out)
+    )
+    spare = spare_tensors(package, spec, fitted, stock)
+    tensors |= spare
     config = spec.config
     if cast := cast_dtype(options):
         if "quantization_config" in (config or {}):
@@ -86,7 +99,14 @@ def add_model(package: Package, spec: ModelSpec, folder: str, options: ExportOpt
     layout = library_of(config)
     weights = PackagedWeights(join(folder, traits_of(layout).file), tensors, dtypes)
     model = PackagedModel(folder or "model", folder, layout, [weights])
+    if unused := [*spare, *(name for name in spec.unused if name in tensors and name not in spare)]:
+        model.details["unused"] = unused
     package.models.append(model)
+    if config and layout == Layout.TRANSFORMERS:
+        if options["hub_names"]:
+            use_hub_names(package, weights, spec, config)
+        elif not options["config_only"]:
+            warn_of_live_names({n: t for n, t in tensors.items() if n not in spare}, spec, config)
     if config is None:
         log.warning(
             "Neither the checkpoint nor a base has a config, so the export is bare safetensors, "
@@ -98,6 +118,16 @@ def add_model(package: Package, spec: ModelSpec, folder: str, options: ExportOpt
     return model
 
 
+def _record_unused_configs(
+    package: Package, source: ExportSource, base: ModelFolder | None, given: Config | None, options: ExportOptions
+) -> None:
+    of_base = base.config() if base else None
+    if source.unknown_config and (given or options["merge"] or (of_base and not source.config)):
+        package.leave_out(Place.SOURCE, Reason.REPLACED if given else Reason.OVERRULED, [CONFIG])
+    if of_base and (given or (source.config and not options["merge"])):
+        package.leave_out(Place.BASE, Reason.REPLACED, [CONFIG])
+
+
 def _processor_needs(spec: ModelSpec, bundles: Sequence[Bundle], options: ExportOptions) -> ProcessorNeeds:
     config = spec.config or {}
     names = [*(spec.tensors if "vision_config" in config else ()), *(bundle.name for bundle in bundles)]
@@ -107,10 +137,10 @@ def _processor_needs(spec: ModelSpec, bundles: Sequence[Bundle], options: Export
 
 
 def _add_side_files(package: Package, spec: ModelSpec, own: ModelFolder | None, processor: ModelFolder | None) -> None:
-    """Add the further configs and the code that a loader reads. Those in the checkpoint's `own` folder win."""
-    files = (processor.code() if processor else {}) | (spec.base.side_files() if spec.base else {})
-    if own is not None:  # Its other configs are those of its training.
-        files |= own.code() | {key: blob for key, blob in own.files.items() if key == "generation_config.json"}
+    """Add the generation config and the code that a loader reads. Those in the checkpoint's `own` folder win."""
+    files = processor.code() if processor else {}
+    for folder in filter(None, (spec.base, own)):
+        files |= folder.code() | {key: blob for key, blob in folder.files.items() if key == "generation_config.json"}
     if remote := [name for name in (spec.config or {}).get("auto_map", {}).values() if "--" in str(name)]:
         log.warning(f"The export will not load offline: its config takes code from elsewhere, {listed(remote)}.")
     if spec.generation_config is not None:

@@ -2,16 +2,18 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from restpoint._errors import CheckpointError
+from restpoint._export.left_out import LeftOut, Place, Reason
 from restpoint._format.blobs import Blob
 from restpoint._format.computed import AnyTensor, is_castable
 from restpoint._format.dtypes import DType
 from restpoint._format.tensorfile import nbytes
 from restpoint._format.tensors import Shape
+from restpoint._stores import join
 
 
 @dataclass
@@ -57,6 +59,32 @@ class Package:
     models: list[PackagedModel] = field(default_factory=list)
     copies: dict[str, Blob] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
+    left_out: LeftOut = field(default_factory=LeftOut)
+    carried: dict[Place, list[str]] = field(default_factory=dict)
+    """The files and tensors that ship although restpoint does not know what they are for."""
+    further_entries: set[str] = field(default_factory=set)
+    """The entries of the checkpoint whose tensors ship in a sub-folder, in the place of a stock part's."""
+
+    def leave_out(self, place: Place, reason: Reason, names: Iterable[str]) -> None:
+        """Record that these tensors, entries, files or folders do not ship."""
+        self.left_out.add(place, reason, names)
+
+    def has(self, name: str) -> bool:
+        """Tell whether it holds a file, or anything in a folder whose name is given with a slash."""
+        keys = [*self.copies, *self.texts, *(weights.key for model in self.models for weights in model.weights)]
+        return any(key.startswith(name) for key in keys) if name.endswith("/") else name in keys
+
+    def config_at(self, folder: str) -> dict[str, Any] | None:
+        """Read the config.json that it holds in a folder."""
+        key = join(folder, "config.json")
+        config = (
+            json.loads(self.texts[key])
+            if key in self.texts
+            else self.copies[key].json()
+            if key in self.copies
+            else None
+        )
+        return config if isinstance(config, dict) else None
 
     def add(self, key: str, content: Blob | bytes | Mapping[str, Any]) -> None:
         """Add a file to copy, bytes to write, or a config to write as JSON."""

@@ -29,11 +29,15 @@ _TEMPLATES = "additional_chat_templates"
 
 def processor_files(folder: ModelFolder) -> dict[str, Blob]:
     """List the tokenizer and processor files in a folder."""
-    patterns = (_VOCABULARY, _MEDIA, _OTHER)
-    files = {name: blob for name, blob in folder.files.items() if any(p.fullmatch(name) for p in patterns)}
+    files = {name: blob for name, blob in folder.files.items() if is_processor_file(name)}
     if _TEMPLATES in folder.folders:
         files |= {f"{_TEMPLATES}/{name}": blob for name, blob in folder.child(_TEMPLATES).files.items()}
     return files
+
+
+def is_processor_file(name: str) -> bool:
+    """Tell from its name whether a file or a folder is a part of a tokenizer or a processor."""
+    return name == _TEMPLATES or any(pattern.fullmatch(name) for pattern in (_VOCABULARY, _MEDIA, _OTHER))
 
 
 def has_media_processor(names: Iterable[str]) -> bool:

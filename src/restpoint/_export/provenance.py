@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 import msgspec
 
 from restpoint._export.configs import is_local, redacted
+from restpoint._export.left_out import LeftOut
 from restpoint._export.options import ExportOptions, recorded_options
 from restpoint._export.source import ExportSource
 from restpoint._hf.cache import snapshot_at
@@ -55,7 +56,7 @@ def origin_of(source: Location, *, bundled: bool) -> Origin:
     return origin
 
 
-def provenance(source: ExportSource, origins: Origins, options: ExportOptions) -> dict[str, Any]:
+def provenance(source: ExportSource, origins: Origins, left_out: LeftOut, options: ExportOptions) -> dict[str, Any]:
     """Build the provenance for an export's manifest."""
     reader, summary = source.reader, source.reader.summary
     return {
@@ -65,12 +66,14 @@ def provenance(source: ExportSource, origins: Origins, options: ExportOptions) -
             "step": reader.step,
             "weights": source.entry.name,
             "ema": source.choice.is_ema,
+            "evaluation": source.evaluation,
             "finished": summary and summary.finished,
         },
         "base": origins.base,
         "processor": origins.processor,
         "bundles": dict(origins.bundles),
         "components": dict(origins.components),
+        "left_out": left_out.to_json(),
         "options": redacted(recorded_options(options)),
         "restpoint": __version__,
         "code": msgspec.to_builtins(summary and summary.code),

@@ -8,8 +8,11 @@ from restpoint._export.configs import edited
 from restpoint._export.folder import ModelFolder
 from restpoint._export.options import ExportOptions
 from restpoint._export.select import modules_called, outside, readable_tensors, renamed
+from restpoint._foreign.base import ForeignEntry
 from restpoint._format.computed import AnyTensor
+from restpoint._format.layouts import Layout
 from restpoint._format.reader import StoredEntry
+from restpoint._hf.conventions import Conventions, recorded_conventions
 from restpoint._hf.skeleton import Config
 from restpoint._log import option
 
@@ -34,6 +37,12 @@ class ModelSpec(NamedTuple):
     """The paths of the modules that the user left out."""
     generation_config: Config | None = None
     """For a merge, the one that the model had in training, which replaces the base's."""
+    conventions: Conventions | None = None
+    """What the live model declared when it was saved with this config."""
+    has_hub_names: bool = False
+    """Whether `save_pretrained` wrote these very names."""
+    unused: Sequence[str] = ()
+    """Tensors that an earlier export took over from its base, and that the model does not load."""
 
 
 def whole_spec(
@@ -55,7 +64,13 @@ def whole_spec(
     config = given or own or of_base
     must_fit_base = base is not None and base.has_weights and not given and (must_fit_base or not own)
     changed = bool(rename or given or not own) and not must_fit_base
-    return ModelSpec(entry.name, tensors, config, (must_fit_base and of_base) or config, base, must_fit_base, changed)
+    spec = ModelSpec(entry.name, tensors, config, (must_fit_base and of_base) or config, base, must_fit_base, changed)
+    as_saved = not rename and spec.reference_config is own
+    return spec._replace(
+        conventions=recorded_conventions(entry.details) if as_saved else None,
+        has_hub_names=not rename and isinstance(entry, ForeignEntry) and entry.layout == Layout.TRANSFORMERS,
+        unused=entry.details.get("unused", ()),
+    )
 
 
 def apply_edits(
@@ -67,9 +82,12 @@ def apply_edits(
     """
     tensors, edits = spec.tensors | dict(inlined), options["set"]
     found = modules_called(tensors, options["without"])
+    rest = [name for name in options["without"] if name not in found and name not in other_parts]
+    found |= modules_called(spec.base.tensors, rest) if spec.base and rest else {}
     if unknown := [name for name in options["without"] if name not in found and name not in other_parts]:
         raise MismatchError(
-            f"{option('without', unknown[:1])}: there is no such module, bundle or component. Nothing was written."
+            f"{option('without', unknown[:1])}: there is no such module, bundle, component, file or folder. "
+            "Nothing was written."
         )
     if edits and spec.config is None:
         raise UsageError(
@@ -83,4 +101,5 @@ def apply_edits(
         reference_config=config if edits else spec.reference_config,
         changed=spec.changed or bool(edits or found or inlined),
         left_out=list(found.values()),
+        conventions=None if edits else spec.conventions,
     )

@@ -26,7 +26,7 @@ from restpoint._export.smoke_child.findings import Comparison
 from restpoint._export.smoke_test import SmokeTest, run_folder
 from restpoint._export.source import ExportSource
 from restpoint._export.trained_config import config_for_loading
-from restpoint._format.blobs import Blob
+from restpoint._format.blobs import Blob, blob_at
 from restpoint._format.computed import is_castable
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
@@ -132,6 +132,9 @@ class _Comparer:
         config = self._edited(self._source.config if is_main else self._source.config_of(entry), base, is_main)
         tensors = renamed(entry.tensors, self._options["rename"] if is_main else {}, entry.details.get("prefix", ""))
         more: dict[str, Blob | Config] = self._sentence_modules(config, own, self._source.top, base)
+        for path, trained in self._source.encoder_modules.items() if is_main else ():
+            file = self._scratch.tensor_file("model.safetensors", trained, {})
+            more[f"{path}/model.safetensors"] = blob_at(*LocalStore(file).split())
         if own is not None and GENERATION_CONFIG in own.files:
             more[GENERATION_CONFIG] = own.files[GENERATION_CONFIG]
         return Recipe(self._scratch.model_folder(tensors, own, config, {**(base.code() if base else {}), **more}))

@@ -9,6 +9,7 @@ from restpoint._format.blobs import Blob
 from restpoint._format.integrity import Check as Check
 from restpoint._format.integrity import ChecksumPass, Inspection, raise_failures, read_files_once
 from restpoint._format.integrity import Depth as Depth
+from restpoint._format.layouts import Layout
 from restpoint._format.spans import load_spans
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed, log
@@ -76,6 +77,17 @@ class Traits:
     """Its sub-folders look like checkpoints of other formats, and opening one opens the whole."""
     integration: str | None = None
     """The module of `restpoint.integrations` that takes the place of this tool's own checkpoints."""
+
+
+def state_dicts_in(entries: Mapping[str, StoredEntry]) -> dict[str, StoredEntry]:
+    """Describe as a set of weights each plain value that is a dict of nothing but named tensors."""
+    found = {}
+    for name, entry in entries.items():
+        value = entry.value() if entry.role == "value" and entry.tensors else None
+        items = value.items() if isinstance(value, dict) else ()
+        if items and all(isinstance(key, str) and isinstance(item, StoredTensor) for key, item in items):
+            found[name] = StoredEntry(name, "weights", dict(items), layout=Layout.MODULE)
+    return found
 
 
 class Reader:
@@ -212,7 +224,7 @@ class Reader:
     def weight_set(self, name: str | None = None) -> StoredEntry:
         """Give the named set of weights. The default is the only one, or the one called "model"."""
         name = name or self.default_set
-        sets = self.weight_sets()
+        sets = self.weight_sets() or (state_dicts_in(self.entries) if self.traits.declares_entries else {})
         if not sets:
             raise NotFoundError(f"{self.location} holds no weights.")
         if name is None and len(sets) == 1:

@@ -5,13 +5,16 @@ import inspect
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from restpoint._format.layouts import Layout
+from restpoint._hf.hub_names import SavingRules
+from restpoint._log import log
 from restpoint._torch.tensors import identity
-from restpoint._torch.wrappers import is_instance
+from restpoint._torch.wrappers import bare_name, is_instance
 
 
 def layout_of(module: object) -> Layout:
@@ -55,6 +58,20 @@ class PretrainedFiles:
             and source not in declared
             and identity(tensors[name]) == identity(tensors[source])
         }
+
+    @cached_property
+    def details(self) -> dict[str, Any]:
+        """What a manifest records of the model's conventions, so that an export need not import its library."""
+        ties = getattr(self._model, "all_tied_weights_keys", None)
+        if self._is_diffusers or ties is None:
+            return {}
+        names = [bare_name(self._model, name) for name, _ in self._model.named_parameters()]
+        try:
+            renamed = SavingRules(self._model).changes(names)
+        except Exception as error:  # An export can ask the library itself, so this must not cost a checkpoint.
+            log.debug("Transformers could not say how it saves %s: %r", type(self._model).__name__, error)
+            return {}
+        return {"conventions": {"ties": dict(ties), "renamed": renamed}}
 
     def configs(self, tensors: Iterable[torch.Tensor]) -> dict[str, bytes]:
         """Return the config files and any remote code, by file name."""

@@ -14,6 +14,7 @@ import torch
 
 from restpoint._errors import CheckpointError, MismatchError
 from restpoint._format.blobs import MemorySource
+from restpoint._format.computed import AnyTensor
 from restpoint._format.tensors import Region, StoredChunk, StoredTensor
 from restpoint._log import listed
 from restpoint._torch.tensors import FORMAT_DTYPES, TORCH_DTYPES, read_tensor
@@ -23,7 +24,9 @@ from restpoint._torch.wrappers import bare_name
 _RECOMPUTED = ("rotary_emb.inv_freq", "position_ids")
 
 
-class _Route(NamedTuple):
+class Route(NamedTuple):
+    """Where a tensor goes, with the rule that converts it on the way, and the pattern of that rule which it fits."""
+
     name: str
     converter: Any = None
     pattern: str | None = None
@@ -40,7 +43,7 @@ def live_names(model: Any, stored_names: Iterable[str]) -> dict[str, tuple[str, 
 def live_tensors(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Put stored tensors under the live model's names. Converted ones are computed when read, a few at a time."""
     tensors: dict[str, StoredTensor] = {}
-    groups: dict[str, dict[str, _Route]] = {}
+    groups: dict[str, dict[str, Route]] = {}
     for name, route in _routes(model, stored).items():
         if route.converter is not None:
             groups.setdefault(route.name, {})[name] = route
@@ -52,7 +55,7 @@ def live_tensors(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, St
 
     @lru_cache(maxsize=2)
     def converted(target: str) -> dict[str, torch.Tensor]:
-        results = _convert(model, target, groups[target], lambda name: read_tensor(stored[name]))
+        results = convert(model, target, groups[target], lambda name: read_tensor(stored[name]))
         return {name: tensor.contiguous() for name, tensor in results.items()}
 
     def values(target: str, name: str) -> memoryview:
@@ -60,23 +63,23 @@ def live_tensors(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, St
             return converted(target)[name].reshape(-1).view(torch.uint8).numpy().data
 
     for target, routes in groups.items():
-        for name, meta in _convert(model, target, routes, lambda name: _meta_tensor(stored[name])).items():
+        for name, meta in convert(model, target, routes, lambda name: meta_tensor(stored[name])).items():
             blob = MemorySource(partial(values, target, name), meta.nbytes).blob(name)
             shape = tuple(meta.shape)
             tensors[name] = StoredTensor(FORMAT_DTYPES[meta.dtype], shape, [StoredChunk(Region.whole(shape), blob, 0)])
     return tensors
 
 
-def _routes(model: Any, stored_names: Iterable[str]) -> dict[str, _Route]:
+def _routes(model: Any, stored_names: Iterable[str]) -> dict[str, Route]:
     live = {bare_name(model, name): True for name in model.state_dict()}
     names = list(stored_names)
     if all(name in live for name in names):
-        return {name: _Route(name) for name in names}
+        return {name: Route(name) for name in names}
     try:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
     except ImportError:  # Before version 5, it saved the live names.
-        return {name: _Route(name) for name in names if name in live or not _is_ignored(model, name)}
+        return {name: Route(name) for name in names if name in live or not _is_ignored(model, name)}
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
@@ -85,9 +88,9 @@ def _routes(model: Any, stored_names: Iterable[str]) -> dict[str, _Route]:
     for stored in sorted(names, key=loading.dot_natural_key):  # Experts are stacked in this order.
         name, pattern = loading.rename_source_key(stored, renamings, converters, model.base_model_prefix, live)
         if name in live:
-            routes[stored] = _Route(name, by_pattern[pattern] if pattern else None, pattern)
+            routes[stored] = Route(name, by_pattern[pattern] if pattern else None, pattern)
         elif stored in live or not _is_ignored(model, name):
-            routes[stored] = _Route(stored)
+            routes[stored] = Route(stored)
     return routes
 
 
@@ -98,9 +101,10 @@ def _is_ignored(model: Any, name: str) -> bool:
     return ending is not None and any(buffer.endswith(ending) for buffer, _ in model.named_buffers())
 
 
-def _convert(
-    model: Any, target: str, routes: Mapping[str, _Route], read: Callable[[str], torch.Tensor]
+def convert(
+    model: Any, target: str, routes: Mapping[str, Route], read: Callable[[str], torch.Tensor]
 ) -> dict[str, torch.Tensor]:
+    """Run the conversion that these tensors share, and return its results by name."""
     converter = copy.deepcopy(next(iter(routes.values())).converter)
     for name, route in routes.items():
         converter.add_tensor(target, name, route.pattern, partial(read, name))
@@ -115,5 +119,6 @@ def _convert(
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def _meta_tensor(stored: StoredTensor) -> torch.Tensor:
+def meta_tensor(stored: AnyTensor) -> torch.Tensor:
+    """Make a tensor of the same dtype and shape, without values."""
     return torch.empty(stored.shape, dtype=TORCH_DTYPES[stored.dtype], device="meta")

@@ -6,37 +6,13 @@ taken from stored weights, and go on to the library's only if that leaves a name
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from restpoint._format.computed import AnyTensor
+from restpoint._hf.conventions import Conventions, conventions_of
 from restpoint._hf.skeleton import Config, Routes, Skeleton, skeleton_of
 
 _VOCABULARY_PADDING = 128
 """Some models round their vocabulary up, by fewer rows than this."""
-
-
-class NameConventions(NamedTuple):
-    """How the stored names of an architecture may differ from its live names."""
-
-    prefix: str = ""
-    """The base model's prefix, with its dot. The loader adds it to names that lack it."""
-    ties: Mapping[str, str] = {}
-    """Each name that the config can tie, and the name that it is tied to."""
-    ignored: str | None = None
-    """A pattern for stored names that the loader passes over."""
-
-
-_LLAMA_FAMILY = "Llama Mistral Mixtral Qwen2 Qwen3 Qwen3Moe Gemma Gemma2 Gemma3 Phi3 SmolLM3 Olmo2 Granite"
-CONVENTIONS = {
-    "GPT2LMHeadModel": NameConventions(
-        "transformer.", {"lm_head.weight": "transformer.wte.weight"}, r"\.(attn|crossattention)\.bias$"
-    ),
-    **{
-        f"{name}ForCausalLM": NameConventions("model.", {"lm_head.weight": "model.embed_tokens.weight"})
-        for name in _LLAMA_FAMILY.split()
-    },
-}
-"""The library's answers for common architectures, which save its import. A test compares them with the library."""
 
 
 class StoredOutline:
@@ -44,7 +20,7 @@ class StoredOutline:
 
     always_ties = False
 
-    def __init__(self, stored: Mapping[str, AnyTensor], conventions: NameConventions, tied: bool | None) -> None:
+    def __init__(self, stored: Mapping[str, AnyTensor], conventions: Conventions, tied: bool | None) -> None:
         """`tied` is the config's setting. Where that is silent, a tie shows in that only one of its names is stored."""
         self.prefix = conventions.prefix
         self._conventions = conventions
@@ -81,21 +57,22 @@ class StoredOutline:
 ModelOutline = StoredOutline | Skeleton
 
 
-def outlines_of(config: Config, stored: Mapping[str, AnyTensor], *, needs_ties: bool = False) -> Iterator[ModelOutline]:
+def outlines_of(
+    config: Config, stored: Mapping[str, AnyTensor], *, needs_ties: bool = False, recorded: Conventions | None = None
+) -> Iterator[ModelOutline]:
     """Yield the outline that the stored tensors show, and then the library's, if it has this model.
 
-    The first imports the library only to learn the ties of an architecture that `CONVENTIONS` lacks, and only if they
-    matter: the caller `needs_ties`, or an embedding may be stored twice.
+    The first imports the library only to learn ties that are neither listed nor `recorded` with this config, and only
+    if they matter: the caller `needs_ties`, or an embedding may be stored twice.
     """
-    tied = _tie_setting(config)
-    architectures = config.get("architectures")
-    known = isinstance(architectures, list) and architectures and "auto_map" not in config
-    conventions = CONVENTIONS.get(str(config["architectures"][0])) if known else None
+    tied, conventions = _tie_setting(config), conventions_of(config)
+    if recorded is not None:
+        conventions, tied = (conventions or recorded)._replace(ties=recorded.ties), bool(recorded.ties)
     if conventions is None and tied is not False:
         shapes = [stored[name].shape for name in embeddings_in(stored, config) if len(stored[name].shape) > 1]
         if (needs_ties or len(set(shapes)) < len(shapes)) and (skeleton := skeleton_of(config)):
-            conventions, tied = NameConventions(ties=skeleton.ties), bool(skeleton.ties)
-    yield StoredOutline(stored, conventions or NameConventions(), tied)
+            conventions, tied = Conventions(ties=skeleton.ties), bool(skeleton.ties)
+    yield StoredOutline(stored, conventions or Conventions(), tied)
     if skeleton := skeleton_of(config):
         yield skeleton
 

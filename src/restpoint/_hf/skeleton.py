@@ -7,13 +7,16 @@ import copy
 import importlib.util
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from restpoint._errors import MismatchError
 from restpoint._format.computed import AnyTensor
 from restpoint._format.tensors import Shape, StoredTensor
+
+if TYPE_CHECKING:
+    from restpoint._hf.hub_names import SavingRules
 
 Config = dict[str, Any]
 """The content of a JSON config file."""
@@ -87,6 +90,45 @@ class Skeleton:
             [name for name, new in rest.items() if new not in self.shapes],
         )
 
+    def live_places(self, stored_names: Iterable[str]) -> dict[str, str]:
+        """Give the live name of each stored tensor that a Transformers model loads without converting it."""
+        from restpoint._hf.names import live_names
+
+        routes = live_names(self._model, stored_names).items()
+        return {name: live for name, (live, converted) in routes if not converted and live in self.shapes}
+
+    def kept_in_float32(self, stored_names: Iterable[str]) -> set[str]:
+        """List the stored tensors that the loader keeps in float32, when it loads in the 16-bit dtype of the config."""
+        import torch
+
+        from restpoint._hf.names import live_names
+
+        model, names = self._model, list(stored_names)
+        in_float16 = getattr(model, "_keep_in_fp32_modules", None) or ()
+        if not hasattr(model, "base_model_prefix"):  # Diffusers has one list, of whole parts of a name.
+            modules = {in_float16} if isinstance(in_float16, str) else set(in_float16)
+            return {name for name in names if modules.intersection(name.split("."))}
+        globs = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+        globs += in_float16 if model.config.dtype == torch.float16 else ()
+        made_so = {name for name, tensor in model.state_dict().items() if tensor.dtype == torch.float32}
+        live = {name: name for name in names} | {name: new for name, (new, _) in live_names(model, names).items()}
+        return {
+            name
+            for name, new in live.items()
+            if new in made_so or any(re.search(glob.replace("*", ".*"), new) for glob in globs)
+        }
+
+    def saving_rules(self, loaded_from: Iterable[str]) -> "SavingRules":
+        """Return what `save_pretrained` does to the tensors of this model, had it been loaded from these names."""
+        from restpoint._hf.hub_names import SavingRules
+
+        return SavingRules(self._model, loaded_from)
+
+    @property
+    def unsaved(self) -> Collection[str]:
+        """The live tensors that `save_pretrained` leaves out, since the model computes them."""
+        return getattr(self._model, "_keys_to_ignore_on_save", None) or ()
+
 
 def skeleton_of(config: Config) -> Skeleton | None:
     """Build the model of a config, or return None if no installed library has it.
@@ -105,7 +147,8 @@ def skeleton_of(config: Config) -> Skeleton | None:
             with torch.device("meta"):
                 if "_class_name" in config:
                     return Skeleton(model_class.from_config(config), config)
-                return Skeleton(model_class._from_config(_parsed(config), attn_implementation="eager"), config)
+                parsed = _part_for(model_class, _parsed(config))
+                return Skeleton(model_class._from_config(parsed, attn_implementation="eager"), config)
         except ImportError:
             return None
         except Exception as error:
@@ -117,7 +160,7 @@ def skeleton_of(config: Config) -> Skeleton | None:
 
 def class_for_task(config: Config, task: object) -> str | None:
     """Name the Transformers class that a PEFT task type stands for."""
-    if task not in _TASKS or not _installed("transformers"):
+    if task not in _TASKS or not is_installed("transformers"):
         return None
     from transformers.models.auto import modeling_auto
 
@@ -143,7 +186,7 @@ def untied(config: Config) -> Config:
 
 def needs_no_vocabulary(tokenizer_class: str) -> bool:
     """Tell whether a Transformers tokenizer works on bytes or characters, so that its config is its only file."""
-    if not _installed("transformers"):
+    if not is_installed("transformers"):
         return False
     import transformers
 
@@ -158,14 +201,30 @@ def needs_no_vocabulary(tokenizer_class: str) -> bool:
 def _parsed(config: Config) -> Any:
     import transformers
 
-    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_with_floats(config))
+
+
+def _with_floats(value: Any) -> Any:
+    """Copy a config, and read each infinity or NaN in it, which Transformers writes as {"__float__": "Infinity"}."""
+    if not isinstance(value, dict):
+        return [_with_floats(item) for item in value] if isinstance(value, list) else value
+    if len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: _with_floats(item) for key, item in value.items()}
+
+
+def _part_for(model_class: Any, parsed: Any) -> Any:
+    """Take from a composite config the part that a class is built from, as a language model takes `text_config`."""
+    kind = getattr(model_class, "config_class", None) or object
+    parts = (getattr(parsed, key, None) for key in getattr(parsed, "sub_configs", ()))
+    return next((each for each in (parsed, *parts) if isinstance(each, kind)), parsed)
 
 
 def _transformers_class(config: Config) -> Any:
     names = config.get("architectures")
     if not (isinstance(config.get("model_type"), str) and isinstance(names, list) and names):
         return None
-    if not _installed("transformers"):
+    if not is_installed("transformers"):
         return None
     import transformers
 
@@ -174,14 +233,15 @@ def _transformers_class(config: Config) -> Any:
 
 
 def _diffusers_class(config: Config) -> Any:
-    if not _installed("diffusers"):
+    if not is_installed("diffusers"):
         return None
     import diffusers
 
     return getattr(diffusers, str(config["_class_name"]), None)
 
 
-def _installed(name: str) -> bool:
+def is_installed(name: str) -> bool:
+    """Tell whether a library could be imported, without importing it."""
     return importlib.util.find_spec(name) is not None
 
 

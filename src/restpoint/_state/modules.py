@@ -71,7 +71,8 @@ class ModuleEntry(Entry):
         details |= self._updates.details({name: tensors[name] for name in sorted(buffers)})
         if origin := origin_of(self.module):
             details["base"] = origin
-        pretrained = self._pretrained
+        if pretrained := self._pretrained:
+            details |= pretrained.details
         return weights_state(
             self,
             tensors,
