@@ -92,7 +92,7 @@ def lora_on_all_linear_layers(miniature, subject_class=PeftAdapter):
 
     def is_plain_linear(name, module):
         # PEFT refuses the layers whose weights a Mamba block reads without calling them.
-        return isinstance(module, nn.Linear) and not name.endswith(("out_proj", "lm_head"))
+        return type(module) is nn.Linear and not name.endswith(("out_proj", "lm_head"))
 
     def is_plain_convolution(name, module):
         return type(module) in (nn.Conv2d, nn.Conv3d) and module.groups == 1
