@@ -66,6 +66,11 @@ class PeftAdapter(Subject):
     def build_model(self):
         return peft.get_peft_model(self.miniature.load(), copy.deepcopy(self.config))
 
+    def save(self, model, folder):
+        # PEFT saves the embeddings too if a layer called lm_head is adapted, and a speech model has none.
+        save = partial(model.save_pretrained, folder)
+        first_that_works([save, partial(save, save_embedding_layers=False)])
+
     def load(self, folder):
         return peft.PeftModel.from_pretrained(self.miniature.load(), folder)
 
