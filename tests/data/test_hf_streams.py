@@ -116,13 +116,14 @@ def test_with_workers(kind, options, said):
 
 @pytest.mark.parametrize("make", [shuffled, COMPLETE["packed"]], ids=["replayed", "loaded"])
 def test_a_resume_after_every_batch(make):
-    events, _ = trace(loader(make), 2)
+    events, states = trace(loader(make), 2)
     state = loader(make).state_dict()
-    for expected in (event for event in events if isinstance(event, list)):
+    for expected, position in (pair for pair in zip(events, states, strict=True) if isinstance(pair[0], list)):
         data = loader(make, 1)
         data.load_state_dict(state)
         assert next(data.forever()).tolist() == expected
         state = data.state_dict()
+        assert (state["notes"], state["origins"]) == (position["notes"], position["origins"])
 
 
 @pytest.mark.parametrize("make", [shuffled, rows, with_own_generator])
@@ -180,3 +181,11 @@ def test_a_released_position_goes_on_as_the_unbroken_loader(make, options):
     data = loader(make, 1, **options)
     data.load_state_dict(as_released(states[-5]))
     assert trace(data, 2)[0] == events[-4:]
+
+
+@pytest.mark.slow
+def test_spawned_workers():
+    events, states = trace(loader(shuffled, num_workers=1), 2)
+    data = loader(shuffled, 1, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+    data.load_state_dict(states[3])
+    assert trace(data, 2)[0] == events[4:]

@@ -8,7 +8,7 @@ import torch
 
 from restpoint._torch.wrappers import is_instance
 
-# The stages whose state says all about their position. tests/data/test_hf_streams.py tries each.
+# The stages whose state says all about their position. tests/data/test_hf_streams.py tries them.
 _COMPLETE = frozenset(
     {
         "ArrowExamplesIterable",
@@ -32,7 +32,8 @@ _COMPLETE = frozenset(
 
 
 def is_hf_stream(value: object) -> bool:
-    return is_instance(value, "datasets", "IterableDataset")
+    """Tell whether this is a stream with the library's own state. A subclass may never have set that up."""
+    return is_instance(value, "datasets", "IterableDataset") and "_starting_state_dict" in vars(value)
 
 
 class HfStream:
@@ -68,7 +69,7 @@ class HfStream:
 
     def forget_loaded_state(self) -> None:
         """Undo `load_state_dict`, which would otherwise apply to every later iteration of the same epoch."""
-        self._stream.load_state_dict(self._loaded_by_user)
+        self._stream._starting_state_dict = self._loaded_by_user
 
     def enter_worker(self, *, sets_epoch: bool) -> None:
         """Prepare a worker's own copy of the stream."""

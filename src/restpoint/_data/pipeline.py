@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import ProxyTypes
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ _COUNTS_PASSES = re.compile(r"epoch|pass|seed", re.IGNORECASE)
 _MOST_ITEMS = 100
 """A longer container holds data, not stages."""
 _MOST_OBJECTS = 5000
+_HOLD_NO_PARTS = (str, bytes, int, float, bool, *ProxyTypes)
 
 
 def own_state(value: Any) -> Any:
@@ -73,7 +75,8 @@ class Pipeline:
             self._moved.update(path for path, value in before.items() if not same(value, self._get(path)))
 
     def attributes(self) -> Attributes:
-        return {path: self._get(path) for path in sorted(self._moved)}
+        values = {path: self._get(path) for path in sorted(self._moved)}
+        return {path: value for path, value in values.items() if path in self._generators or type(value) is int}
 
     def attributes_after(self, passes: int) -> Attributes:
         """Work out WebDataset's counters after so many passes, for a position that did not record them."""
@@ -114,7 +117,7 @@ def _parts(root: object) -> Iterator[tuple[str, Any]]:
         path, part = waiting.popleft()
         yield path, part
         for name, inner in _children(part):
-            if not isinstance(inner, str | bytes | int | float) and id(inner) not in seen and len(seen) < _MOST_OBJECTS:
+            if type(inner) not in _HOLD_NO_PARTS and id(inner) not in seen and len(seen) < _MOST_OBJECTS:
                 seen[id(inner)] = inner
                 waiting.append((f"{path}.{name}", inner))
 

@@ -13,7 +13,7 @@ import torch
 
 from restpoint._data.seeds import derive
 
-_SAMPLES = 4
+_SAMPLES = 2
 _FIELDS = 16
 _VALUES = 32
 _DEPTH = 4

@@ -1,7 +1,6 @@
 """Derives seeds from a position, and forks the global RNGs for the code that loads data."""
 
 import ctypes
-import pickle
 import random
 from typing import Any
 
@@ -30,7 +29,9 @@ def seed_globals(seed: int) -> None:
 
 def global_states() -> object:
     """Return a value that changes whenever one of the generators of `seed_globals` is drawn from."""
-    numpy = pickle.dumps(np.random.get_state(legacy=False))
+    bits = get_bit_generator()
+    is_twister = type(bits) is np.random.MT19937  # Asking for its state takes several times as long as the rest.
+    numpy = _TwisterState.from_address(bits.ctypes.state_address).raw if is_twister else repr(bits.state)
     return random.getstate(), numpy, torch.default_generator.get_state().numpy().tobytes()
 
 

@@ -1,6 +1,7 @@
 """Reads one worker's share of an iterable dataset, and says after each batch how far it has come."""
 
 import copy
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -103,7 +104,9 @@ class ReadStream(Job):
         else:
             if start.rewinds or self._is_new_worker:
                 self.pipeline.set_attributes(cursor.attributes)
-            if not is_hf_stream(self.dataset):  # It carries nothing from one pass to the next.
+            if is_hf_stream(self.dataset):  # It carries nothing from one pass to the next.
+                cursor = replace(cursor, dataset=None)
+            else:
                 self._load(start)
             cursor = replace(cursor, attributes=self.pipeline.attributes())
             if cursor.dataset is None and not (self.in_worker or self.pipeline.streams):
@@ -125,16 +128,19 @@ class ReadStream(Job):
         for stream in self.pipeline.streams:
             stream.forget_loaded_state()
 
+    def _watching(self) -> AbstractContextManager[None]:
+        return self.pipeline.watching() if self.lasts else nullcontext()
+
     def _iterate(self) -> None:
         seed_globals(self._seed)
-        with self.pipeline.watching():
+        with self._watching():
             self._iterator = iter(self.dataset)
 
     def _next(self) -> list[Any]:
         size, cursor = self._batch_size or 1, self._cursor
         seed_globals(derive(self._seed, cursor.batches))
         states = global_states() if self.pipeline.runs_user_code_again and not cursor.drew else None
-        with self.pipeline.watching():
+        with self._watching():
             samples = list(islice(self._iterator, size))
         just_loaded, self._just_loaded = self._just_loaded, False
         if just_loaded and not samples:
@@ -152,7 +158,7 @@ class ReadStream(Job):
             ended=ended,
             dataset=own_state(self.dataset),
             iterator=None if self._iterator is self.dataset else own_state(self._iterator),
-            attributes=self.pipeline.attributes() if self.lasts else {},
+            attributes=self.pipeline.attributes(),
             digest=digest,
             first_digest=cursor.first_digest if cursor.batches else digest,
             drew=drew,

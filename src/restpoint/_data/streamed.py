@@ -88,9 +88,10 @@ class StreamedSource(BatchSource):
     def _load_checked(self) -> Reading:
         """Load a state from a few batches back, and trust it only if those batches come out as they did."""
         earlier = self._earlier[0]
+        self._earlier.clear()
         reading = self._read(earlier)
         try:
-            reached = _advance(reading, earlier, self.batches)
+            reached = self._advance(reading, earlier, self.batches)
         except LookupError as error:  # The library fails so on a state whose form it does not expect.
             return self._replay(f"{self._name} cannot load its state_dict ({error!r})", may_give_up=True)
         if reached.batches == self.batches and not self._differs(reached, "digest"):
@@ -105,14 +106,16 @@ class StreamedSource(BatchSource):
             f"takes as long as loading them did. To do without it, and without an exact resume, "
             f"{self.terms.without_replay}."
         )
+        self._earlier.clear()
         started, reached = time.monotonic(), _Place(list(self._origins))
         reading = self._read(reached, rewinds=True)
-        reached = _advance(reading, reached, min(self.batches, len(self._origins)))
+        reached = self._advance(reading, reached, min(self.batches, len(self._origins)))
         if may_give_up and self._differs(reached, "first_digest"):
             reading.close()
+            self._earlier.clear()
             self._warn_of_other_samples("It goes on from its state_dict instead")
             return self._read(self._place)
-        reached = _advance(reading, reached, self.batches)
+        reached = self._advance(reading, reached, self.batches)
         if reached.batches < self.batches:
             raise MismatchError(
                 f"The data position is {self.batches:,} batches into epoch {self.epoch}, but the dataset now ends "
@@ -129,6 +132,13 @@ class StreamedSource(BatchSource):
             log.info(f"Reading them took {time.monotonic() - started:,.1f} s, and their checksum is as it was.")
         self._place = reached
         return reading
+
+    def _advance(self, reading: Reading, place: _Place, batches: int) -> _Place:
+        """Drop batches until a reading that is at `place` has given so many in all, or has ended. Return its place."""
+        for _, mark in islice(reading, batches - place.batches):
+            self._earlier.append(place)
+            place = mark
+        return place
 
     def _differs(self, reached: _Place, field: str) -> bool:
         """Tell whether a worker's checksum is known both here and at the position, and is not the same."""
@@ -155,6 +165,8 @@ class StreamedSource(BatchSource):
                 cursors[number % size] = cursor
                 if not cursor.has_begun:
                     self._origins[number % size] = cursor
+                    if not self.batches:
+                        self._place = _Place(list(self._origins))
                 for batch in made:
                     yield batch, _Place(list(cursors), (number + 1) % size)
         except BaseException:
@@ -249,10 +261,3 @@ class StreamedSource(BatchSource):
 
     def _attributes_after(self, passes: int) -> State:
         return self._job.pipeline.attributes_after(passes) if self._job.lasts else {}
-
-
-def _advance(reading: Reading, place: _Place, batches: int) -> _Place:
-    """Drop batches until a reading that is at `place` has given so many in all, or has ended. Return where it is."""
-    last = deque(islice(reading, batches - place.batches), maxlen=1)
-    reached: _Place = last[0][1] if last else place
-    return reached

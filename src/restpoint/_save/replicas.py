@@ -17,7 +17,7 @@ from restpoint._state.entry import EntryState
 from restpoint._torch.shards import GlobalTensor, gathered
 
 _PIPELINE_DIMENSIONS = frozenset({"pp", "pipe", "pipeline", "pipeline_parallel", "stage", "stages"})
-_Tensors = dict[str, torch.Tensor]
+_Unsharded = dict[str, torch.Tensor]
 
 
 class _EntryDigest(NamedTuple):
@@ -110,10 +110,10 @@ def refuse_pipeline_stages(states: Sequence[EntryState]) -> None:
                     )
 
 
-def _split(state: EntryState, mutated_in_forward: Collection[int]) -> tuple[_Tensors, _Tensors]:
+def _split(state: EntryState, mutated_in_forward: Collection[int]) -> tuple[_Unsharded, _Unsharded]:
     """Split the unsharded tensors into those that only an optimizer step changes, and the rest."""
-    trained: _Tensors = {}
-    rest: _Tensors = {}
+    trained: _Unsharded = {}
+    rest: _Unsharded = {}
     for name, tensor in state.tensors.items():
         if not isinstance(tensor, GlobalTensor) and name not in state.aliases:
             learns = state.role == "optimizer" or (state.role == "weights" and name not in state.buffers)
@@ -121,7 +121,7 @@ def _split(state: EntryState, mutated_in_forward: Collection[int]) -> tuple[_Ten
     return trained, rest
 
 
-def _digest(state: EntryState, trained: _Tensors, rest: _Tensors) -> _EntryDigest:
+def _digest(state: EntryState, trained: _Unsharded, rest: _Unsharded) -> _EntryDigest:
     shapes = repr([(name, tensor.dtype, *tensor.shape) for name, tensor in state.tensors.items() if name[:1] != "/"])
     tree = xxhash.xxh3_64_intdigest(msgspec.json.encode(state.tree))
     return _EntryDigest(

@@ -20,7 +20,7 @@ class GlobalTensor:
 
     Every rank describes it under the same name, and together their parts cover it. The parts are views of the live
     memory: a save reads them and a restore fills them. Several ranks may hold the same part. A save then compares
-    their bytes, unless `replicas_in_sync` says that the engine keeps them equal.
+    their bytes. A difference is an error, or a warning if `replicas_in_sync` says that they are meant to be equal.
     """
 
     owner: torch.Tensor | None = None
