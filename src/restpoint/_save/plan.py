@@ -256,7 +256,7 @@ def _watched(state: EntryState, name: str) -> Watched | None:
         return None if name.startswith("/") else Watched.BUFFER if name in state.buffers else Watched.PARAMETER
     if state.tensors[name].requires_grad:
         return Watched.PARAMETER
-    return Watched.OPTIMIZER_STATE if state.role == "optimizer" else None
+    return Watched.OPTIMIZER_STATE if state.role == "optimizer" or name in state.optimizer_state else None
 
 
 def _write_items(

@@ -55,6 +55,8 @@ class EntryState:
     folder: str = ""
     details: dict[str, Any] = field(default_factory=dict)
     """Plain JSON for the manifest. It comes back as `StoredEntry.details`."""
+    optimizer_state: Collection[str] = ()
+    """In an entry that is not an optimizer, the names of the tensors that are an optimizer's state all the same."""
 
     def __post_init__(self) -> None:
         if (version := version_of(self.tree)) > 1:

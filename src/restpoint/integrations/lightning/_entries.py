@@ -70,6 +70,7 @@ class _RestEntry(ValueEntry):
     def capture(self) -> EntryState:
         state = super().capture()
         state.details |= self._notes
+        state.optimizer_state = {name for name in state.tensors if name.startswith("optimizer_states/")}
         return state
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
