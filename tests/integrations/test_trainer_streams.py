@@ -26,6 +26,16 @@ def test_a_shuffled_stream_resumes_exactly_in_either_epoch(hf, tmp_path, workers
     assert "not exact" not in said()
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_stream_goes_on_when_max_steps_is_raised(hf, tmp_path, step):
+    options = {"lr_scheduler_type": "constant"}
+    unbroken = hf.fit(tmp_path / "unbroken", dataset=shuffled(), max_steps=6, **options)
+    hf.fit(tmp_path / "short", dataset=shuffled(), max_steps=2, **options)
+    start = str(tmp_path / f"short/checkpoint-{step}")
+    resumed = hf.fit(tmp_path / "longer", resume=start, dataset=shuffled(), max_steps=6, **options)
+    assert not differing(unbroken.model.state_dict(), resumed.model.state_dict())
+
+
 def test_a_subclass_can_do_without_the_replay(hf, tmp_path, said):
     class Hurried(hf.Trainer):
         def get_train_dataloader(self):

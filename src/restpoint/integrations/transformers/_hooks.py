@@ -140,6 +140,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__loader = self.__data if adopt(dataloader) is None else dataloader
         values = super().set_initial_training_values(args, dataloader)
         self.__batches_in_epoch = values[5]
+        # Without a length, the Trainer takes an epoch to be all of max_steps, which the next start may raise.
+        self.__has_length = transformers.trainer_utils.has_length(dataloader)
         return values
 
     def _init_training_state(
@@ -160,6 +162,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if position.stopped_by == judges(self):
             self.__stopped_by = position.stopped_by
         self.state = checkpoints.saved_state()
+        self.__saved_max_steps = self.state.max_steps
         self.state.compute_steps(self.args, max_steps)
         self.state.init_training_references(self, max_steps, num_train_epochs, trial)
         self._load_callback_state()
@@ -208,7 +211,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     ) -> None:
         # It is called after each step, and once more when an epoch ends.
         self.__at_epoch_end = self.state.global_step == self.__step_seen
-        if self.__at_epoch_end and (self.state.epoch >= epoch + 1 or not self.control.should_training_stop):
+        is_read_through = self.__has_length and self.state.epoch >= epoch + 1
+        if self.__at_epoch_end and (is_read_through or not self.control.should_training_stop):
             self.__data.set_epoch(epoch + 1)
         self.__step_seen = self.state.global_step
         if (checkpoints := self.__checkpoints) is None:
@@ -350,5 +354,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             data.load_state_dict(data.state_at(int(self.state.epoch), 0))
             return data.epoch, 0
         # As a share of the epoch, this holds on another number of ranks too.
-        done = max(0, math.floor((self.state.epoch - data.epoch) * total + 1e-3))
+        whole = total if self.__has_length else self.__saved_max_steps * self.args.gradient_accumulation_steps
+        done = max(0, math.floor((self.state.epoch - data.epoch) * whole + 1e-3))
         return data.epoch, total if done >= total else done - done % self.args.gradient_accumulation_steps
