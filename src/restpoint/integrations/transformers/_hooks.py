@@ -168,7 +168,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._load_callback_state()
         self.control.should_save = False
         self.__step_seen = self.state.global_step
-        load_subclass_state(self, reader)
+        load_subclass_state(self, reader, checkpoints.state)
         if checkpoints.is_rank0:
             self.__warn_of_losses(checkpoints, reader.location, position)
         # What callbacks and eval_on_start draw before the first epoch, the unbroken run did not draw here.
@@ -287,6 +287,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         checkpoints = TrainerCheckpoints(
             self, self.__data, folder, named, self.__options, self.__extra_state, self.__save_at_once
         )
+        if overrides(self, "_load_from_checkpoint"):
+            checkpoints.state.let_subclass_load_weights()
         # On the instance, this comes before the methods of every subclass, whichever side of the mixin it is on.
         self.__stack.enter_context(patch.object(self, "_save_checkpoint", self.__save))
         self.__checkpoints = self.__stack.enter_context(checkpoints)

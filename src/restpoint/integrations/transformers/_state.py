@@ -9,13 +9,16 @@ from typing import Any
 from restpoint._binders import BINDERS
 from restpoint._data import Resumable
 from restpoint._format.layouts import Layout
-from restpoint._format.reader import RNG_ENTRY
+from restpoint._format.manifest import MANIFEST
+from restpoint._format.reader import RNG_ENTRY, StoredEntry
 from restpoint._hf.models import PretrainedFiles, layout_of
 from restpoint._log import listed
 from restpoint._state.app_state import AppState
 from restpoint._state.entry import MAIN, Entry, EntryState, WeightFile
 from restpoint._state.modules import ModuleEntry
+from restpoint._state.plan import RestorePlan
 from restpoint._state.rng import GlobalRngEntry
+from restpoint._stores import store_at
 from restpoint._torch.wrappers import bare_name, unwrap
 from restpoint.integrations.transformers._companions import COMPANIONS, Companions
 from restpoint.integrations.transformers._draft import SubclassFiles
@@ -44,6 +47,8 @@ class TrainerAppState(AppState):
         self.tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         self.companions = Companions(trainer, [self.model, *extra.values()])
         self.subclass_files = SubclassFiles()
+        self.weights_left = False
+        """Whether the resume has left the model's weights for the subclass to load."""
         self._pretrained: dict[str, PretrainedFiles] = {}
         own = {
             # Under DDP only the wrapper shows that the ranks hold the same weights.
@@ -61,13 +66,28 @@ class TrainerAppState(AppState):
 
     def written_anyway(self) -> tuple[list[Any], dict[str, Any]]:
         """Give the objects whose `save_pretrained` a save stands in for: those at its top, and parts of the model."""
+        whole = [value for value in (self.tokenizer, self.model) if _saves_plainly(value)]
         entry = self.entries()[MAIN]
-        whole = [] if self.tokenizer is None else [self.tokenizer]
         if not (isinstance(entry, ModuleEntry) and entry.layout == Layout.MODULE):
-            is_library_model = layout_of(self.model) != Layout.MODULE or hasattr(self.model, "peft_config")
-            return whole + [self.model] * (is_library_model and hasattr(self.model, "save_pretrained")), {}
-        modules = self.model.named_modules()
-        return whole, {bare_name(self.model, n): part for n, part in modules if layout_of(part) == Layout.TRANSFORMERS}
+            return whole, {}
+        modules = {bare_name(self.model, name): part for name, part in self.model.named_modules()}
+        if any(hasattr(part, "peft_config") or hasattr(part, "hf_quantizer") for part in modules.values()):
+            return whole, {}  # Such a part writes other tensors than it holds.
+        parts = {name: part for name, part in modules.items() if layout_of(part) == Layout.TRANSFORMERS}
+        return whole, {name: part for name, part in parts.items() if _saves_plainly(part)}
+
+    def let_subclass_load_weights(self) -> None:
+        """Leave the weights of a stock checkpoint to the subclass, if it has saved them in a layout of its own."""
+        entry = self.entries()[MAIN]
+        plan_restore = entry.plan_restore
+
+        def unless_in_another_layout(saved: StoredEntry, plan: RestorePlan) -> None:
+            is_stock = store_at(plan.location).size(MANIFEST) is None
+            self.weights_left = is_stock and saved.tensors.keys().isdisjoint(entry.parameters())
+            return plan.pass_over(saved.tensors.values()) if self.weights_left else plan_restore(saved, plan)
+
+        if isinstance(entry, ModuleEntry):
+            entry.plan_restore = unless_in_another_layout  # type: ignore[method-assign]
 
     def capture(self, *, preview: bool = False) -> list[EntryState]:
         states = {state.name: state for state in super().capture(preview=preview)}
@@ -105,8 +125,16 @@ class TrainerAppState(AppState):
         state.weight_files, state.files = files + [WeightFile(_OTHER_PARTS, rest)] * bool(rest), configs
 
 
+def _saves_plainly(value: object) -> bool:
+    """Tell whether an object has its library's `save_pretrained`, and not one that may write more."""
+    method = getattr(type(value), "save_pretrained", None)
+    return method is not None and method.__module__.startswith(("transformers.", "peft."))
+
+
 def _shares_weight_files(state: EntryState, keys: list[str]) -> bool:
-    """Tell whether any of these files is named as the entry's weights are, whole or in shards."""
+    """Tell whether any of these files is named as the entry's weights are, or would be read together with them."""
+    if state.layout == Layout.MODULE and "adapter_config.json" in keys:  # They would be taken for the adapter's base.
+        return True
     stems = [file.key.removesuffix(".safetensors") for file in state.weight_files]
     names = tuple(stem + ending for stem in stems for ending in (".safetensors", "-0"))
     return any(key.startswith(names) for key in keys)

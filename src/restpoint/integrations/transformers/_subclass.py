@@ -16,14 +16,15 @@ import transformers
 from accelerate.utils import gather_object
 
 from restpoint._data.seeds import ForkedRng
-from restpoint._errors import CheckpointError
+from restpoint._errors import CheckpointError, MismatchError
 from restpoint._format.reader import Reader
 from restpoint._log import log
 from restpoint._torch.wrappers import unwrap
 from restpoint.integrations.transformers._checkpoints import TrainerCheckpoints
-from restpoint.integrations.transformers._companions import attributes_of
+from restpoint.integrations.transformers._companions import attributes_of, sample_digest
 from restpoint.integrations.transformers._draft import Draft, SubclassFiles
 from restpoint.integrations.transformers._record import has_subclass_files
+from restpoint.integrations.transformers._state import TrainerAppState
 
 _SAVING_STATE = ("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 _SAVING = ("_save_checkpoint", "save_model", "_save", *_SAVING_STATE)
@@ -187,7 +188,7 @@ def loading_by_subclass(trainer: Any) -> Iterator[None]:
         yield
 
 
-def load_subclass_state(trainer: Any, reader: Reader) -> None:
+def load_subclass_state(trainer: Any, reader: Reader, state: TrainerAppState) -> None:
     """Call the subclass's loading methods on the checkpoint that was restored, in the stock Trainer's order."""
     if not (overrides(trainer, *_LOADING) and has_subclass_files(reader)):
         return
@@ -196,9 +197,15 @@ def load_subclass_state(trainer: Any, reader: Reader) -> None:
             f"{type(trainer).__name__} reads files of its own from a checkpoint, and cannot read {reader.location}. "
             "Fetch it with `restpoint copy`, and resume from the copy."
         )
+    before = sample_digest(state.model.parameters()) if state.weights_left else None
     with loading_by_subclass(trainer):
         for name in _LOADING:
             getattr(trainer, name)(reader.location)
+    if state.weights_left and sample_digest(state.model.parameters()) == before:
+        raise MismatchError(
+            f"The weights in {reader.location} have none of the model's names, and {type(trainer).__name__}'s "
+            "_load_from_checkpoint has not changed the model. Build the model as it was when it was saved."
+        )
 
 
 def _is_state_of(model: torch.nn.Module, state_dict: Any) -> bool:
