@@ -40,7 +40,7 @@ def assert_exact(jobs, settings, folder):
         {"finetunes": True},
         {"saving": "epochs", "monitor": "train_loss_epoch", "data": "stream"},
         {"saving": "two", "monitor": "val_loss", "patience": 1},
-        {"saving": "validations", "monitor": "mean_loss", "val_check_interval": 2, "accumulate_grad_batches": 3},
+        {"saving": "validations", "monitor": "mean_loss", "val_check_interval": 3, "accumulate_grad_batches": 2},
     ],
     ids=["fine-tuning", "plateau", "early stopping", "accumulating"],
 )

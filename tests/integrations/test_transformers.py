@@ -132,6 +132,26 @@ def test_the_best_checkpoint_and_early_stopping_survive_a_resume(hf, tmp_path):
     assert steps(tmp_path) == [2, 5]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [4, 8])
+def test_qlora_with_an_8_bit_optimizer_resumes_exactly(hf, bits, tmp_path):
+    import peft
+
+    wide = hf.TEXT | {"hidden_size": 64, "intermediate_size": 64}
+    hf.transformers.LlamaForCausalLM(hf.transformers.LlamaConfig(**wide)).save_pretrained(tmp_path / "base")
+    quantised = {"quantization_config": hf.transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})}
+
+    def train(folder, resume):
+        base = hf.transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", device_map="cpu", **quantised)
+        assert type(base.model.layers[0].self_attn.q_proj).__module__.startswith("bitsandbytes")
+        model = peft.get_peft_model(base, peft.LoraConfig(r=64, lora_dropout=0.1, target_modules=["q_proj"]))
+        return hf.fit(folder, model=model, resume=resume, optim="adamw_bnb_8bit", save_steps=4)
+
+    unbroken = train(tmp_path / "a", None)
+    assert any(state["state1"].dtype == torch.uint8 for state in unbroken.optimizer.state.values())
+    assert_same(unbroken, train(tmp_path / "b", str(tmp_path / "a/checkpoint-4")))
+
+
 def test_save_only_model_leaves_the_newest_able_to_resume(hf, tmp_path):
     hf.fit(tmp_path, save_steps=3, save_only_model=True)
     assert [(tmp_path / f"checkpoint-{step}" / "state").exists() for step in (3, 6)] == [False, True]
@@ -348,7 +368,11 @@ def test_two_ranks_are_killed_and_resume_exactly_or_on_one(hf, tmp_path, said):
     assert restpoint.open(tmp_path / "broken").step in (4, 5)
     resumed = torchrun("support.scripts.with_trainer", tmp_path, "second")
     assert resumed.returncode == 0, resumed.stderr
-    assert not differing(*(restpoint.open(tmp_path / name, step=6).weights() for name in ("unbroken", "broken")))
+    for home in (tmp_path, tmp_path / "ddp", tmp_path / "fsdp"):
+        assert not differing(*(restpoint.open(home / name, step=6).weights() for name in ("unbroken", "broken")))
+    assert {"factor-0", "factor-1", "model.rank-00001.safetensors"} <= set(
+        os.listdir(tmp_path / "fsdp/broken/checkpoint-6")
+    )
     alone = hf.fit(tmp_path / "alone", resume=str(tmp_path / "broken" / "checkpoint-4"))
     assert "Epoch 1 goes on with the 12 samples" in said()
     assert (alone.state.global_step, alone.state.epoch) == (6, 2)

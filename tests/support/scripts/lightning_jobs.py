@@ -126,7 +126,7 @@ class KilledAfterSaving(CheckpointIO):
         raise Killed
 
 
-def fit(folder, settings, rows, *, seed=0, plugin=None, **options):
+def fit(folder, settings, rows, *, seed=0, plugin=None, resume="last", **options):
     """Return the trainer, once it has trained from the newest checkpoint in the folder to its end."""
     settings = PLAIN | settings
     torch.manual_seed(seed)
@@ -147,7 +147,7 @@ def fit(folder, settings, rows, *, seed=0, plugin=None, **options):
         log_every_n_steps=1,
         **{"max_epochs": 3} | quiet | settings | options,
     )
-    trainer.fit(module, ckpt_path="last")
+    trainer.fit(module, ckpt_path=resume)
     return trainer
 
 

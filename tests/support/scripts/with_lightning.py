@@ -10,7 +10,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from restpoint.integrations.lightning import CheckpointIO, ExactResume
+from support.comparing import differing
 from support.frameworks import Pairs, PairStream, network
+from support.scripts import lightning_jobs
 
 
 class Regression(lightning.LightningModule):
@@ -71,6 +73,20 @@ class Kill(lightning.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def from_the_middle_of_an_accumulation(folder, rank):
+    """Each rank has gradients and sums of metrics of its own there."""
+    settings = {"saving": "validations", "monitor": "train_loss_epoch", "val_check_interval": 3}
+    settings["accumulate_grad_batches"] = 2
+    options = {"devices": 2, "strategy": "ddp", "max_epochs": 2}
+    unbroken = lightning_jobs.fit(f"{folder}/unbroken", settings, {}, seed=rank, **options)
+    unbroken.strategy.barrier()
+    source = f"{folder}/unbroken/epoch=0-step=1.ckpt"
+    assert CheckpointIO().load_checkpoint(source)["callbacks"]["ExactResume"]["ranks"][1]["gradients"]
+    resumed = lightning_jobs.fit(f"{folder}/broken", settings, {}, seed=9, resume=source, **options)
+    assert not differing(*(dict(one.lightning_module.named_parameters()) for one in (unbroken, resumed)))
+    assert unbroken.callback_metrics["train_loss_epoch"] == resumed.callback_metrics["train_loss_epoch"]
+
+
 def launched(folder, phase):
     """As one of two ranks under torchrun."""
     saving = {"every_n_train_steps": 1, "save_last": True}
@@ -81,6 +97,7 @@ def launched(folder, phase):
         fit(f"{folder}/broken", Kill(7), seed=rank, **options)
     else:
         fit(f"{folder}/broken", seed=9, **options)
+        from_the_middle_of_an_accumulation(f"{folder}/jobs", rank)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,17 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
+import pytest
 import torch
 import transformers
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset, IterableDataset
 
+import restpoint
 from restpoint.integrations.transformers import Trainer
 from support.frameworks import augmented
 
@@ -82,7 +88,9 @@ class Interrupt(transformers.TrainerCallback):
             os.kill(os.getpid(), self.number)
 
 
-def make(folder, *callbacks, kind="gpt2", model_seed=0, trainer=Trainer, dataset=None, extra=None, **arguments):
+def make(
+    folder, *callbacks, kind="gpt2", model=None, model_seed=0, trainer=Trainer, dataset=None, extra=None, **arguments
+):
     """Five batches an epoch, in three steps, for two epochs."""
     defaults = {
         "per_device_train_batch_size": 4,
@@ -97,13 +105,52 @@ def make(folder, *callbacks, kind="gpt2", model_seed=0, trainer=Trainer, dataset
     args = transformers.TrainingArguments(str(folder), **defaults | arguments)
     torch.manual_seed(model_seed)
     data = {"train_dataset": dataset or Samples(kind), "eval_dataset": Samples(kind, 4, noisy=False)}
-    return trainer(build(kind), args, callbacks=list(callbacks), **data, **(extra or {}))
+    return trainer(model or build(kind), args, callbacks=list(callbacks), **data, **(extra or {}))
 
 
 def fit(folder, *callbacks, resume=None, **options):
     trainer = make(folder, *callbacks, **options)
     trainer.train(resume_from_checkpoint=resume)
     return trainer
+
+
+class WithRankFiles(Trainer):
+    """Each rank scales its loss by a factor of its own, which it keeps in a file of its own."""
+
+    factor = 1.0
+
+    def compute_loss(self, *args, **kwargs):
+        if not self.model.training:
+            return super().compute_loss(*args, **kwargs)
+        self.factor *= 0.9 - 0.1 * self.args.process_index
+        return self.factor * super().compute_loss(*args, **kwargs)
+
+    def _save_rng_state(self, output_dir):
+        Path(output_dir, f"factor-{self.args.process_index}").write_text(repr(self.factor))
+
+    def _load_rng_state(self, checkpoint):
+        self.factor = float(Path(checkpoint, f"factor-{self.args.process_index}").read_text())
+
+
+def preempt_and_resume(folder, **options):
+    """As one of two ranks, of which only the second gets the signal."""
+    options |= {"per_device_train_batch_size": 2, "save_steps": 2, "resume": True, "trainer": WithRankFiles}
+    fit(f"{folder}/unbroken", **options)
+    with pytest.raises(restpoint.Preempted):
+        fit(f"{folder}/broken", *[Interrupt(2, signal.SIGTERM)] * int(os.environ["RANK"]), **options)
+    return fit(f"{folder}/broken", model_seed=1, **options)
+
+
+def under_fsdp(folder):
+    """Accelerate drops FSDP on CPUs, so it is told that these processes have GPUs."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    trainer = preempt_and_resume(folder, use_cpu=False, fsdp=True, fsdp_config={"version": 2}, **best)
+    assert all(
+        isinstance(parameter, DTensor) for group in trainer.optimizer.param_groups for parameter in group["params"]
+    )
 
 
 def launched(folder, phase):
@@ -114,6 +161,8 @@ def launched(folder, phase):
         fit(f"{folder}/broken", Interrupt(6, signal.SIGKILL), **options)
     else:
         fit(f"{folder}/broken", model_seed=1, **options)
+        preempt_and_resume(f"{folder}/ddp")
+        under_fsdp(f"{folder}/fsdp")
 
 
 if __name__ == "__main__":
