@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 
 from restpoint._errors import DamagedError
+from restpoint._format.integrity import Depth
 from restpoint._format.manifest import CheckpointId
 from restpoint._format.reader import Reader
+from restpoint._format.spans import load_spans, whole_file
 from restpoint._log import log, size_text
+from restpoint._mirror.pointers import read_pointers, write_pointer
 from restpoint._mirror.transfer import transfer
 from restpoint._native.directory import RunDirectory
 from restpoint._native.metrics import Rows, read_metrics
+from restpoint._native.pointer import read_pointer
 from restpoint._native.reader import NativeReader, metrics_as_text
 from restpoint._native.retention import Keep, metric_rules
-from restpoint._native.scan import rank_checkpoints
+from restpoint._native.scan import cannot_resume, rank_checkpoints
 from restpoint._progress import ProgressCallback, byte_bar
 
 
@@ -21,18 +25,42 @@ class Fetcher:
     def __init__(self, local: RunDirectory, mirror: RunDirectory, heartbeat: ProgressCallback) -> None:
         """`heartbeat` tells the waiting ranks that a download is making progress."""
         self._local, self._mirror, self._heartbeat = local, mirror, heartbeat
-        self.location = mirror.store.location
         self._tried: set[str] = set()
         self._damage = {name: str(error) for name, error in mirror.run_index.unreadable.items()}
         for name, cause in self._damage.items():
             if name not in mirror.run_index.recorded_damaged:
                 log.warning("%s It is kept, and passed over.", cause)
 
-    @property
-    def obstacles(self) -> list[str]:
-        """Why the mirror's checkpoints could not be resumed from, if it has any."""
+    def fetch_newest(self) -> bool:
+        """Download the mirror's newest checkpoint if it outranks the folder's own, and tell whether it did.
+
+        Raises DamagedError if the mirror has checkpoints, and neither place has one to resume from.
+        """
+        full = [reader for reader in self._local.run_index.managed if not reader.stripped]
+        if self.fetch_newer_than(full[-1] if full else None):
+            return True
         stripped = [reader for reader in self._mirror.run_index.managed if reader.stripped]
-        return [*self._damage.values(), *(f"{reader.location} keeps only weights." for reader in stripped)]
+        causes = [*self._damage.values(), *(f"{reader.location} keeps only weights." for reader in stripped)]
+        if causes and not full:
+            raise cannot_resume(self._mirror.store.location, causes)
+        return False
+
+    def fetch_named(self) -> bool:
+        """Download the newest checkpoint, and all that pointer files name. Tell whether the mirror had a newer one."""
+        is_behind = self.fetch_newest()
+        there = _by_identity(self._mirror)
+        here = read_pointers(self._local)
+        named = {(key, pointer.folder) for key in here if (pointer := read_pointer(self._local.store, key))}
+        self._find_local_damage(there)
+        mirror_leads = max(there, default=()) >= max(_by_identity(self._local), default=())
+        for key, target in read_pointers(self._mirror).items():
+            if target.checkpoint >= here[key].checkpoint if key in here else mirror_leads:
+                copy = _by_identity(self._local).get(target.checkpoint)
+                if copy is None and target.checkpoint in there:
+                    copy = self._fetch(there[target.checkpoint])
+                if copy is not None and (key, copy.name) not in named:
+                    write_pointer(self._local, key, copy.summary, target.last_of)
+        return is_behind
 
     def fetch_newer_than(self, rival: NativeReader | None) -> NativeReader | None:
         """Download the mirror's newest intact checkpoint that outranks a local one. Each is offered only once."""
@@ -75,6 +103,20 @@ class Fetcher:
             return changed_rows(there, here)
         # The mirror's rows may then come from an attempt that the run does not descend from.
         return {step: row for step, row in there.items() if step not in here}
+
+    def _find_local_damage(self, there: Mapping[CheckpointId, NativeReader]) -> None:
+        """Check the local checkpoints that the mirror could replace: all of the newest, and the others' sizes."""
+        here = _by_identity(self._local)
+        for identity in here.keys() & there.keys():
+            try:
+                if there[identity].name not in self._tried:
+                    here[identity].integrity(Depth.FILES)
+                    if identity == max(here):
+                        spans = (span for blob in here[identity].files.values() for span in whole_file(blob))
+                        load_spans(spans, on_progress=self._heartbeat)
+            except DamagedError as error:
+                log.warning("%s It is kept, and the mirror's copy takes its place.", error)
+                self._local.record_damage(here[identity].name, str(error))
 
     def _fetch(self, source: NativeReader) -> NativeReader | None:
         if source.name in self._tried:

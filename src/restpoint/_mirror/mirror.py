@@ -8,6 +8,7 @@ from restpoint._log import log
 from restpoint._mirror.backlog import saved_in
 from restpoint._mirror.fetching import Fetcher
 from restpoint._mirror.pairing import refuse_other_work, share_records
+from restpoint._mirror.pointers import read_pointers
 from restpoint._mirror.replica import Replica
 from restpoint._mirror.uploader import Uploader
 from restpoint._native.attempts import AttemptRecord
@@ -56,7 +57,12 @@ class Mirror:
         self._attempt = self._directory.begin(attempt)
 
     def start(self, keep: Keep | Policy | None, metrics_from: int | None) -> None:
-        """Start the uploads, with whatever the mirror lacks from earlier attempts."""
+        """Start the uploads, with whatever the mirror lacks from earlier attempts.
+
+        `metrics_from` is the step after which the run redoes its metrics. It is None in a framework's folder, which
+        has pointer files in place of a metrics file and rules.
+        """
+        self._has_pointers = metrics_from is None
         replica = Replica(self._local.store, self._directory, self._attempt, metrics_from)
         self._uploader = Uploader(replica, keep, self._write_status)
         self.update()
@@ -66,8 +72,8 @@ class Mirror:
         self._started.saving = saving
 
     def update(self) -> None:
-        """Announce a new checkpoint or score. Call it from the thread that owns the run's folder."""
-        self._started.update(saved_in(self._local))
+        """Announce a new checkpoint, score or pointer. Call it from the thread that owns the run's folder."""
+        self._started.update(saved_in(self._local), read_pointers(self._local) if self._has_pointers else None)
 
     def add_metrics(self, rows: Rows) -> None:
         """Announce rows of metrics that are in the run's own file."""

@@ -9,6 +9,7 @@ from restpoint._format.manifest import CheckpointId
 from restpoint._mirror.backlog import SavedCheckpoint, Upload, saved_in
 from restpoint._mirror.fetching import changed_metrics, changed_rows
 from restpoint._mirror.pins import SharedPins
+from restpoint._mirror.pointers import MirroredPointers
 from restpoint._mirror.transfer import transfer
 from restpoint._native import folders
 from restpoint._native.attempts import AttemptRecord, newest_first
@@ -35,6 +36,7 @@ class Replica:
         self._metrics_from = metrics_from
         self._metrics_file: MetricsFile | None = None
         self._scores: dict[CheckpointId, Mapping[str, float]] = {}
+        self.pointers = MirroredPointers(directory)
         self.pins = SharedPins(local, self.store, attempt.generation)
 
     @property
@@ -104,6 +106,7 @@ class Replica:
     def recover(self) -> None:
         """Read the mirror afresh, since a request that failed may yet have worked, and clear away what it left."""
         self._metrics_file = None
+        self.pointers.forget()
         latest = next(newest_first(self.store), None)
         if latest is None:
             raise StorageError(f"{self.store.location} no longer holds this run: it was unmounted or emptied.")

@@ -9,6 +9,7 @@ from restpoint._errors import CheckpointError, DamagedError, NotFoundError, Stor
 from restpoint._format.manifest import CheckpointId
 from restpoint._log import listed, log, size_text
 from restpoint._mirror.backlog import SavedCheckpoint, Upload, Urgency, backlog
+from restpoint._mirror.pointers import Pointers, keep_named
 from restpoint._mirror.replica import MirrorTakenError, Replica
 from restpoint._native.metrics import Rows
 from restpoint._native.mirror_status import MirrorStatus
@@ -46,6 +47,8 @@ class Uploader:
         self._damage: dict[str, str] = {}
         self._mirrored: Sequence[SavedCheckpoint] = []
         self._pins: Sequence[Pin] = []
+        self._pointers: dict[CheckpointId, Pointers] = {}
+        """The folder's pointer files as they last were while each checkpoint was its newest."""
         self._uploading: Upload | None = None
         self._has_news = self._working = self._pruning = self._ending = self._stopped = False
         self._least_urgent = Urgency.FOR_NOW
@@ -64,10 +67,16 @@ class Uploader:
         """The checkpoints that were whole in the mirror when the thread last looked."""
         return self._status[0].values() if self._status else ()
 
-    def update(self, local: Sequence[SavedCheckpoint]) -> None:
-        """Tell the thread what the run's folder now holds."""
+    def update(self, local: Sequence[SavedCheckpoint], pointers: Pointers | None) -> None:
+        """Tell the thread what the run's folder now holds. With `pointers`, those decide what is kept."""
         with self._changed:
             self._local, self._has_news = local, True
+            if pointers is not None and local:
+                named = {target.checkpoint for target in pointers.values()}
+                self._keep = keep_named({each.candidate.name for each in local if each.summary.identity in named})
+                known = {each.summary.identity for each in (*local, *self._mirrored)}
+                self._pointers = {key: earlier for key, earlier in self._pointers.items() if key in known}
+                self._pointers[local[-1].summary.identity] = pointers
             self._changed.notify_all()
 
     def add_metrics(self, rows: Rows) -> None:
@@ -189,14 +198,17 @@ class Uploader:
             uploads = self._backlog()
             self._uploading = upload = self._choose(uploads)
             local, rows, self._rows, self._has_news, self._sent = self._local, self._rows, {}, False, 0
+            keep, pointers = self._keep, self._pointers
         try:
             replica.write_metrics(rows)
             replica.exchange_scores(local)
             replica.pins.push(pins, {each.summary.identity for each in uploads})
+            if pointers:
+                keep = replica.pointers.update(pointers, caught_up=not uploads)
             # A checkpoint that is kept for good may be the successor of one that the mirror has, as a new best is.
             awaited = [each.summary.identity for each in uploads if each.urgency is Urgency.FOR_GOOD]
-            if self._keep is not None and mirrored and all(each > mirrored[-1].summary.identity for each in awaited):
-                self._settled |= replica.prune(self._keep)
+            if keep is not None and mirrored and all(each > mirrored[-1].summary.identity for each in awaited):
+                self._settled |= replica.prune(keep)
             self._report(self._failure)
             if upload is not None:
                 self._upload(upload)

@@ -86,6 +86,16 @@ class RunIndex:
         return f"{other}To check the whole run: restpoint verify {self.store.location}"
 
 
+def cannot_resume(where: str, causes: list[str], caveat: str = "") -> DamagedError:
+    """Make the error for a run that has checkpoints, none of which it can go on from."""
+    return DamagedError(
+        f"{where} has checkpoints, but can resume from none of them:\n"
+        + "".join(f"  {cause}\n" for cause in causes[:20])
+        + f"{caveat}Nothing was deleted. To check the whole run: restpoint verify {where}\n"
+        + "To start from zero, use another location."
+    )
+
+
 def candidate(reader: Reader) -> Candidate:
     """Describe a checkpoint to the retention rules."""
     summary = reader.summary

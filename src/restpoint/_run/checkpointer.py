@@ -108,16 +108,16 @@ class Checkpointer:
             self._resources = stack.pop_all()
         return point
 
-    def start(self, saver: Saver, step: int, resumed_from: str | None) -> None:
+    def start(self, saver: Saver, step: int | None, resumed_from: str | None) -> None:
         """Lock the folder and restore nothing, for a framework that loads and gathers its checkpoints itself.
 
         This process then saves alone. The saver stays the caller's, so that several folders can
-        share one staging buffer.
+        share one staging buffer. Without a `step`, the framework has yet to load from the folder.
         """
         with ExitStack() as stack:
             self._lock_folder(ProcessGroup(), saver, stack)
             self._coordinator.begin_without_log(step, resumed_from)
-            self._begin_at(step)
+            self._begin_at(step or 0)
             self._resources = stack.pop_all()
 
     def end_step(self, app_state: AppState, flags: ControlFlags) -> ControlFlags:
@@ -218,6 +218,11 @@ class Checkpointer:
     def confirm_lock(self) -> None:
         """Raise BusyError if another process has taken the folder over. For tasks on the background thread."""
         self._coordinator.check_lock(confirm=True)
+
+    def pointers_changed(self) -> None:
+        """Tell any mirror that a pointer file was written or deleted. For tasks on the background thread."""
+        if self._coordinator.mirror is not None:
+            self._coordinator.mirror.update()
 
     def prune(self, policy: Policy) -> Sequence[str]:
         """Apply these retention rules now, and return the checkpoints that stay. For tasks on the background thread."""

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 from restpoint._adapters.effect import EffectMonitor
 from restpoint._api import Checkpoint
+from restpoint._errors import CheckpointError
 from restpoint._format.manifest import Summary
 from restpoint._format.reader import Reader
 from restpoint._log import listed, log
@@ -113,8 +114,18 @@ class Coordinator:
         self._logged.update(name for found in directory.run_index.managed for name in found.metrics)
         training_code()  # This caches the commit as it is now, before the user goes on editing.
 
-    def begin_without_log(self, step: int, resumed_from: str | None) -> None:
-        """Record this attempt, and leave any metrics file alone: in a framework's folder it may be the user's."""
+    def begin_without_log(self, step: int | None, resumed_from: str | None) -> None:
+        """Record this attempt, and leave any metrics file alone: in a framework's folder it may be the user's.
+
+        Without a `step`, the framework has yet to load, and gets what the mirror has first.
+        """
+        if self.mirror is not None and self.mirror.fetcher.fetch_named() and step is not None:
+            raise CheckpointError(
+                f"The mirror {self.mirror.store.location} had a newer checkpoint than {self.store.location}, and this "
+                "process has not resumed from it, so nothing was saved. It has been fetched: start again."
+            )
+        if step is None:
+            step = next((reader.step or 0 for reader in reversed(self._locked.run_index.managed)), 0)
         self._record_attempt(self._locked.next_attempt(step, resumed_from, self._keep, 1))
         if self.mirror is not None:
             self.mirror.start(self._keep, None)

@@ -15,7 +15,7 @@ from restpoint._mirror.fetching import Fetcher
 from restpoint._native.attempts import Digests, read_settings
 from restpoint._native.directory import RunDirectory
 from restpoint._native.reader import NativeReader
-from restpoint._native.scan import RunIndex, step_in_name
+from restpoint._native.scan import RunIndex, cannot_resume, step_in_name
 from restpoint._restore.restore import PARTLY_OVERWRITTEN, DamagedMidRestoreError, patterns_to_apply, restore
 from restpoint._run.edits import ScriptSettings, warn_of_overrides
 from restpoint._state.app_state import AppState
@@ -137,9 +137,7 @@ def _with_mirror(
     """List the candidates, once the mirror's newest checkpoint is among them if it outranks the folder's own."""
     assert directory is not None
     if fetcher is not None:
-        full = [reader for reader in directory.run_index.managed if not reader.stripped]
-        if not fetcher.fetch_newer_than(full[-1] if full else None) and not full and fetcher.obstacles:
-            raise _cannot_resume(fetcher.location, fetcher.obstacles, overwritten=False)
+        fetcher.fetch_newest()
     return _candidates(directory.run_index, source_is_here, options)
 
 
@@ -174,7 +172,7 @@ def _candidates(run_index: RunIndex, source_is_here: bool, options: ResumeOption
         return _ResumeCandidates([reader.name for reader in full], True, damage)
     if readers or damage:
         causes = [*damage.values(), *(f"{reader.name} keeps only weights." for reader in readers)]
-        raise _cannot_resume(where, causes, overwritten=False)
+        raise cannot_resume(where, causes)
     if not source_is_here and (lost := [reader.name for reader in run_index.user_owned if reader.step is not None]):
         raise CheckpointError(
             f"{where} has no checkpoint under its own name, but holds {listed(lost)}. To go on from one, pass it as "
@@ -213,14 +211,4 @@ def _restore_newest(
             caveat = " Some of it may hold values that were read from the damaged checkpoint." if overwritten else ""
             log.warning("As skip asks, this starts fresh: %s.%s", listed(skip), caveat)
         return reader, damage if candidates.native else {}
-    raise _cannot_resume(store.location, list(damage.values()), overwritten=overwritten)
-
-
-def _cannot_resume(where: str, causes: list[str], *, overwritten: bool) -> DamagedError:
-    return DamagedError(
-        f"{where} has checkpoints, but can resume from none of them:\n"
-        + "".join(f"  {cause}\n" for cause in causes[:20])
-        + (f"{PARTLY_OVERWRITTEN} " if overwritten else "")
-        + f"Nothing was deleted. To check the whole run: restpoint verify {where}\n"
-        + "To start from zero, use another location."
-    )
+    raise cannot_resume(store.location, list(damage.values()), f"{PARTLY_OVERWRITTEN} " if overwritten else "")

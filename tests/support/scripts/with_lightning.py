@@ -47,10 +47,10 @@ class Regression(lightning.LightningModule):
         return DataLoader(Pairs(4), batch_size=4)
 
 
-def trainer(folder, *callbacks, saving=None, ours=True, **options):
+def trainer(folder, *callbacks, saving=None, ours=True, mirror=None, **options):
     callbacks = [*callbacks, ModelCheckpoint(folder, **(saving or {})), *([ExactResume()] if ours else [])]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
-    plugins = [*options.pop("plugins", ()), *([CheckpointIO()] if ours else [])]
+    plugins = [*options.pop("plugins", ()), *([CheckpointIO(mirror=mirror)] if ours else [])]
     return lightning.Trainer(callbacks=callbacks, plugins=plugins, **{"max_epochs": 3, **quiet, **options})
 
 
@@ -87,17 +87,19 @@ def from_the_middle_of_an_accumulation(folder, rank):
     assert unbroken.callback_metrics["train_loss_epoch"] == resumed.callback_metrics["train_loss_epoch"]
 
 
-def launched(folder, phase):
+def launched(folder, phase, mirrored=False):
     """As one of two ranks under torchrun."""
     saving = {"every_n_train_steps": 1, "save_last": True}
     options = {"devices": 2, "strategy": "ddp", "model": {"workers": 1}, "saving": saving, "resume": "last"}
     rank = int(os.environ["RANK"])
+    mirror = f"{folder}/mirror" if mirrored else None
     if phase == "first":
         fit(f"{folder}/unbroken", seed=rank, **options)
-        fit(f"{folder}/broken", Kill(7), seed=rank, **options)
+        fit(f"{folder}/broken", Kill(7), seed=rank, mirror=mirror, **options)
     else:
-        fit(f"{folder}/broken", seed=9, **options)
-        from_the_middle_of_an_accumulation(f"{folder}/jobs", rank)
+        fit(f"{folder}/broken", seed=9, mirror=mirror, **options)
+        if not mirrored:
+            from_the_middle_of_an_accumulation(f"{folder}/jobs", rank)
 
 
 if __name__ == "__main__":

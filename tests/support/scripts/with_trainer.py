@@ -14,8 +14,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset, IterableDataset
 
 import restpoint
+from restpoint._ops.ls import ls
 from restpoint.integrations.transformers import Trainer
 from support.frameworks import augmented
+from support.minio import use_environment
+from support.servers import wait_until
 
 TEXT = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = {"image_size": 4, "patch_size": 2} | {key: value for key, value in TEXT.items() if key != "vocab_size"}
@@ -151,6 +154,20 @@ def under_fsdp(folder):
     assert all(
         isinstance(parameter, DTensor) for group in trainer.optimizer.param_groups for parameter in group["params"]
     )
+
+
+class AwaitMirror(transformers.TrainerCallback):
+    """Holds training back after step 4 until the mirror has caught up."""
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 4:
+            rows = lambda: ls(args.output_dir).checkpoints  # noqa: E731
+            wait_until(lambda: [row.step for row in rows() if row.mirrored][1:] == [4], "the best and step 4 are there")
+
+
+def killed_with_a_mirror(environment, folder, mirror, options):
+    use_environment(environment | {"RESTPOINT_LEASE_SECONDS": "1.5"})
+    fit(folder, AwaitMirror(), Interrupt(6, signal.SIGKILL), extra={"run_options": {"mirror": mirror}}, **options)
 
 
 def launched(folder, phase):

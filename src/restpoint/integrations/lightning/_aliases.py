@@ -32,6 +32,7 @@ class AliasDirectory:
         self._note_target(key)
         self.checkpointer.confirm_lock()
         self.store.publish(key, encode_pointer(target.folder, last_of, identity_of(target)), replace=True)
+        self.checkpointer.pointers_changed()
         self._delete_unlinked()
 
     def unlink(self, key: str) -> None:
@@ -40,6 +41,7 @@ class AliasDirectory:
         self.checkpointer.confirm_lock()
         self.store.delete(key)
         self.store.sync([""])
+        self.checkpointer.pointers_changed()
         self._delete_unlinked()
 
     def _note_target(self, key: str) -> None:

@@ -17,6 +17,12 @@ from restpoint.integrations.lightning._entries import notes_of, read_checkpoint
 from restpoint.integrations.lightning._loading import load_checkpoint
 
 
+def checkpoint_folders(trainer: Any) -> list[str]:
+    """List the folders that the trainer's ModelCheckpoints will save to."""
+    savers = (callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint))
+    return list(dict.fromkeys(os.fspath(one._ModelCheckpoint__resolve_ckpt_dir(trainer)) for one in savers))
+
+
 class FitStart:
     """Where one fit starts. `requested` is the user's `ckpt_path`, and `chosen` is what Lightning has made of it."""
 
@@ -27,9 +33,7 @@ class FitStart:
         """The locations of the checkpoints that were passed over."""
         self.unnamed: NativeReader | None = None
         """The checkpoint that was loaded, if a kill came before its pointer file was written."""
-        self._folders = list(
-            dict.fromkeys(os.fspath(one._ModelCheckpoint__resolve_ckpt_dir(trainer)) for one in savers)
-        )
+        self._folders = checkpoint_folders(trainer)
         last_names = (ModelCheckpoint.CHECKPOINT_NAME_LAST, *(one.CHECKPOINT_NAME_LAST for one in savers))
         self._is_last = self.path is not None and os.path.basename(self.path).startswith(last_names)
         self.falls_back = requested == "last" or self._is_last

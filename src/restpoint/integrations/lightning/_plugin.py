@@ -13,16 +13,19 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities import rank_zero_only
 
+from restpoint._dist.join import join_group
 from restpoint._log import listed, log
 from restpoint._stores import store_at
 from restpoint.integrations._options import CHECKPOINTER_KEYWORDS, RunOptions
-from restpoint.integrations.lightning._choosing import FitStart
+from restpoint.integrations.lightning._choosing import FitStart, checkpoint_folders
 from restpoint.integrations.lightning._entries import bind_checkpoint, notes_of
 from restpoint.integrations.lightning._loading import load_checkpoint
 from restpoint.integrations.lightning._saves import PluginSaves
 
 _Path = str | os.PathLike[str]
 _STEP_KEYS = ("global_step", "step", "iteration")
+_FETCH_TIMEOUT = 86_400.0
+"""Rank 0 saves alone here, so it gives the others no sign of life while it downloads."""
 _HANDOVER = ".temp.ckpt"
 """ddp_spawn passes the trained weights to its parent in this file. It is no checkpoint to keep."""
 
@@ -161,11 +164,13 @@ _select_stock = _CheckpointConnector._select_ckpt_path
 
 def _select(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
     """Choose the checkpoint that a fit loads. Trainers that do not have this plugin get Lightning's own choice."""
-    chosen = _select_stock(connector, state_fn, ckpt_path, *args, **kwargs)
     trainer = connector.trainer
     plugin = trainer.strategy._checkpoint_io
     if state_fn != "fit" or not isinstance(plugin, CheckpointIO):
-        return chosen
+        return _select_stock(connector, state_fn, ckpt_path, *args, **kwargs)
+    if plugin._saves.mirror is not None:
+        _fetch_from_mirror(plugin._saves, trainer)
+    chosen = _select_stock(connector, state_fn, ckpt_path, *args, **kwargs)
     for logger in filter(_uploads_checkpoints, trainer.loggers):
         log.warning(
             "%s is set to log checkpoints, but sees only the .ckpt files, which hold no weights. Turn its log_model "
@@ -178,6 +183,15 @@ def _select(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs:
 
 # Lightning settles on a checkpoint, or on none, before it calls any hook of a plugin or callback.
 _CheckpointConnector._select_ckpt_path = _select
+
+
+def _fetch_from_mirror(saves: PluginSaves, trainer: Any) -> None:
+    """Have rank 0 bring the first ModelCheckpoint's folder up to date, while the other ranks wait."""
+    if trainer.strategy.launcher is not None:  # Lightning would join the ranks only after it has chosen.
+        trainer.strategy.setup_environment()
+    if folders := checkpoint_folders(trainer):
+        with closing(join_group(_FETCH_TIMEOUT)) as group:
+            group.channel().on_rank0(lambda: saves.fetch(folders[0]))
 
 
 def _uploads_checkpoints(logger: Any) -> bool:

@@ -9,10 +9,11 @@ from restpoint._api import Checkpoint, reader_of
 from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError
 from restpoint._format.manifest import Summary
+from restpoint._log import log
 from restpoint._native.reader import NativeReader
 from restpoint._save.saver import Saver
 from restpoint._state.app_state import AppState
-from restpoint._stores import Store, store_at
+from restpoint._stores import Location, Store, store_at
 from restpoint.integrations._options import RunOptions
 from restpoint.integrations.lightning._aliases import AliasDirectory
 
@@ -44,6 +45,16 @@ class PluginSaves:
         self._saver: Saver | None = None
         self._is_warm = False
         self._directories: dict[str, AliasDirectory] = {}
+        self.mirror: Location | None = options.values.get("mirror")
+        self._mirrored: str | None = None
+        """The one folder that the mirror is a copy of."""
+        self._not_mirrored: set[str] = set()
+
+    def fetch(self, folder: str) -> None:
+        """Lock the folder of a fit and its mirror until `close`, and download what the mirror has beyond it."""
+        self.close()
+        self._mirrored = store_at(folder).location
+        self._open(store_at(folder), None)
 
     def save(self, app_state: AppState, path: str, step: int, metrics: Mapping[str, float]) -> None:
         """Stage the state, and in the background write it and point `path` at it."""
@@ -118,13 +129,22 @@ class PluginSaves:
     def _is_open(self, directory: AliasDirectory) -> bool:
         return self._directories.get(directory.store.location) is directory
 
-    def _open(self, store: Store, step: int) -> AliasDirectory:
+    def _mirror_of(self, store: Store) -> Location | None:
+        self._mirrored = self._mirrored or store.location
+        if self.mirror is None or store.location == self._mirrored:
+            return self.mirror
+        if store.location not in self._not_mirrored:
+            self._not_mirrored.add(store.location)
+            log.warning("What is saved in %s is not mirrored: the mirror copies %s.", store.location, self._mirrored)
+        return None
+
+    def _open(self, store: Store, step: int | None) -> AliasDirectory:
         if store.location not in self._directories:
             if len(self._directories) >= _MOST_DIRECTORIES:  # A slash in a metric's name makes a folder for each save.
                 self.wait()
                 self._directories.pop(next(iter(self._directories))).checkpointer.close()
             self._saver = self._saver or Saver(ProcessGroup(), memory=self._options.staging_memory)
-            options = self._options.for_checkpointer | {"on_commit": self._committed}
+            options = self._options.for_checkpointer | {"on_commit": self._committed, "mirror": self._mirror_of(store)}
             directory = AliasDirectory(store, options, self.kept)
             directory.checkpointer.start(self._saver, step, self.resumed_from)
             self._directories[store.location] = directory

@@ -15,6 +15,7 @@ from restpoint import _api
 from restpoint._data import DataTerms, Resumable, adopt, resumable, set_terms, stop_reading
 from restpoint._errors import CheckpointError
 from restpoint._log import listed, log
+from restpoint._run.fetching import fetch_newest
 from restpoint.integrations._options import RUN_KEYWORDS, RunOptions
 from restpoint.integrations.transformers._checkpoints import TrainerCheckpoints, listed_in
 from restpoint.integrations.transformers._draft import SubclassFiles
@@ -121,6 +122,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.is_deepspeed_enabled:
             raise CheckpointError("restpoint cannot save DeepSpeed's state. Use transformers.Trainer with it.")
         self._restpoint_request = resume_from_checkpoint
+        mirror = self.__options.values.get("mirror")
+        # In these two cases the folder is looked into before the Checkpointer has it.
+        if mirror is not None and (not resume_from_checkpoint or overrides(self, "train", "_inner_training_loop")):
+            fetch_newest(self._get_output_dir(trial), mirror, self.args.ddp_timeout)
         self._restpoint_shown = self.__expected_checkpoint(trial)
         self.__started = False
         return super().train(self._restpoint_shown, trial, *args, **kwargs)
