@@ -8,7 +8,7 @@ import torch
 
 from restpoint._format.blobs import checksum
 from restpoint._format.dtypes import Array
-from restpoint._format.tensors import Region, Sink, StoredChunk, StoredTensor
+from restpoint._format.tensors import Region, Sink, StoredChunk, StoredTensor, view_of
 from restpoint._torch.tensors import TORCH_DTYPES, as_bits, flat_parts, from_bits
 
 _Where = slice | tuple[slice, ...]
@@ -21,8 +21,14 @@ class Digest(NamedTuple):
     where: _Where
     checksum: str
 
-    def matches(self, values: torch.Tensor) -> bool:
-        """Tell whether a live tensor, which stands for the whole region, has these values."""
+    def matches(self, values: torch.Tensor | Array) -> bool:
+        """Tell whether a live tensor from `readable`, which stands for the whole region, has these values."""
+        if isinstance(values, np.ndarray):
+            bits = view_of(values, self.inner)
+            if not isinstance(self.where, slice):
+                return _checksum(view_of(bits, self.where)) == self.checksum
+            flat = bits.reshape(-1) if bits.flags.c_contiguous else bits.flat
+            return _checksum(flat[self.where]) == self.checksum
         part = values[self.inner]
         if isinstance(self.where, slice):
             pieces = list(flat_parts(part, self.where.start, self.where.stop))
@@ -30,6 +36,11 @@ class Digest(NamedTuple):
         else:
             part = part[self.where].resolve_conj().resolve_neg()
         return _checksum(as_bits(part.cpu())) == self.checksum
+
+
+def readable(part: torch.Tensor) -> torch.Tensor | Array:
+    """Return a tensor as an array of its bits where that needs no copy, since arrays are far quicker to slice."""
+    return as_bits(part) if part.is_cpu and not (part.is_conj() or part.is_neg()) else part
 
 
 class ReadDigests:

@@ -13,7 +13,7 @@ from restpoint._errors import MismatchError
 from restpoint._format.tensors import Region, StoredTensor
 from restpoint._log import listed
 from restpoint._progress import ProgressCallback
-from restpoint._restore.digests import Digest, ReadDigests
+from restpoint._restore.digests import Digest, ReadDigests, readable
 from restpoint._state.expectations import ABSENT, Converted, Expected
 from restpoint._state.plan import RestorePlan
 from restpoint._threads import for_each
@@ -74,11 +74,11 @@ def _parts(live: Any) -> _HeldParts:
     return [(region, part.detach()) for region, part in (local_parts(live) if parts is None else parts) if part.numel()]
 
 
-def _checks(saved: StoredTensor, live: Any, digests: ReadDigests) -> list[tuple[Digest, torch.Tensor]] | None:
+def _checks(saved: StoredTensor, live: Any, digests: ReadDigests) -> list[tuple[Digest, Any]] | None:
     """List the digests that together prove a live tensor, each with its values, or None if there are not enough."""
     if _is_opaque(live) or live.shape != saved.shape:
         return None
-    found = [(digests.of(saved, region, live.dtype), part) for region, part in _parts(live)]
+    found = [(digests.of(saved, region, live.dtype), readable(part)) for region, part in _parts(live)]
     return [(digest, part) for its, part in found for digest in its] if all(its for its, _ in found) else None
 
 
@@ -93,14 +93,14 @@ def _without_matching_digests(
             doubtful.add(index)
         work += [(index, digest, part) for digest, part in checks or ()]
 
-    def check(job: tuple[int, Digest, torch.Tensor]) -> None:
+    def check(job: tuple[int, Digest, Any]) -> None:
         index, digest, part = job
         if not digest.matches(part):
             doubtful.add(index)
         on_progress(0)
 
     # Loading ran on this thread's stream, and a copy from another thread would not wait for it.
-    for_each(check, work, threads=4 if all(part.is_cpu for _, _, part in work) else 1)
+    for_each(check, work, threads=4 if all(isinstance(part, np.ndarray) for _, _, part in work) else 1)
     return [items[index] for index in sorted(doubtful)]
 
 
