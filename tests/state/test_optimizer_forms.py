@@ -7,6 +7,8 @@ from torch import nn, optim
 import restpoint
 from restpoint import MismatchError
 from support.comparing import copy_of, same
+from support.scripts import quantised
+from support.scripts.ranks import launch
 from support.training import quiet_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -87,6 +89,13 @@ def test_optimizers_of_other_libraries_resume_exactly(tmp_path, said, name):
     assert "loading" not in said().lower()
 
 
+@pytest.mark.slow
+def test_quantised_state_under_fsdp_resumes_exactly_and_is_not_resharded(tmp_path):
+    assert launch(tmp_path, 2, quantised.resumes_exactly, tmp_path) == [{"AdamW8bit": True, "AdamW4bit": True}] * 2
+    with pytest.raises(MismatchError, match="each rank's own quantised shard"):
+        restpoint.open(tmp_path / "AdamW8bit/broken").restore(quantised.build("AdamW8bit", lambda model: model))
+
+
 def test_a_state_dict_of_another_shape_needs_its_parameters_as_they_were(tmp_path):
     make = from_library("Lookahead")
     saved = job(tmp_path / "run", 4, lambda: with_optimizer(make))
@@ -113,6 +122,12 @@ class Wrapper(optim.Optimizer):
 
     def step(self, closure):
         self.inner.step()
+
+
+class SharesOnLoading(Wrapper):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.inner.state = self.state
 
 
 class HoldsItInGroups(optim.Optimizer):
@@ -155,7 +170,7 @@ class MasterCopies(optim.Optimizer):
             parameter.data.copy_(master)
 
 
-@pytest.mark.parametrize("kind", [Wrapper, HoldsItInGroups, KeyedByParameter, MasterCopies])
+@pytest.mark.parametrize("kind", [Wrapper, SharesOnLoading, HoldsItInGroups, KeyedByParameter, MasterCopies])
 def test_an_optimizer_that_holds_another_resumes_exactly(tmp_path, kind):
     def build():
         state = with_optimizer(kind)

@@ -89,6 +89,7 @@ def test_every_scheduler_resumes_exactly_and_overrides_nothing(tmp_path, said, n
         state["scheduler"].step(*[loss.item()] * (name == "ReduceLROnPlateau"))
 
     assert resumes_exactly(tmp_path, build, step)
+    assert "After loading" not in said()
     assert "overrode" not in said()
 
 

@@ -31,7 +31,18 @@ class Tagged(NamedTuple):
     content: Any
 
 
-_UNBUILT_TAGS = ("dtype", "device", "size", "sparse", "parameter", "enum", "named tuple", "tensor subclass", "object")
+_UNBUILT_TAGS = (
+    "dtype",
+    "device",
+    "size",
+    "sparse",
+    "parameter",
+    "enum",
+    "named tuple",
+    "tensor subclass",
+    "object",
+    "own shard",
+)
 _VERSION_2 = "version 2"
 """The tag at the root of a tree that holds a value of a named class, which version 1 has no tags for."""
 

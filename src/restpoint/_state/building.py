@@ -12,7 +12,15 @@ from restpoint._format.tensors import StoredTensor
 from restpoint._format.tree import Tagged, fields_of
 from restpoint._state.classes import KnownClasses
 from restpoint._torch.shards import GlobalTensor
-from restpoint._torch.tensors import TORCH_DTYPES, advise_huge_pages, flattened, is_sharded, local, read_tensor
+from restpoint._torch.tensors import (
+    TORCH_DTYPES,
+    advise_huge_pages,
+    flattened,
+    is_sharded,
+    local,
+    local_region,
+    read_tensor,
+)
 from restpoint._torch.trees import is_record_of
 from restpoint._torch.wrappers import is_omegaconf
 from restpoint._trees import KeyPath, tree_map, value_at
@@ -73,6 +81,7 @@ class TreeBuilder:
             "named tuple": self._named_tuple,
             "tensor subclass": self._subclass,
             "object": self._object,
+            "own shard": self._own_shard,
         }
         return builders[leaf.tag](path, *leaf.content)
 
@@ -141,6 +150,17 @@ class TreeBuilder:
             ):  # It copied a tensor that is still empty.
                 self._plan.fill(self._name((*path, key)), inner[key], part)
         return tensor
+
+    def _own_shard(self, path: KeyPath, _module: str, _name: str, region: Any, shard: Tagged) -> Any:
+        like: Any = self._like
+        if not is_sharded(like) or tuple(local_region(like)) != region:
+            return self._plan.mismatch(
+                f"{self._name(path)} was saved as each rank's own quantised shard, and is sharded otherwise here"
+            )
+        values = TreeBuilder(self._plan, self._name(path), None, local(like), None, ()).build(shard)
+        if values is None:
+            return None
+        return type(like).from_local(values, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
     def _object(self, path: KeyPath, module: str, name: str, attributes: dict[str, Any]) -> Any:
         kind = self._classes.find(object, module, name, value_at(self._live, path))

@@ -8,7 +8,7 @@ import torch
 
 from restpoint._format.tensors import StoredTensor
 from restpoint._format.tree import Tagged
-from restpoint._torch.tensors import flattened
+from restpoint._torch.tensors import flattened, local
 
 ABSENT = object()
 """Stands for the live value where the object has none."""
@@ -34,6 +34,8 @@ class Converted(NamedTuple):
 
 def expected_in(label: str, saved: Any, live: Any, *, strict: bool) -> Iterator[Expected]:
     """Pair each value of a saved tree with the one at the same place of a live tree."""
+    if isinstance(saved, Tagged) and saved.tag == "own shard":
+        saved, live = saved.content[-1], local(live)
     if isinstance(saved, Tagged):
         if saved.tag == "parameter":
             saved = saved.content[0]

@@ -92,6 +92,15 @@ def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     return {place: inner for place, inner in found.items() if own.issuperset(map(id, parameters_of(inner)))}
 
 
+def inner_state(inner: Optimizer, name_of: Callable[[torch.Tensor], str]) -> dict[str, Any]:
+    """Return the state and the numeric settings of an optimizer that another holds."""
+    items = getattr(inner, "state", {}).items()
+    return {
+        "state": {name_of(key): item for key, item in items if isinstance(key, torch.Tensor)},
+        "param_groups": [_numbers_of(group) for group in inner.param_groups],
+    }
+
+
 def libraries_of(optimizer: Optimizer) -> set[str]:
     """Name the packages that define an optimizer and those that it holds. Their helper objects may be in its state."""
     kinds = (kind for held in (optimizer, *inner_optimizers(optimizer).values()) for kind in type(held).__mro__)
@@ -116,11 +125,11 @@ def _optimizers_in(outer: Optimizer) -> Iterator[tuple[str, Optimizer]]:
     for number, group in enumerate(outer.param_groups):
         places |= {f"param_groups.{number}.{key}": value for key, value in group.items() if key != "params"}
     for name, value in places.items():
-        if isinstance(value, Optimizer):
+        if isinstance(value, Optimizer) and hasattr(value, "param_groups"):
             yield name, value
         elif isinstance(value, list | tuple | dict):
             for index, item in enumerate(value.values() if isinstance(value, dict) else value):
-                if isinstance(item, Optimizer):
+                if isinstance(item, Optimizer) and hasattr(item, "param_groups"):
                     yield f"{name}.{index}", item
 
 
@@ -137,15 +146,9 @@ def _left_out(
         tensors = {id(tensor) for _, tensor in leaves(list(state.values()), torch.Tensor)}
         if state is not getattr(optimizer, "state", None) and shown.isdisjoint(tensors):
             shown |= tensors
-            yield (
-                place,
-                {
-                    "state": {name_of(key): item for key, item in state.items() if isinstance(key, torch.Tensor)},
-                    "param_groups": [
-                        {} if id(group) in own_groups else _numbers_of(group) for group in inner.param_groups
-                    ],
-                },
-            )
+            saved = inner_state(inner, name_of)
+            pairs = zip(saved["param_groups"], inner.param_groups, strict=True)
+            yield place, saved | {"param_groups": [{} if id(group) in own_groups else its for its, group in pairs]}
 
 
 def _numbers_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -43,10 +43,16 @@ def load_optimizer(optimizer: Optimizer, state_dict: Any, *, torch_shaped: bool)
         _put_back_dtypes(optimizer.state_dict(), state_dict)
 
 
-def load_inner(inner: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]) -> None:
+def load_inner(
+    outer: Optimizer, inner: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]
+) -> None:
     """Set the state of an optimizer that another holds. Its `load_state_dict` would cut the links between the two."""
+    if not _shares(outer, inner, "state"):
+        for parameter in parameters.values():
+            getattr(inner, "state", {}).pop(parameter, None)
     for name, fields in saved["state"].items():
-        inner.state[parameters[name]] = fields
+        own = inner.state.get(parameters[name])
+        inner.state[parameters[name]] = own | fields if isinstance(own, dict) else fields
     for group, settings in zip(inner.param_groups, saved["param_groups"], strict=False):
         group.update(settings)
 

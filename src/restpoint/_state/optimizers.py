@@ -19,6 +19,7 @@ from restpoint._state.optimizer_forms import (
     by_name,
     code_in,
     inner_optimizers,
+    inner_state,
     libraries_of,
     parameters_of,
     tensors_beside,
@@ -142,7 +143,9 @@ class OptimizerEntry(Entry):
         ]
 
         def look() -> Iterator[Expected]:
-            return expected_in(self.name, wanted, self._tree(), strict=True)
+            # Loading may have made an inner optimizer share the outer one's state, which would hide it.
+            inner = {at: inner_state(held, self._label) for at, held in inner_optimizers(self.optimizer).items()}
+            return expected_in(self.name, wanted, self._tree() | {INNER: inner}, strict=True)
 
         plan.then(self.name, lambda: add_parameters(self.optimizer, groups, added))
         plan.then(self.name, lambda: self._load(built, parameters))
@@ -272,7 +275,7 @@ class OptimizerEntry(Entry):
         load_optimizer(optimizer, state_dict, torch_shaped=WHOLE not in built)
         for place, held in inner_optimizers(optimizer).items() if inner else ():
             if place in inner:
-                load_inner(held, inner[place], parameters)
+                load_inner(optimizer, held, inner[place], parameters)
 
 
 def _without(items: Mapping[Any, Any], keys: set[str]) -> dict[Any, Any]:

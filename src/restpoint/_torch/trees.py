@@ -9,7 +9,7 @@ import torch
 from restpoint._format.dtypes import Array
 from restpoint._format.tree import Encoder
 from restpoint._torch.shards import GlobalTensor, LiveTensor
-from restpoint._torch.tensors import TiedTensorIndex, flattened, unsavable
+from restpoint._torch.tensors import TiedTensorIndex, flattened, is_sharded, local, local_region, unsavable
 from restpoint._torch.wrappers import is_omegaconf
 
 
@@ -35,6 +35,10 @@ class _TorchEncoder(Encoder):
             if value.is_sparse:
                 parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
                 return {"$": "sparse", "v": self.encode(parts, path, depth)}
+            if is_sharded(value) and flattened(local(value)) is not None:
+                # Quantised blocks cannot be cut anew, so each rank keeps its own.
+                place = self.encode(tuple(local_region(value)), path, depth)
+                return self.instance("own shard", value, place, self.encode(local(value), path, depth))
             if (flat := flattened(value)) is not None:
                 parts = [*flat, tuple(value.shape), value.stride()]
                 return self.instance("tensor subclass", value, *(self.encode(part, path, depth) for part in parts))
