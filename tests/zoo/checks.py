@@ -89,16 +89,13 @@ class Trial:
     @cached_property
     def kept_tensors(self):
         """The live tensors that come through the library's own save and load, and so must come through ours."""
-        try:
-            loaded = leaves(self.library_loaded.state_dict())
-        except Exception:  # The control has reported this, and the check does not count.
-            return {}
+        loaded = leaves(self.library_loaded.state_dict()) if "library_loaded" in vars(self) else {}
         return {name: leaf for name, leaf in self.live_tensors.items() if loaded.get(name) == leaf}
 
     @cached_property
     def library_merged(self):
-        self.subject.save(self.live, "library_adapter")
-        self.subject.merge(self.subject.load("library_adapter")).save_pretrained("library_merged")
+        """The library's merge uses up the live model, so this is the last control of a case."""
+        self.subject.merge(self.live).save_pretrained("library_merged")
         torch.manual_seed(0)
         model = self.subject.load_merged("library_merged")
         expect_close_outputs(self.subject.outputs(model), self.live_outputs)
