@@ -289,3 +289,12 @@ def test_embeddings_of_the_bases_own_size_are_not_saved(tmp_path, config):
     elif config == "broken":
         (tmp_path / "base/config.json").write_text("{")
     assert all("lora_" in name for name in restpoint.save(tmp_path / "c", {"model": model}).weights())
+
+
+def test_a_new_vocabulary_is_saved_by_a_model_that_has_no_input_embeddings(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Wav2Vec2Config(conv_dim=[4], conv_stride=[2], conv_kernel=[2], **sizes)
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(tmp_path / "base")
+    base = transformers.Wav2Vec2ForCTC.from_pretrained(tmp_path / "base", vocab_size=9, ignore_mismatched_sizes=True)
+    saved = restpoint.save(tmp_path / "c", {"model": peft.get_peft_model(base, lora(task_type=None))}).weights()
+    assert {"base_model.model.lm_head.weight", "base_model.model.lm_head.bias"} <= saved.keys()

@@ -133,3 +133,9 @@ def test_pissa_is_merged_only_into_the_weights_that_it_was_trained_on(tmp_path):
     with pytest.raises(restpoint.CheckpointError, match="did not come out as they did in training"):
         checkpoint.export(tmp_path / "wrong", base=tmp_path / "other", merge=True, no_processor=True)
     assert not (tmp_path / "wrong").exists()
+
+
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_2"])
+def test_an_export_warns_if_peft_cannot_change_the_base_again(tmp_path, said, start):
+    restpoint.save(tmp_path / "c", {"model": lora(init_lora_weights=start)}).export(tmp_path / "out")
+    assert ("with random numbers or data" in said()) == (start != "pissa")

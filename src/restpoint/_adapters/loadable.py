@@ -8,9 +8,10 @@ from typing import Any
 
 from restpoint._adapters.detect import PEFT_CONFIG
 from restpoint._adapters.names import name_in_base
+from restpoint._adapters.parts import STARTS_FROM_DATA
 from restpoint._format.names import WRAPPER_ATTRIBUTES
 from restpoint._format.tensors import StoredTensor
-from restpoint._log import listed
+from restpoint._log import listed, log
 
 # Importing PEFT takes longer than most checks, so it is asked only about the types that these do not list.
 COMMON_METHODS = ("ADALORA", "IA3", "LOHA", "LOKR", "LORA", "OFT", "P_TUNING", "PREFIX_TUNING", "PROMPT_TUNING", "VERA")
@@ -35,6 +36,17 @@ def why_peft_cannot_load(settings: Mapping[str, Any], tensors: Mapping[str, Stor
         return _refusal_of_settings(settings) or next(_faults_of_tensors(method, settings, tensors), None)
     except (TypeError, AttributeError, re.error) as error:
         return f"its {PEFT_CONFIG} has a setting of the wrong form ({error})"
+
+
+def warn_of_unrepeatable_start(settings: Mapping[str, Any]) -> None:
+    """Warn if an adapter changed its base in a way that PEFT does not repeat when it loads the adapter."""
+    start = str(settings.get("init_lora_weights"))
+    if start.lower().startswith(("pissa_niter", *STARTS_FROM_DATA)):
+        log.warning(
+            f"init_lora_weights={start!r} changed the base with random numbers or data, so this adapter is right only "
+            "on a base that is changed in the same way, which PeftModel.from_pretrained does not ensure. PEFT makes a "
+            "plain LoRA of it if save_pretrained is given path_initial_model_for_weight_conversion."
+        )
 
 
 def without_stale_ranks(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:

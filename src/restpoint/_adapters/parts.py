@@ -62,8 +62,8 @@ _KOHYA = re.compile(r"(?:lycoris|lora_unet|lora_transformer|lora_te(\d?))_")
 _NESTING = re.compile(r"(\.base_layer)*$")
 TOKEN_ROWS = ".trainable_tokens_delta"
 """Ends the name of a replacement that holds only some rows of a module's weight: PEFT's trainable tokens."""
-_STARTS_FROM_DATA = ("corda", "lora_ga", "astra")
-_SHIFTED_STARTS = ("pissa", "olora", "loftq", *_STARTS_FROM_DATA)
+STARTS_FROM_DATA = ("corda", "lora_ga", "astra")
+_SHIFTED_STARTS = ("pissa", "olora", "loftq", *STARTS_FROM_DATA)
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Adapter:
             return "it adds to the model's input, and changes no weight"
         if settings.get("layer_replication"):
             return "it adds layers to the model"
-        if (self.shifts_base or "").lower().startswith(_STARTS_FROM_DATA):
+        if (self.shifts_base or "").lower().startswith(STARTS_FROM_DATA):
             return (
                 "it was made by changing the base with the help of data, which cannot be repeated here. PEFT turns it "
                 "into a plain LoRA if save_pretrained is given path_initial_model_for_weight_conversion"

@@ -5,7 +5,7 @@ from typing import Any
 
 from restpoint._adapters.details import AdapterDetails, details_of
 from restpoint._adapters.files import adapter_files
-from restpoint._adapters.loadable import without_stale_ranks
+from restpoint._adapters.loadable import warn_of_unrepeatable_start, without_stale_ranks
 from restpoint._adapters.names import LIVE, TRAINED
 from restpoint._errors import UsageError
 from restpoint._export.adapter_parts import can_join, joined, trained_parts
@@ -121,6 +121,7 @@ def _published_details(entry: StoredEntry, base: ModelFolder | None, edits: Mapp
             commit = (details.base or {}).get("revision") or config.get("revision")
             config = config | {"inference_mode": True, "revision": hub.commit if hub else commit}
             config |= {"base_model_name_or_path": hub.repo_id} if hub else {}
+        warn_of_unrepeatable_start(config)
         return cleaned(config, "the adapter's settings")
 
     if details.config is not None:

@@ -1,12 +1,15 @@
 """Finds the embeddings that a script has resized, whose new rows are in none of the base's files."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from restpoint._adapters.fingerprints.live import is_packed
 from restpoint._format.layouts import Layout
 from restpoint._hf.models import layout_of
 from restpoint._log import log
+from restpoint._torch.tensors import local, unsavable
 
 
 class ResizedEmbeddings:
@@ -16,12 +19,17 @@ class ResizedEmbeddings:
         self._model = model
         self._stored_size = _stored_size(model, name, revision) if layout_of(model) == Layout.TRANSFORMERS else None
 
-    def parameter_ids(self) -> set[int]:
-        """Return the ids of the parameters in the input and output embeddings, if those have been resized."""
-        if self._stored_size is None or _vocabulary_size(self._model.config) == self._stored_size:
+    def among(self, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+        """Name the tensors that have a row or a value for each token, if the vocabulary has been resized.
+
+        They are found by shape, since some models cannot name their embeddings, and some resize a bias with them.
+        """
+        if self._stored_size is None or (size := _vocabulary_size(self._model.config)) == self._stored_size:
             return set()
-        layers = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
-        return {id(p) for layer in layers if isinstance(layer, torch.nn.Module) for p in layer.parameters()}
+        by_token = {name: t for name, t in tensors.items() if t.ndim and size in (t.shape[0], t.numel())}
+        return {
+            name for name, t in by_token.items() if t.is_floating_point() and not (is_packed(local(t)) or unsavable(t))
+        }
 
 
 def _stored_size(model: Any, name: str | None, revision: str | None) -> int | None:

@@ -66,9 +66,7 @@ class PeftEntry(PartialEntry):
         base = {name: tensors[key] for name, key in keys.base.items()}
         adapter_tensors = {name: tensors[key] for name, key in keys.adapter_tensors.items()}
         extra = {key.removeprefix(keys.inner): value for key, value in extra.items()}
-        wanted = in_training(base) | statistics(base)
-        if resized := self._embeddings.parameter_ids():
-            wanted |= {name for name, tensor in base.items() if id(tensor) in resized} - keys.bypassed
+        wanted = in_training(base) | statistics(base) | (self._embeddings.among(base) - keys.bypassed)
         return Split(base, wanted, keys.stored, adapter_tensors, keys.bypassed, extra)
 
     def held(self) -> dict[str, torch.Tensor]:

@@ -18,7 +18,7 @@ from restpoint._adapters.fingerprints.files import (
     pair_by_content,
     pair_with_files,
 )
-from restpoint._adapters.fingerprints.match import Comparison, compare_fingerprints, is_quantised
+from restpoint._adapters.fingerprints.match import Agreement, compare_fingerprints, is_quantised
 from restpoint._adapters.fingerprints.record import Fingerprint, FingerprintRow
 from restpoint._adapters.fingerprints.shifted import computed_alike, shifted_weights
 from restpoint._errors import DamagedError
@@ -162,7 +162,7 @@ def _verdict(expected: Base, found: Base, pairs: Pairs, *, live: bool) -> Check:
     for name in absent:
         wrong = live and not quantised and not expected.fingerprints[name].buffer
         outcomes[name] = "different" if wrong else "unknown"
-    names: dict[Comparison, list[str]] = {"same": [], "sampled": [], "different": [], "unknown": []}
+    names: dict[Agreement, list[str]] = {"same": [], "sampled": [], "different": [], "unknown": []}
     for name, outcome in outcomes.items():
         names[outcome].append(name)
     total, agreed = len(outcomes) + len(shifted), len(names["same"]) + len(names["sampled"])

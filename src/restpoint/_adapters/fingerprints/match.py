@@ -8,7 +8,7 @@ import numpy as np
 from restpoint._adapters.fingerprints.record import HALVES, OPAQUE, WIDE, Fingerprint, precisions, rounded
 from restpoint._format.dtypes import DTYPES, Array
 
-Comparison = Literal["same", "sampled", "different", "unknown"]
+Agreement = Literal["same", "sampled", "different", "unknown"]
 """How two fingerprints compare. "sampled" means that no digest applies, and the samples agree within rounding."""
 
 # Half the gap between neighbouring values: as a share of a normal value, and among the subnormal ones.
@@ -35,7 +35,7 @@ def is_quantised(name: str, code: str) -> bool:
 
 def compare_fingerprints(
     pairs: Mapping[str, tuple[Fingerprint, Fingerprint]], *, quantised: bool = False
-) -> dict[str, Comparison]:
+) -> dict[str, Agreement]:
     """Compare each pair. They come together because only a model as a whole shows how its values were rounded."""
     floats = [
         (a, b)
@@ -53,7 +53,7 @@ def _stored_precision(tensor: Fingerprint) -> str:
 
 def _compare(
     a: Fingerprint, b: Fingerprint, effective: tuple[str, str], double_rounding: bool, quantised: bool
-) -> Comparison:
+) -> Agreement:
     kinds = _stored_precision(a), _stored_precision(b)
     if OPAQUE in kinds:
         return "unknown"
