@@ -13,6 +13,13 @@ class NotFoundError(CheckpointError):
     __module__ = "restpoint"
 
 
+class GoneError(NotFoundError):
+    """A checkpoint was pruned, stripped, moved or replaced after it was opened. Nothing is damaged."""
+
+    location = ""
+    """The checkpoint's folder, or the file that is gone."""
+
+
 class DamagedError(CheckpointError):
     """The stored data is proven wrong: a file is missing or corrupt, or `verify` found NaN or Inf in it.
 
@@ -38,6 +45,14 @@ class StorageError(CheckpointError):
     """The disk, mount or object store failed or refused. It says nothing of what is stored there."""
 
     __module__ = "restpoint"
+
+
+class DiskFullError(StorageError):
+    """The disk or the quota has no room left."""
+
+
+class AccessDeniedError(StorageError):
+    """This user may not read or write a file or folder on a disk."""
 
 
 class UsageError(ValueError):

@@ -80,11 +80,14 @@ def source(tmp_path_factory):
 
 @pytest.mark.parametrize("fatal", [False, True], ids=["one call", "all later calls"])
 @pytest.mark.parametrize("kind", ["save", "copy", "export", "export in place"])
-def test_whichever_call_fails_a_folder_is_whole_or_the_next_try_makes_it_so(tmp_path, monkeypatch, source, kind, fatal):
+def test_whichever_call_fails_a_folder_is_whole_or_the_next_try_makes_it_so(
+    tmp_path, monkeypatch, caplog, source, kind, fatal
+):
     writers.write(kind, source, tmp_path / "whole")
     expected, outcomes = read_files(tmp_path / "whole").keys(), set()
     for first in itertools.count(1):
         folder, error = tmp_path / str(first) / "out", None
+        caplog.clear()
         with monkeypatch.context() as patch:
             faults = Faults(patch, folder.parent, first, fatal=fatal)
             faults.armed = True
@@ -97,7 +100,9 @@ def test_whichever_call_fails_a_folder_is_whole_or_the_next_try_makes_it_so(tmp_
         committed = (folder / "restpoint.json").exists()
         outcomes.add(committed)
         assert committed or error, faults.hit
-        assert error or faults.hit_only_litter, f"the failure of {faults.hit} was swallowed"
+        assert error or faults.hit_only_litter or "disk is full" in caplog.text, (
+            f"the failure of {faults.hit} was swallowed"
+        )
         if not committed:
             writers.write(kind, source, folder)
             assert {key for key in read_files(folder) if ".draft" not in key} == expected, faults.hit

@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ import restpoint
 from restpoint import BusyError, CheckpointError
 from restpoint._native.directory import RunDirectory
 from restpoint._native.locks import FolderLock
-from restpoint._native.transaction import in_write_order
+from restpoint._native.transaction import FolderTransaction, in_write_order
 from restpoint._ops.copy import copy
 from restpoint._save.saver import Saver
 from restpoint._stores import LocalStore, store_at
@@ -18,6 +19,7 @@ from support import processes
 from support.files import read_files
 from support.models import gpt2
 from support.scripts import writers
+from support.scripts.storage import resume_and_train
 from support.scripts.writers import RELEASED, write
 from support.training import tiny_state
 
@@ -164,3 +166,16 @@ def test_a_start_spares_what_was_put_in_an_empty_folder_after_its_scan(source, o
     directory.begin(directory.next_attempt(0, None, None, 1))
     directory.close()
     assert read_files(out / "checkpoint-7") == read_files(source / "saved")
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"cut")], ids=["deleted", "cut"])
+def test_a_commit_never_publishes_files_that_are_gone(tmp_path, monkeypatch, harm):
+    def clean_up_first(transaction, *arguments, real=FolderTransaction.commit):
+        if transaction.store.location.endswith("checkpoint-4"):
+            harm(tmp_path / "checkpoint-4/model.safetensors")
+        real(transaction, *arguments)
+
+    monkeypatch.setattr(FolderTransaction, "commit", clean_up_first)
+    with pytest.raises(restpoint.StorageError, match=r"model\.safetensors was deleted or changed"):
+        resume_and_train(tmp_path, 4, keep=1)
+    assert [checkpoint.step for checkpoint in restpoint.checkpoints(tmp_path)] == [2]

@@ -12,7 +12,10 @@ import pytest
 
 from restpoint import StorageError
 from restpoint._stores import Listing, store_at
+from restpoint._stores.clients import find_settings
 from support import processes
+from support.azurite import azure_environment
+from support.gcs import google_environment, nowhere_else
 from support.minio import KEY, SECRET, s3_environment
 from support.proxy import Proxy
 from support.scripts import storage as jobs
@@ -87,11 +90,7 @@ def test_a_missing_bucket_is_not_an_empty_one(minio):
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 def test_an_unreachable_endpoint_is_named(aim, scheme):
     endpoint = f"http://127.0.0.1:{free_port()}"
-    account = {"gcs_base_url": endpoint, "disable_oauth": True}
-    account |= dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
-    google = {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account)}
-    azure = {"AZURE_STORAGE_ENDPOINT": endpoint, "AZURE_STORAGE_ACCOUNT_NAME": "a", "AZURE_STORAGE_ACCOUNT_KEY": "a2V5"}
-    aim(s3_environment(endpoint) | google | azure)
+    aim(s3_environment(endpoint) | google_environment(endpoint) | azure_environment(endpoint))
     with pytest.raises(StorageError, match=rf"{scheme}://bucket/run: no answer from {endpoint} \(Connection refused"):
         store_at(f"{scheme}://bucket/run").list()
 
@@ -224,8 +223,6 @@ def test_a_profile_gives_keys_region_and_endpoint(minio, aim, tmp_path, source):
     config.write_text("\n".join(lines))
     files = {"AWS_CONFIG_FILE": str(config), "AWS_SHARED_CREDENTIALS_FILE": str(keys)}
     aim(files | {"AWS_PROFILE": "lab", "AWS_EC2_METADATA_DISABLED": "true", "AWS_METADATA_ENDPOINT": minio.endpoint})
-    from restpoint._stores.clients import find_settings
-
     assert find_settings("s3")["endpoint"] == minio.endpoint  # Before any request, which would go elsewhere.
     store = store_at(minio.url())
     store.write("big", 20 * MB, [bytes(20 * MB)])
@@ -244,3 +241,37 @@ def test_missing_credentials_are_explained(aim, profile, cause):
 @parts
 def test_a_forked_child_gets_an_error_and_does_not_hang(minio):
     assert processes.run(jobs.list_after_fork, minio.environment, minio.url()) == 0
+
+
+@parts
+def test_on_azure_a_missing_container_is_not_a_missing_blob(azure):
+    assert all("ontainer" in failure_of(call) for call in every_call(store_at("az://no-such-container/run")))
+
+
+@parts
+def test_on_azure_the_empty_blob_that_stands_for_a_folder_goes_with_its_last_file(azure):
+    store = store_at(azure.url())
+    for key, data in {"folder": b"", "folder/file": b"x", "file": b"x"}.items():
+        store.publish(key, data)
+    store.remove_folder("folder")
+    assert store.size("folder") == 0
+    store.delete("folder/file")
+    store.remove_folder("folder")
+    store.remove_folder("file")
+    assert store.walk() == {"file": 1}
+
+
+def test_workload_identity_federation_gets_its_token_through_google_auth(gcs, aim, tmp_path):
+    (tmp_path / "token").write_text("of-the-cluster")
+    account = {"type": "external_account", "audience": "test", "subject_token_type": "jwt"}
+    account |= {"token_url": f"{gcs.endpoint}/token", "credential_source": {"file": str(tmp_path / "token")}}
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    settings = {"GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path / "account.json"), "GOOGLE_BASE_URL": gcs.endpoint}
+    aim(settings | nowhere_else(gcs.endpoint))
+    granted = json.dumps({"access_token": "granted", "expires_in": 3600}).encode()
+    gcs.rule = lambda request, forward: (200, {}, granted) if request.path == "/token" else forward()
+    store = store_at(gcs.url())
+    assert store.publish("file", b"x")
+    exchange, *requests = gcs.requests
+    assert b"subject_token=of-the-cluster" in exchange.body
+    assert {request.headers["authorization"] for request in requests} == {"Bearer granted"}

@@ -13,7 +13,12 @@ from restpoint._stores import Listing, store_at
 from support.mounts import take_features_away
 
 MB = 1 << 20
-KINDS = ["disk", "bare mount", *(pytest.param(kind, marks=pytest.mark.parts) for kind in ("s3", "rclone"))]
+KINDS = [
+    "disk",
+    "bare mount",
+    "gcs",
+    *(pytest.param(kind, marks=pytest.mark.parts) for kind in ("minio", "azure", "rclone")),
+]
 
 
 @pytest.fixture(params=KINDS)
@@ -23,8 +28,8 @@ def kind(request):
 
 @pytest.fixture
 def store(kind, request, tmp_path, monkeypatch):
-    if kind == "s3":
-        return store_at(request.getfixturevalue("minio").url())
+    if kind in ("minio", "azure", "gcs"):
+        return store_at(request.getfixturevalue(kind).url())
     if kind == "rclone":
         return store_at(request.getfixturevalue("rclone") / tmp_path.name)
     if kind == "bare mount":

@@ -70,6 +70,16 @@ def test_a_model_is_pinned_and_listed_without_downloads(hub, cache):
         store.publish("other", b"")
 
 
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gated_model_is_listed_and_its_download_says_what_to_do(hub, status):
+    refusal = status, {"X-Error-Code": "GatedRepo"}, b""
+    hub.rule = lambda request, forward: refusal if "/resolve/" in request.path else answer(request, forward)
+    store = hub_store("org/name")
+    for key in ("config.json", "model.safetensors"):
+        with pytest.raises(StorageError, match=r"org/name is gated.*hf auth login"):
+            store.read(key, 0, 2)
+
+
 def test_a_header_comes_by_range_and_values_by_download(hub, cache):
     store = hub_store("org/name")
     assert store.read("model.safetensors", 8, 1000) == BIG[8:1008]

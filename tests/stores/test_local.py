@@ -1,14 +1,21 @@
 """Disks and mounts, beyond the contract."""
 
 import errno
+import fcntl
 import os
 import stat
+import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from restpoint import BusyError, StorageError
+from restpoint._native.transaction import FolderTransaction
 from restpoint._stores import LocalStore
+from support.cli import cli
+from support.runs import steps
+from support.scripts import storage as jobs
 from support.servers import wait_until
 
 
@@ -34,6 +41,8 @@ def mounted_as(tmp_path, monkeypatch):
         ("nfs", "rw,nolock", False, True),
         ("lustre", "rw,flock", True, True),
         ("lustre", "rw,localflock", False, True),
+        ("gpfs", "rw", False, True),
+        ("beegfs", "rw", False, True),
         ("fuse", "rw", False, False),
         ("fuse.gcsfuse", "rw", False, False),
     ],
@@ -47,6 +56,63 @@ def test_a_mount_that_cannot_exclude_other_hosts_says_so_once(mounted_as, said, 
     assert said().count("One writer cannot be guaranteed") == (not fenced)
     assert store.appendable == (store.folder_moves("export") != "none") == moves
     assert LocalStore(store.split()[0].location + " beside").mount.kind == "ext4"
+
+
+@pytest.fixture
+def other_hosts(monkeypatch):
+    """Make every flock succeed, as it does for rivals on different hosts of GPFS and BeeGFS."""
+    monkeypatch.setattr(fcntl, "flock", lambda *arguments: None)
+
+
+def test_on_gpfs_a_range_lock_keeps_another_host_out(mounted_as, other_hosts):
+    store = mounted_as("gpfs")
+    lock = store.acquire_lock("lock", "the run")
+    with pytest.raises(BusyError, match=f"being written by PID {os.getpid()}"):
+        store.acquire_lock("lock", "the run")
+    lock.check()
+    lock.release()
+    store.acquire_lock("lock", "the run").release()
+
+
+def test_on_gpfs_the_flock_of_release_0_1_0_is_still_refused(mounted_as):
+    store = mounted_as("gpfs")
+    lock = store.acquire_lock("lock", "the run")
+    with open(store.locate("lock")) as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    lock.release()
+
+
+def test_where_no_lock_holds_a_second_job_in_mid_save_cannot_destroy_the_run(tmp_path, other_hosts, monkeypatch):
+    def enter_before_the_commit(transaction, *arguments, real=FolderTransaction.commit):
+        if transaction.store.location.endswith("checkpoint-4"):
+            jobs.resume_and_train(tmp_path, 2)
+        real(transaction, *arguments)
+
+    monkeypatch.setattr(FolderTransaction, "commit", enter_before_the_commit)
+    with pytest.raises(BusyError, match="taken over by PID"):
+        jobs.resume_and_train(tmp_path, 4, keep=1)
+    assert (steps(tmp_path), cli("verify", tmp_path).code) == ([2], 0)
+
+
+def test_on_nfs_the_lock_of_a_host_that_died_is_waited_out(mounted_as, monkeypatch, said):
+    monkeypatch.setenv("RESTPOINT_LEASE_SECONDS", "0.05")
+    store = mounted_as("nfs4")
+    store.publish("lock", b'{"host": "other", "pid": 7}')
+    with open(store.locate("lock")) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        with pytest.raises(BusyError, match="PID 7 on host other"):
+            store.acquire_lock("lock", "the run")
+        monkeypatch.setattr(time, "sleep", lambda seconds: fcntl.flock(file, fcntl.LOCK_UN))
+        store.acquire_lock("lock", "the run").release()
+    assert "in case that host has died" in said()
+
+
+def test_a_lock_that_nfs_has_dropped_stops_the_writer(tmp_path, monkeypatch):
+    lock = LocalStore(str(tmp_path)).acquire_lock("lock", "the run")
+    monkeypatch.setattr(os, "pread", Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+    with pytest.raises(StorageError, match="Could not confirm the lock on the run"):
+        lock.check()
+    lock.release()
 
 
 def test_an_owner_stops_once_it_sees_another_host_s_signature(mounted_as, monkeypatch):

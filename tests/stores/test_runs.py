@@ -1,4 +1,4 @@
-"""Whole runs, heads and exports on a real S3 server, a real FUSE mount, and a mount that lacks nearly everything."""
+"""Whole runs, heads and exports on MinIO, Azurite, a stub of GCS, a real FUSE mount, and a mount that lacks most."""
 
 import json
 import os
@@ -20,17 +20,23 @@ from support.scripts import storage as jobs
 from support.servers import free_port
 
 parts = pytest.mark.parts
-REAL = [pytest.param(kind, marks=parts) for kind in ("s3", "rclone")]
+REAL = [pytest.param(kind, marks=parts) for kind in ("minio", "azure", "rclone")]
+BUCKETS = ["gcs", *REAL[:2]]
 
 
-@pytest.fixture(params=["bare mount", *REAL])
+@pytest.fixture(params=["bare mount", "gcs", *REAL])
 def root(request, tmp_path, monkeypatch):
-    if request.param == "s3":
-        return request.getfixturevalue("minio").url()
+    if request.param in ("minio", "azure", "gcs"):
+        return request.getfixturevalue(request.param).url()
     if request.param == "rclone":
         return str(request.getfixturevalue("rclone") / tmp_path.name)
     take_features_away(monkeypatch, tmp_path)
     return str(tmp_path / "root")
+
+
+def cloud_settings():
+    """The settings that the `root` fixture has made, for a child process."""
+    return {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "GCE_"))}
 
 
 def steps_in(run):
@@ -41,10 +47,10 @@ def logged_steps(run):
     return [json.loads(line)["step"] for line in store_at(run).read("metrics.jsonl").splitlines()]
 
 
-@pytest.mark.parametrize("root", REAL, indirect=True)
-def test_train_kill_resume_prune_verify_export(root, server):
+@pytest.mark.parametrize("root", ["gcs", *REAL], indirect=True)
+def test_train_kill_resume_prune_verify_export(root):
     run = f"{root}/run"
-    killed = processes.run(jobs.train_until_killed, server.environment, run, 10, "checkpoint-6/restpoint.json")
+    killed = processes.run(jobs.train_until_killed, cloud_settings(), run, 10, "checkpoint-6/restpoint.json")
     assert killed == -signal.SIGKILL
     assert steps_in(run) == [2, 4]
     weights, first = jobs.resume_and_train(run, 10)
@@ -66,7 +72,20 @@ def test_a_run_resumes_and_thins_and_says_once_what_it_cannot_promise(root, said
     assert jobs.same(weights, jobs.unbroken(8))
     assert (steps_in(root), logged_steps(root)) == ([4, 6, 8], [*range(1, 9)])
     assert {key.partition("/")[0] for key in store_at(root).walk() if "/state/" in key} == {"checkpoint-8"}
-    assert said().count("One writer cannot be guaranteed") == (not root.startswith("s3://"))
+    assert said().count("One writer cannot be guaranteed") == ("://" not in root)
+
+
+@pytest.mark.parametrize("root", BUCKETS, indirect=True)
+@pytest.mark.parametrize(
+    ("method", "ending", "resumed"),
+    [("write", "checkpoint-4/model.safetensors", 2), ("delete", "checkpoint-2/model.safetensors", 4)],
+)
+def test_a_kill_that_leaves_a_marker_of_absent_files_blocks_no_later_start(root, method, ending, resumed):
+    assert processes.run(jobs.train_until_killed, cloud_settings(), root, 6, ending, method, keep=1) == -signal.SIGKILL
+    weights, first = jobs.resume_and_train(root, 6, keep=1)
+    assert first == resumed
+    assert jobs.same(weights, jobs.unbroken(6))
+    assert store_at(root).list().folders == [".restpoint", "checkpoint-6"]
 
 
 @parts

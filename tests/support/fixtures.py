@@ -1,4 +1,4 @@
-"""Fixtures that several folders share: finished runs, and a MinIO server with its mount and proxy."""
+"""Fixtures that several folders share: finished runs, and the object stores' servers, with a mount and a proxy."""
 
 import math
 import os
@@ -8,7 +8,9 @@ import pytest
 
 import restpoint
 from support import foreign as made
+from support.azurite import Azurite
 from support.foreign import Net
+from support.gcs import GcsStub
 from support.minio import Minio
 from support.mounts import rclone_mount
 from support.proxy import Proxy
@@ -60,6 +62,25 @@ def aim(monkeypatch):
 def minio(server, aim):
     aim(server.environment)
     return server
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    with Azurite(tmp_path_factory.mktemp("azurite")) as emulator:
+        yield emulator
+
+
+@pytest.fixture
+def azure(azurite, aim):
+    aim(azurite.environment)
+    return azurite
+
+
+@pytest.fixture
+def gcs(aim):
+    with GcsStub() as stub:
+        aim(stub.environment)
+        yield stub
 
 
 @pytest.fixture(scope="session")

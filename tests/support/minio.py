@@ -27,8 +27,8 @@ def s3_environment(endpoint):
 
 
 def use_environment(environment):
-    """Make these the process's only AWS settings."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    """Make these the process's only cloud settings."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
         del os.environ[name]
     os.environ.update(environment)
 

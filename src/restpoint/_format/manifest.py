@@ -158,6 +158,19 @@ class _Envelope(msgspec.Struct):
     contents: msgspec.Raw = msgspec.Raw(b"null")
 
 
+class _FileSize(msgspec.Struct):
+    name: str
+    size: int
+
+
+class _FileSizes(msgspec.Struct):
+    files: list[_FileSize]
+
+
+class _Outline(msgspec.Struct):
+    contents: _FileSizes
+
+
 class ForeignManifestError(CheckpointError):
     """A file has our manifest's name, but another program wrote it."""
 
@@ -205,6 +218,12 @@ def read_manifest(blob: Blob) -> Manifest:
     contents = _decode(blob, _unseal(blob, envelope.version, envelope.contents, envelope.contents_xxh3), Contents)
     _validate(blob, contents)
     return Manifest(summary, contents)
+
+
+def recorded_sizes(data: bytes) -> dict[str, int]:
+    """Give the size of each file, from the bytes of a manifest that is known to be valid. Tensors are not decoded."""
+    outline = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=_Outline)
+    return {file.name: file.size for file in outline.contents.files}
 
 
 def read_chunks(blob: Blob, record: TensorRecord) -> list[ChunkRecord]:

@@ -176,7 +176,7 @@ class RunDirectory:
         if cause is None:
             folder.delete(folders.DAMAGED)
         else:
-            folder.publish(folders.DAMAGED, msgspec.json.encode({"cause": cause, "time": now()}))
+            transaction.publish_note(folder, folders.DAMAGED, msgspec.json.encode({"cause": cause, "time": now()}))
         self._still_there(name)
 
     def prune(self, keep: Keep | Policy, held: Collection[str] = ()) -> list[RetentionDecision]:
@@ -205,7 +205,7 @@ class RunDirectory:
             return kept
         self.lock.check()
         marker = self._marker([file.name for file in reader.manifest.contents.files], reader.name)
-        transaction.announce(reader.store, marker)
+        lists_files = transaction.announce(reader.store, marker)
         # Only what is read after the marker is sure to include every pin, hold and score that came before it.
         reasons = self.protections.refresh().of(reader)
         if not reasons and folders.late_metrics_in(reader.store.list()) != judged.late_metrics_numbers():
@@ -216,6 +216,8 @@ class RunDirectory:
             reader.store.delete(folders.MARKER)
             self._still_there(reader.name)
             return RetentionDecision(reader.name, RetentionAction.KEEP, tuple(reasons)) if reasons else decision
+        if not lists_files:
+            transaction.mark_by_renaming(reader.store)
         transaction.clear(reader.store, marker)
         self.run_index.managed.remove(reader)
         return decision

@@ -9,9 +9,9 @@ from typing import Self
 
 import msgspec
 
-from restpoint._errors import NotFoundError
-from restpoint._format.blobs import JSON_LIMIT, is_safe_key
-from restpoint._format.manifest import MANIFEST, SIZE_LIMIT
+from restpoint._errors import CheckpointError, NotFoundError
+from restpoint._format.blobs import MemorySource, is_safe_key
+from restpoint._format.manifest import MANIFEST, SIZE_LIMIT, read_manifest
 from restpoint._log import listed
 from restpoint._native.attempts import HOME
 from restpoint._stores import Listing, Store
@@ -139,12 +139,23 @@ def occupancy_of(folder: Store) -> Occupancy:
 def read_marker(folder: Store) -> Marker | None:
     """Read a folder's marker, if it has one. A torn one lists no files, as none were written or deleted under it."""
     try:
-        marker = msgspec.json.decode(folder.read(MARKER, 0, JSON_LIMIT), type=Marker)
+        data = folder.read(MARKER, 0, SIZE_LIMIT)
+        marker = msgspec.json.decode(data, type=Marker)
     except NotFoundError:
         return None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return Marker([])
+        marker = _renamed_manifest(data)
     return marker if all(map(is_safe_key, marker.files)) else Marker([])
+
+
+def _renamed_manifest(data: bytes) -> Marker:
+    """Read the marker that a delete on a full disk makes by renaming the manifest."""
+    try:
+        manifest = read_manifest(MemorySource(data).blob(MARKER))
+    except CheckpointError:
+        return Marker([])
+    summary = manifest.summary
+    return Marker([file.name for file in manifest.contents.files], summary.folder, summary.run, summary.generation)
 
 
 def late_metrics_name(number: int) -> str:

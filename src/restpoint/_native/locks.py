@@ -5,13 +5,14 @@ Every writer takes all five, so that it keeps out each of those writers, and eve
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from restpoint._errors import BusyError, CheckpointError, StorageError
 from restpoint._native.attempts import HOME
 from restpoint._native.folders import EXPORT_LOCK, RUN_LOCK, TOP_LOCKS, occupancy_of
 from restpoint._native.scan import step_in_name
 from restpoint._stores import Store, WriterLock
+from restpoint._stores.faults import passing_if_full
 
 
 class FolderLock:
@@ -25,9 +26,12 @@ class FolderLock:
         """
         self._location = store.location
         self._locks: list[WriterLock] = []
+        if is_run:
+            store.require_reachable()
         with ExitStack() as stack:
             if beside := _lock_beside(store):
-                self._take(stack, *beside, store.location, remove=True)
+                with passing_if_full() if is_run else nullcontext():
+                    self._take(stack, *beside, store.location, remove=True)
             self.inside = create or not beside or bool((listing := store.list()).files or listing.folders)
             """Whether the locks inside the folder are held too."""
             if self.inside:

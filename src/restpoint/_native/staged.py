@@ -41,6 +41,7 @@ class StagedTransaction(FolderTransaction):
     def commit(self, manifest: bytes | None, name: str = MANIFEST, *, read_back: bool = False) -> None:
         """Finish the staging directory, and move it into place. `abort` then deletes what it has replaced."""
         self._sync()
+        self._require_files(manifest)
         if manifest is not None:
             self._publish(name, manifest, read_back=read_back)
         self.lock.check()

@@ -18,12 +18,13 @@ leaves either a manifest over whole data, or a marker that lets the next writer 
 
 import itertools
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from enum import IntEnum
 
 import msgspec
 
-from restpoint._errors import BusyError, CheckpointError, StorageError
-from restpoint._format.manifest import MANIFEST
+from restpoint._errors import BusyError, CheckpointError, DiskFullError, StorageError
+from restpoint._format.manifest import MANIFEST, recorded_sizes
 from restpoint._log import log
 from restpoint._native.folders import (
     MANIFESTS,
@@ -125,6 +126,7 @@ class FolderTransaction:
         # Where locks do not reach other hosts, or someone has deleted the folder, only the marker shows it.
         if read_marker(self.store) != self.marker:
             raise self._taken_over()
+        self._require_files(manifest)
         self._undecided = False  # A publish that reports a failure may yet have worked, so nothing is deleted now.
         if manifest is not None:
             self._publish(name, manifest, read_back=read_back)
@@ -156,6 +158,19 @@ class FolderTransaction:
             self.store.delete(MARKER)
         return self._undecided
 
+    def _require_files(self, manifest: bytes | None) -> None:
+        """Raise if a file has gone or shrunk since it was written, as a clean-up script or another job can cause."""
+        sizes = {} if manifest is None else recorded_sizes(manifest)
+        walked = self.store.walk() if self.store.remote else {}
+        for key in self.marker.files:
+            if manifest is None or key in sizes:
+                found = walked[key] if key in walked else self.store.size(key)
+                if found is None or found != sizes.get(key, found):
+                    raise StorageError(
+                        f"{self.store.locate(key)} was deleted or changed by something else before its commit, so "
+                        "nothing was committed there."
+                    )
+
     def _publish(self, name: str, manifest: bytes, *, read_back: bool) -> None:
         self.store.publish(name, manifest, replace=True)
         if read_back and self.store.read(name) != manifest:
@@ -172,12 +187,29 @@ class FolderTransaction:
         )
 
 
-def announce(folder: Store, marker: Marker) -> None:
+def announce(folder: Store, marker: Marker) -> bool:
     """Mark a committed checkpoint that is about to be deleted or stripped. The marker lists its files.
 
-    `clear` then deletes it. Until that, removing the marker takes the announcement back.
+    `clear` then deletes it. Until that, removing the marker takes the announcement back. On a full disk the marker
+    is left empty, and this returns False: `mark_by_renaming` must then come before `clear`.
     """
-    folder.publish(MARKER, msgspec.json.encode(marker), replace=True)
+    try:
+        folder.publish(MARKER, msgspec.json.encode(marker), replace=True)
+    except DiskFullError as error:
+        log.warning("%s Pruning goes on, to make room.", error)
+        with suppress(DiskFullError):  # Then no pin or hold, for which the marker is meant, can be written either.
+            folder.publish(MARKER, b"", replace=True)
+        return False
+    return True
+
+
+def mark_by_renaming(folder: Store) -> None:
+    """Turn a checkpoint's manifest into its marker, which takes no room. `read_marker` finds the files in it."""
+    if not folder.rename(MANIFEST, MARKER):
+        raise DiskFullError(
+            f"Could not delete {folder.location}: the disk is full, and its mount cannot rename. Free a few "
+            "kilobytes, and try again."
+        )
 
 
 def clear(folder: Store, marker: Marker, *, keep_marker: bool = False) -> None:
@@ -190,8 +222,17 @@ def clear(folder: Store, marker: Marker, *, keep_marker: bool = False) -> None:
 
 def strip(folder: Store, state_files: Collection[str]) -> None:
     """Record that a checkpoint's training state is gone, and then delete that state."""
-    folder.publish(STRIPPED, STRIPPED_CONTENT)
+    publish_note(folder, STRIPPED, STRIPPED_CONTENT)
     _delete_files(folder, state_files)
+
+
+def publish_note(folder: Store, name: str, content: bytes) -> None:
+    """Write a file that says by its name what has happened to a checkpoint. On a full disk it is left empty."""
+    try:
+        folder.publish(name, content)
+    except DiskFullError as error:
+        folder.publish(name, b"")
+        log.warning("%s It is left empty, which says the same.", error)
 
 
 def _delete_contents(folder: Store, keys: Collection[str]) -> None:
@@ -207,8 +248,7 @@ def _delete_contents(folder: Store, keys: Collection[str]) -> None:
 
 
 def _delete_files(folder: Store, keys: Collection[str]) -> None:
-    for key in keys:
-        folder.delete(key)
+    for_each(folder.delete, list(keys), threads=16 if folder.remote else 1)
     inner = folders_of(keys)
     for name in inner:
         folder.remove_folder(name)

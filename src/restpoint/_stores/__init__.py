@@ -49,6 +49,7 @@ def store_at(location: Location) -> Store:
 def source_at(spec: Location, revision: str | None = None) -> Store:
     """Make the store to read from: a URL or existing path, or else a model on the Hub. It may be rooted at a file."""
     store = store_at(spec)
+    store.require_reachable()
     if isinstance(spec, Store) or not isinstance(store, LocalStore) or store.exists():
         if revision:
             raise UsageError(f"A revision is for models on the Hub, and {store.location} is not one.")

@@ -18,6 +18,8 @@ class Listing:
 
     files: dict[str, int] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
+    broken_links: list[str] = field(default_factory=list)
+    """The symlinks that lead nowhere, as they do while their disk is not mounted."""
 
 
 class WriterLock(Protocol):
@@ -28,9 +30,9 @@ class WriterLock(Protocol):
         """Whether earlier owners are surely gone. After a lease, one may wake and finish a write."""
 
     def check(self, *, confirm: bool = True) -> None:
-        """Raise BusyError if the lock has passed to another process. Cheap, and safe from any thread.
+        """Raise BusyError if the lock has passed to another process, or its folder is gone. Safe from any thread.
 
-        A lock that is in doubt asks the storage, which can block and raise StorageError in an outage.
+        It may ask the storage, which can block and raise StorageError in an outage.
         Without `confirm` it never asks: that is for steps that write nothing.
         """
 
@@ -63,6 +65,9 @@ class Store(ABC):
     def resolved(self) -> "Store":
         """Give the same store with symlinks followed, so that two locations can be compared."""
         return self
+
+    def require_reachable(self, key: str = "") -> None:  # noqa: B027
+        """Raise StorageError if the way to a key leads through a broken link, so that it only seems to be absent."""
 
     def locate(self, key: str) -> str:
         """Give the path or URL of a key, for messages."""
@@ -120,6 +125,10 @@ class Store(ABC):
     @abstractmethod
     def delete(self, key: str) -> None:
         """Delete a file, if it is there."""
+
+    def rename(self, source: str, target: str) -> bool:
+        """Durably give a file another name in its folder, which needs no room. Return False if the storage cannot."""
+        return False
 
     @abstractmethod
     def remove_folder(self, folder: str) -> None:

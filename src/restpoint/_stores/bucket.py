@@ -1,26 +1,35 @@
 """Requests to one bucket, by full path. All of obstore's errors become ours here."""
 
-import html
 import os
-import queue
-import re
 import secrets
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from obstore import exceptions
 
 from restpoint._errors import NotFoundError, StorageError
+from restpoint._stores import answers
 from restpoint._stores.base import join
 from restpoint._stores.clients import Client, find_settings, make_client
-from restpoint._stores.owners import seconds_setting
+from restpoint._stores.handover import send_in_parts
+from restpoint._stores.owners import Stopwatch, lease_period, seconds_setting
 
 PART = 16 << 20
 _PARTS_AT_ONCE = 8
 _MOST_PARTS = 9_000
-_NO_SUCH_KEY = re.compile(r"<Code>(NoSuchKey|BlobNotFound)</Code>")
+_SILENCE = 120.0
+"""How many seconds a request may go without an answer."""
+_SENDING_FACTOR = 8
+"""obstore counts the time spent sending as silence, so a large body gets this many times as long."""
+_LARGE_BODY = 1 << 20
+_SIGNATURE_LIFE = 240.0
+"""obstore retries without signing again, and says to stay under five minutes."""
+_T = TypeVar("_T")
 _first_user: int | None = None
 
 Version = dict[str, str]
@@ -35,6 +44,21 @@ class Stamped(NamedTuple):
     """Which call to `put_if` wrote it."""
 
 
+class _Pace(Enum):
+    """How long a request is waited for."""
+
+    BRIEF = auto()
+    """An outage is not waited out."""
+    PATIENT = auto()
+    SENDING = auto()
+
+
+class _TransientError(StorageError):
+    """A request failed in a way that a later try may not."""
+
+    timed_out = False
+
+
 class Bucket:
     """Makes the requests to one bucket."""
 
@@ -43,152 +67,192 @@ class Bucket:
         self.conditional = True
         """False once the server has shown that it ignores or refuses conditional writes."""
         self._scheme, self._name, self._root = scheme, name, root
-        self._patience = seconds_setting("RESTPOINT_RETRY_SECONDS", 180)
-        self._clients: dict[bool, Client] = {}
+        patience = seconds_setting("RESTPOINT_RETRY_SECONDS", 180)
+        self._patience = dict.fromkeys(_Pace, patience) | {_Pace.BRIEF: min(patience, max(2, lease_period() / 4))}
+        self._clients: dict[_Pace, Client] = {}
         self._connecting = threading.Lock()
+        self._parts_at_once = _PARTS_AT_ONCE
+        self._has_written = False
 
     def list(self, folder: str) -> tuple[dict[str, int], list[str]]:
-        with self._request("list", folder) as client:
-            found = client.list_with_delimiter(folder or None)
+        found = self._call("list", folder, lambda client: client.list_with_delimiter(folder or None))
         return {item["path"]: item["size"] for item in found["objects"]}, [*found["common_prefixes"]]
 
     def walk(self, folder: str) -> dict[str, int]:
-        with self._request("list", folder) as client:
-            return {item["path"]: item["size"] for item in client.list(folder or None).collect()}
+        found = self._call("list", folder, lambda client: client.list(folder or None).collect())
+        return {item["path"]: item["size"] for item in found}
 
-    def size(self, path: str) -> int:
+    def size(self, path: str, *, brief: bool = False) -> int:
         """Give an object's size. It uses a GET, since a HEAD does not tell a missing key from a missing bucket."""
-        with self._request("read", path) as client:
+
+        def request(client: Client) -> int:
             try:
                 result = client.get(path, options={"range": (0, 1)})
             except exceptions.GenericError as error:
-                if not _is_past_end(error):
+                if not answers.is_past_end(error):
                     raise
                 return client.head(path)["size"]
             size = result.meta["size"]
             result.bytes()  # Frees the connection for the next request.
             return size
 
+        return self._call("read", path, request, _pace(brief))
+
     def get(self, path: str, start: int, length: int | None) -> memoryview:
-        with self._request("read", path) as client:
+        def request(client: Client) -> memoryview:
             try:
                 if length is not None:
                     return memoryview(client.get_range(path, start=start, length=length))
                 return memoryview(client.get(path, options={"range": {"offset": start}} if start else {}).bytes())
             except exceptions.GenericError as error:
-                if not _is_past_end(error):
+                if not answers.is_past_end(error):
                     raise
                 return memoryview(b"")
 
+        return self._call("read", path, request)
+
     def get_stamped(self, path: str, *, brief: bool = False) -> Stamped | None:
+        def request(client: Client) -> Stamped:
+            result = client.get(path)
+            version, stamp = _version(result.meta), result.attributes.get("restpoint")
+            return Stamped(bytes(result.bytes()), version, stamp)
+
         try:
-            with self._request("read", path, brief=brief) as client:
-                result = client.get(path)
-                version, stamp = _version(result.meta), result.attributes.get("restpoint")
-                return Stamped(bytes(result.bytes()), version, stamp)
+            return self._call("read", path, request, _pace(brief))
         except NotFoundError:
             return None
 
     def version(self, path: str) -> Version | None:
-        with self._request("look at", path) as client, suppress(FileNotFoundError):
-            return _version(client.head(path))
-        return None
+        def request(client: Client) -> Version | None:
+            with suppress(FileNotFoundError):
+                return _version(client.head(path))
+            return None
+
+        return self._call("look at", path, request)
 
     def put(self, path: str, data: bytes) -> None:
-        with self._request("write", path) as client:
-            client.put(path, data, use_multipart=False)
+        self._call("write", path, lambda client: client.put(path, data, use_multipart=False), _pace(False, data))
 
     def put_if(self, path: str, data: bytes, version: Version | None, *, brief: bool = False) -> Version | None:
         """Write only over this version, or, with None, only where nothing is. Returns None if another write won."""
         stamp = secrets.token_hex(8)
+
+        def request(client: Client) -> Version | None:
+            mode: Any = (version or "create") if self.conditional else "overwrite"
+            try:
+                return _version(client.put(path, data, mode=mode, attributes={"restpoint": stamp}, use_multipart=False))
+            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+                return None
+            except (exceptions.GenericError, NotImplementedError) as error:
+                if not (self.conditional and answers.refuses_conditions(error)):
+                    raise
+                self.conditional = False
+                return None
+
         for _ in range(5):
-            if not self.conditional:
+            if not (was_conditional := self.conditional):
                 found = self.get_stamped(path, brief=brief)
                 if (found.version if found else None) != version:
                     return None
-            mode: Any = (version or "create") if self.conditional else "overwrite"
-            with self._request("write", path, brief=brief) as client:
-                try:
-                    return _version(client.put(path, data, mode=mode, attributes={"restpoint": stamp}))
-                except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-                    pass
-                except (exceptions.GenericError, NotImplementedError) as error:
-                    if not (self.conditional and re.search(r"501 Not Implemented|not yet implemented", str(error))):
-                        raise
-                    self.conditional = False
-                    continue
+            pace = _pace(brief, data)
+            # obstore would spend all its patience on the 501 of a server that has no conditional writes.
+            first = _Pace.BRIEF if pace is _Pace.PATIENT and not self._has_written else pace
+            if written := self._call("write", path, request, first, self._patience[pace]):
+                self._has_written = True
+                return written
+            if was_conditional != self.conditional:
+                continue
             # If the answer to our write was lost, its retry has failed on that very write.
             found = self.get_stamped(path, brief=brief)
+            if found and (found.stamp == stamp or (not found.stamp and found.data == data)):
+                return found.version  # Some gateways drop the stamp.
             if found or version:
-                return found.version if found and found.stamp == stamp else None
+                return None
         raise StorageError(f"Could not write {self._locate(path)}: the server says both that it exists and not.")
 
-    def upload(self, path: str, size: int, chunks: Iterable[bytes | memoryview]) -> None:
+    def upload(self, path: str, size: int, chunks: Iterable[bytes | memoryview], *, repeatable: bool) -> None:
         """Upload in parallel parts that refer to the chunks' own memory. If `chunks` fails, the upload is aborted.
 
-        obstore runs on a thread of its own, as it cannot be called again from inside `chunks`, and a copy does that.
+        obstore retries a part by itself, but not after every fault. If the chunks stay valid, so that the upload is
+        `repeatable`, it is then begun again.
         """
-        handover: queue.Queue[bytes | memoryview | BaseException | None] = queue.Queue(1)
-        errors: list[BaseException] = []
-        ended = threading.Event()
+        source = iter(chunks)
+        taken: list[bytes | memoryview] = []
 
-        def received() -> Iterator[bytes | memoryview]:
-            while not ended.is_set():
-                item = handover.get()
-                if item is not None and not isinstance(item, BaseException):
-                    yield item
-                    continue
-                ended.set()
-                if item is not None:
-                    raise item
+        def from_the_start() -> Iterator[bytes | memoryview]:
+            yield from taken.copy()
+            for chunk in source:
+                if repeatable:
+                    taken.append(chunk)
+                yield chunk
 
-        def send() -> None:
+        def attempt() -> None:
             try:
-                with self._request("write", path) as client:
-                    part = max(PART, -(-size // _MOST_PARTS))
-                    client.put(path, received(), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
-            except BaseException as error:
-                errors.append(error)
-                while not ended.is_set():  # The other thread must never block on a full queue.
-                    if not isinstance(handover.get(), bytes | memoryview):
-                        ended.set()
+                send_in_parts(partial(self._send, path, size), from_the_start())
+            except _TransientError as error:
+                if error.timed_out:  # The parts may have shared a line that is too slow for all of them.
+                    self._parts_at_once = 1
+                raise
 
-        sender = threading.Thread(target=send, name="restpoint-upload", daemon=True)
-        sender.start()
-        ending: BaseException | None = InterruptedError("the source of the data failed")
         try:
-            for chunk in chunks:
-                if errors:
-                    break
-                handover.put(memoryview(chunk))
-            ending = None
-        finally:
-            handover.put(ending)
-            sender.join()
-        if errors:
-            raise errors[0]
+            attempt()
+        except _TransientError as error:
+            if not repeatable:
+                raise StorageError(*error.args) from None
+            _retrying(attempt, self._patience[_Pace.SENDING])
 
     def delete(self, path: str, *, brief: bool = False) -> None:
-        with self._request("delete", path, brief=brief) as client:
+        def request(client: Client) -> bool:
             try:
                 client.delete(path)
             except FileNotFoundError as error:
-                if not _NO_SUCH_KEY.search(str(error)):
-                    raise
+                return answers.names_missing_key(error)
+            return True
+
+        if not self._call("delete", path, request, _pace(brief)):
+            # On Azure, obstore drops the code that tells a missing blob from a missing container. A read has it.
+            with suppress(NotFoundError):
+                self.size(path, brief=brief)
+                raise StorageError(f"Could not delete {self._locate(path)}: the server answered 404, yet still has it.")
+
+    def _send(self, path: str, size: int, chunks: Iterator[bytes | memoryview]) -> None:
+        with self._request("write", path, _Pace.SENDING) as client:
+            part = max(PART, -(-size // _MOST_PARTS))
+            client.put(path, chunks, chunk_size=part, max_concurrency=self._parts_at_once)
+
+    def _call(
+        self,
+        action: str,
+        path: str,
+        request: Callable[[Client], _T],
+        pace: _Pace = _Pace.PATIENT,
+        patience: float | None = None,
+    ) -> _T:
+        """Make a request that is safe to repeat. obstore repeats no conditional write after a reset, and no 400."""
+
+        def attempt() -> _T:
+            with self._request(action, path, pace) as client:
+                return request(client)
+
+        return _retrying(attempt, patience or self._patience[pace])
 
     @contextmanager
-    def _request(self, action: str, path: str, *, brief: bool = False) -> Iterator[Client]:
-        """Give a client for one request, and translate its errors. With `brief`, an outage is not waited out."""
+    def _request(self, action: str, path: str, pace: _Pace) -> Iterator[Client]:
+        """Give a client for one request, and translate its errors."""
         try:
-            yield self._client(brief)
+            yield self._client(pace)
         except Exception as error:  # obstore, and botocore behind it, raise built-in errors too.
-            # A 404 alone proves nothing: a missing bucket gives one, and so does a gateway whose server is down.
-            if action == "read" and isinstance(error, FileNotFoundError) and _NO_SUCH_KEY.search(str(error)):
+            if action == "read" and answers.names_missing_key(error):
                 raise NotFoundError(f"There is no file {self._locate(path)}.") from None
             # Not chained: the server's answer can quote the key and the session token.
-            raise StorageError(f"Could not {action} {self._locate(path)}: {_cause(error)}.") from None
+            message = f"Could not {action} {self._locate(path)}: {answers.cause_of(error)}."
+            if self._clients and (answers.is_unanswered(error) or answers.asks_for_retry(error)):
+                transient = _TransientError(message)
+                transient.timed_out = answers.is_timeout(error)
+                raise transient from None
+            raise StorageError(message) from None
 
-    def _client(self, brief: bool) -> Client:
+    def _client(self, pace: _Pace) -> Client:
         global _first_user
         _first_user = _first_user or os.getpid()
         if _first_user != os.getpid():  # obstore would wait for ever on threads that a fork does not copy.
@@ -196,44 +260,48 @@ class Bucket:
         with self._connecting:
             if not self._clients:
                 self._connect()
-        return self._clients[brief]
+            if pace not in self._clients:
+                self._clients[pace] = self._new_client(pace)
+        return self._clients[pace]
 
     def _connect(self) -> None:
-        """Make the clients. A wrong endpoint fails in seconds: only a server that has once answered is waited for."""
-        settings = find_settings(self._scheme)
-        brief = make_client(self._scheme, self._name, settings, patience=min(2, self._patience), silence=15)
-        with suppress(FileNotFoundError, exceptions.PermissionDeniedError):  # The next request reports these.
+        """Make the first client. A wrong endpoint fails in seconds: only a server that has answered is waited for."""
+        self._settings = find_settings(self._scheme)
+        brief = self._new_client(_Pace.BRIEF)
+        try:
             brief.get(join(self._root, ".restpoint/probe")).bytes()
-        patient = make_client(self._scheme, self._name, settings, patience=self._patience, silence=120)
-        self._clients = {True: brief, False: patient}
+        except (FileNotFoundError, exceptions.PermissionDeniedError):
+            pass  # The next request reports these.
+        except exceptions.GenericError as error:
+            if not answers.asks_for_retry(error):
+                raise
+        self._clients = {_Pace.BRIEF: brief}
+
+    def _new_client(self, pace: _Pace) -> Client:
+        silence = {_Pace.BRIEF: 15, _Pace.PATIENT: _SILENCE, _Pace.SENDING: _SILENCE * _SENDING_FACTOR}[pace]
+        patience = min(self._patience[pace], _SIGNATURE_LIFE)
+        return make_client(self._scheme, self._name, self._settings, patience=patience, silence=silence)
 
     def _locate(self, path: str) -> str:
         return join(self.url, path)
 
 
+def _pace(brief: bool, body: bytes = b"") -> _Pace:
+    return _Pace.BRIEF if brief else _Pace.SENDING if len(body) > _LARGE_BODY else _Pace.PATIENT
+
+
+def _retrying(attempt: Callable[[], _T], patience: float) -> _T:
+    """Repeat an attempt while it fails in a way that may pass, for up to `patience` seconds."""
+    elapsed, pause = Stopwatch(), 0.1
+    while True:
+        try:
+            return attempt()
+        except _TransientError as error:
+            if elapsed.seconds + pause > patience:
+                raise StorageError(*error.args) from None
+        time.sleep(pause)
+        pause = min(2 * pause, 5, patience / 8)
+
+
 def _version(result: Any) -> Version:
     return {name: result[name] for name in ("e_tag", "version") if result[name]}
-
-
-def _is_past_end(error: Exception) -> bool:
-    # Some servers answer a range of an empty object with all of it.
-    return bool(re.search(r"status code: 416|non-partial response|only 0 bytes long", str(error)))
-
-
-def _cause(error: Exception) -> str:
-    """Give the gist of an error, without what a URL or an answer can hold of secrets."""
-    text = str(error)
-    summary = text.partition("\n\nDebug source")[0]
-    server = re.search(r"(https?://)(?:[^/\s]*@)?([^/\s?]+)", summary)
-    who = server[1] + server[2] if server else "the server"
-    if answer := re.search(r"<Code>(\w+)</Code>(?:\s*<Message>([^<\n]*))?", summary):
-        return f"{who} answered {answer[1]}" + (f" ({html.unescape(answer[2]).rstrip('.')})" if answer[2] else "")
-    if status := re.search(r"status code: (\d{3}[\w ]*)", summary):
-        return f"{who} answered {status[1]}"
-    if "incorrectly configured region" in summary:
-        return "the bucket is in another region; set AWS_REGION to it"
-    if "HTTP error" in summary:
-        details = re.findall(r'(?:message|error): "([^"]+)"|\b(TimedOut|InvalidCertificate|BadScheme)\b', text)
-        return f"no answer from {who} ({''.join(details[-1]) if details else 'the connection broke'})"
-    summary = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", summary.strip() or type(error).__name__)
-    return summary.splitlines()[0].rstrip(".")

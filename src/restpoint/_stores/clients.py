@@ -1,5 +1,6 @@
 """obstore clients, set up with the credentials that the user already has."""
 
+import json
 import os
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -14,7 +15,7 @@ _KINDS: dict[str, Any] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
 
 def find_settings(scheme: str) -> dict[str, Any]:
     """Gather the settings that obstore does not find in the environment by itself."""
-    return _aws_settings() if scheme == "s3" else {}
+    return _aws_settings() if scheme == "s3" else _google_settings() if scheme == "gs" else {}
 
 
 def make_client(scheme: str, bucket: str, settings: dict[str, Any], *, patience: float, silence: float) -> Client:
@@ -86,3 +87,30 @@ def _from_aws_profile(*, with_keys: bool) -> dict[str, Any]:
 
     current()  # An expired login should fail here, with botocore's own advice.
     return found | {"credential_provider": current}
+
+
+def _google_settings() -> dict[str, Any]:
+    """Let google-auth read the kinds of credentials that obstore lacks, such as workload identity federation."""
+    path = _variable("GOOGLE_APPLICATION_CREDENTIALS")
+    if not path or _variable("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "GOOGLE_SERVICE_ACCOUNT_KEY"):
+        return {}
+    with open(path, "rb") as file:
+        kind = json.load(file).get("type")
+    if kind in ("service_account", "authorized_user"):
+        return {}
+    try:
+        import google.auth
+        from google.auth.credentials import with_scopes_if_required
+        from google.auth.transport.requests import Request
+    except ImportError as error:
+        raise StorageError(f"credentials of the type {kind} need: pip install 'google-auth[requests]'") from error
+    # Loaded without scopes, since with them google-auth also asks a server for the project's name.
+    unscoped, _ = google.auth.load_credentials_from_file(path)
+    credentials = with_scopes_if_required(unscoped, ["https://www.googleapis.com/auth/cloud-platform"])
+
+    def current() -> dict[str, Any]:
+        credentials.refresh(Request())
+        expiry = credentials.expiry
+        return {"token": credentials.token, "expires_at": expiry and expiry.replace(tzinfo=UTC)}
+
+    return {"credential_provider": current}

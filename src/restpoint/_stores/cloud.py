@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from restpoint._errors import NotFoundError, StorageError, UsageError
 from restpoint._stores.base import Listing, Store, WriterLock, folders_of, join
@@ -77,7 +78,7 @@ class CloudStore(Store):
         if size <= PART // 2:
             self._bucket.put(self._path(key), b"".join(chunks))
         else:
-            self._bucket.upload(self._path(key), size, chunks)
+            self._bucket.upload(self._path(key), size, chunks, repeatable=not transient)
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
         path = self._path(key)
@@ -103,7 +104,10 @@ class CloudStore(Store):
         self._bucket.delete(self._path(key))
 
     def remove_folder(self, folder: str) -> None:
-        """Do nothing, since a folder is gone with its last file."""
+        # Elsewhere a folder is gone with its last file. In Azure's hierarchical namespace it stays, as an empty blob.
+        if self.location.startswith("az://") and self.size(folder) == 0 and self.list(folder) == Listing():
+            with suppress(StorageError):  # An empty folder that stays is only litter.
+                self.delete(folder)
 
     def acquire_lock(self, key: str, subject: str, *, also: Sequence[str] = ()) -> WriterLock:
         lease = self._leases[self._root] = Lease(self._bucket, self._path(key), subject, [*map(self._path, also)])

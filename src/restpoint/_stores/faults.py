@@ -4,10 +4,12 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from restpoint._errors import NotFoundError, StorageError
+from restpoint._errors import AccessDeniedError, DiskFullError, NotFoundError, StorageError
+from restpoint._log import log
 
 UNSUPPORTED = frozenset({errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, errno.EXDEV})
 """How mounts say that they lack an operation."""
+FULL = frozenset({errno.ENOSPC, errno.EDQUOT})
 
 
 class _SourceError(Exception):
@@ -31,6 +33,16 @@ def reporting(action: str, path: str) -> Iterator[None]:
         if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
             raise NotFoundError(f"There is no file {path}.") from error
         cause = error.strerror or str(error)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cause = f"the disk is full ({cause})"
-        raise StorageError(f"Could not {action} {path}: {cause}.") from error
+        if error.errno in FULL:
+            raise DiskFullError(f"Could not {action} {path}: the disk is full ({cause}).") from error
+        kind = AccessDeniedError if isinstance(error, PermissionError) else StorageError
+        raise kind(f"Could not {action} {path}: {cause}.") from error
+
+
+@contextmanager
+def passing_if_full() -> Iterator[None]:
+    """Do without a further lock whose file a full disk cannot hold. Nobody else has it, and `prune` must get in."""
+    try:
+        yield
+    except DiskFullError as error:
+        log.warning("%s Going on without one of its lock files.", error)

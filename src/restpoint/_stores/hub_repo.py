@@ -51,6 +51,8 @@ class HubRepo:
                         return len(buffer)
                     hub.hf_hub_download(self.id, key, revision=self.commit)
                 except Exception as error:  # The client raises the errors of whichever HTTP library it is built on.
+                    if _status(error) in (401, 403):  # The Hub lists a gated model's files to anyone.
+                        raise self._gated() from error
                     raise StorageError(f"Could not download {self.name}:{key}: {_cause(error)}") from error
                 self._remember_revision()
             self._cached.add(key)
@@ -86,9 +88,7 @@ class HubRepo:
                 raise StorageError("its answer names no commit")
             return commit, self._known_files(commit) or self._list_files(api, commit)
         except errors.GatedRepoError as error:
-            raise StorageError(
-                f"{self.id} is gated. Accept its terms on its Hub page, and log in with `hf auth login`."
-            ) from error
+            raise self._gated() from error
         except errors.RevisionNotFoundError as error:
             raise NotFoundError(f"{self.id} has no branch, tag or commit {self._revision}.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -96,9 +96,15 @@ class HubRepo:
                 f"The Hub has no model {self.id}. If it is private, log in with `hf auth login`."
             ) from error
         except Exception as error:  # As above: whatever else went wrong, the Hub gave no answer.
-            if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            if _status(error) in (401, 403, 404):
                 raise NotFoundError(f"The Hub has no model {self.name} that you may read.") from error
             return self._resolve_offline(error)
+
+    def _gated(self) -> StorageError:
+        return StorageError(
+            f"{self.id} is gated, or your token may not read it. Accept its terms on its Hub page, and log in with "
+            "`hf auth login`."
+        )
 
     def _resolve_offline(self, error: Exception) -> tuple[str, dict[str, int]]:
         self._offline = True
@@ -137,6 +143,13 @@ class HubRepo:
         if self._revision != self.commit:
             with suppress(StorageError):  # Another process may be writing the same note.
                 self._cache.publish(f"refs/{self._revision}", self.commit.encode(), replace=True)
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Give the HTTP status behind an error. The client wraps a 403 in an error about its cache."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
 
 
 def _cause(error: Exception) -> str:

@@ -94,7 +94,7 @@ class Lease:
         free = wait_until_free(self._bucket, paths, self._subject)
         taken = False
         try:
-            if all(self._put(path, free[path], self._period, brief=True) for path in paths):
+            if all(self._put(path, free[path], self._period, brief=False) for path in paths):
                 self._test_conditions()
                 taken = True
         finally:
@@ -116,7 +116,7 @@ class Lease:
 
     def _test_conditions(self) -> None:
         """Find out whether the server is one of those that accept a conditional write and ignore the condition."""
-        if self._put(self._path, None, self._period, brief=True):
+        if self._put(self._path, None, self._period, brief=False):
             self._bucket.conditional = False
         if not self._bucket.conditional:
             owners.warn_of_rivals(self._subject, "its server has no conditional writes")

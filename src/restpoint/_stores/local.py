@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from restpoint._errors import NotFoundError
+from restpoint._errors import NotFoundError, StorageError
 from restpoint._stores import files, moves
 from restpoint._stores.base import FolderMoves, Listing, Store, WriterLock
 from restpoint._stores.faults import UNSUPPORTED, passing_through, reporting
@@ -58,14 +58,28 @@ class LocalStore(Store):
             return True
         return False
 
+    def require_reachable(self, key: str = "") -> None:
+        path = self.locate(key)
+        while not os.path.lexists(path):
+            path = os.path.dirname(path)
+        if os.path.islink(path) and not os.path.exists(path):
+            raise StorageError(
+                f"{path} is a link to {os.path.realpath(path)}, which cannot be reached. Mount its disk or, if that "
+                "is gone for good, remove the link."
+            )
+
     def list(self, folder: str = "") -> Listing:
         listing = Listing()
         path = self.locate(folder)
         with reporting("list", path), suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as found:
             for item in found:
+                if item.name == "lost+found" and not os.access(item.path, os.R_OK):  # Every ext4 volume has one.
+                    continue
                 # A writer may delete a file between the listing and the look at its size.
                 with suppress(FileNotFoundError):
-                    if item.is_dir():
+                    if item.is_symlink() and not os.path.exists(item.path):
+                        listing.broken_links.append(item.name)
+                    elif item.is_dir():
                         listing.folders.append(item.name)
                     elif item.is_file():
                         listing.files[item.name] = item.stat().st_size
@@ -140,6 +154,13 @@ class LocalStore(Store):
         with reporting("delete", path), suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(path)
 
+    def rename(self, source: str, target: str) -> bool:
+        path = self.locate(target)
+        with reporting("rename", self.locate(source)):
+            if renamed := files.rename_over(self.locate(source), path):
+                files.sync_folder(os.path.dirname(path))
+        return renamed
+
     def remove_folder(self, folder: str) -> None:
         path = self.locate(folder)
         with reporting("remove", path):
@@ -182,7 +203,7 @@ class LocalStore(Store):
         from restpoint._stores.lock import lock_on_disk  # Readers are spared filelock's import time.
 
         with reporting("write to", subject):
-            return lock_on_disk(self, key, subject, also, shares_locks=self.mount.shares_locks)
+            return lock_on_disk(self, key, subject, also, self.mount)
 
     def refuse_if_locked(self, keys: Sequence[str], subject: str) -> None:
         from restpoint._stores.lock import refuse_if_held

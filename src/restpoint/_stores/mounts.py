@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 _FUSE_DISKS = ("fuseblk", "fuse.fuse-overlayfs", "fuse.juicefs", "fuse.ceph-fuse", "fuse.ceph", "fuse.glusterfs")
 _HOST_ONLY_OPTIONS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "noflock", "nobrl"}
+_HOST_ONLY_FLOCK = ("gpfs", "mmfs", "beegfs", "fhgfs")
 
 
 class Mount(NamedTuple):
@@ -21,7 +22,17 @@ class Mount(NamedTuple):
     @property
     def shares_locks(self) -> bool:
         """Whether a lock taken here holds for every host that can write here."""
-        return self.posix and not self.options & _HOST_ONLY_OPTIONS
+        return self.posix and not (self.options & _HOST_ONLY_OPTIONS or self.needs_range_locks)
+
+    @property
+    def needs_range_locks(self) -> bool:
+        """Whether flock holds on one host only, while fcntl's locks can hold on all. On BeeGFS, that is a setting."""
+        return self.kind in _HOST_ONLY_FLOCK
+
+    @property
+    def locks_outlive_hosts(self) -> bool:
+        """Whether the server keeps the locks of a host that has died, until that host's lease runs out."""
+        return self.kind in ("nfs", "nfs4")
 
 
 def mount_of(path: str) -> Mount:

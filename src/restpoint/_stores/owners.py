@@ -51,6 +51,13 @@ def taken_over(subject: str, owner: Owner | None) -> BusyError:
     )
 
 
+def removed(subject: str) -> BusyError:
+    return BusyError(
+        f"{subject} was taken over or removed while this process held it, so this process writes no more "
+        "there. Its folder was deleted or moved, or its link now leads elsewhere, and another job may be using it."
+    )
+
+
 @functools.cache
 def warn_of_rivals(subject: str, cause: str) -> None:
     log.warning("One writer cannot be guaranteed for %s: %s. Do not start two jobs on it.", subject, cause)

@@ -1,6 +1,8 @@
 """A mount whose writes last only once they are committed, and that shows others' writes only after a reload."""
 
-import threading
+import fcntl
+import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -18,33 +20,18 @@ class Volume(Protocol):
     def reload(self) -> object: ...
 
 
-class _Gate:
-    """Lets many threads use files, or one commit or reload. Those two fail while a file is open, and hide the rest."""
+@contextmanager
+def _gate(mode: int) -> Iterator[None]:
+    """Let many threads and ranks use files, or one commit or reload, which fail while any of them has a file open.
 
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._users = 0
-
-    @contextmanager
-    def shared(self) -> Iterator[None]:
-        with self._changed:
-            self._users += 1
+    There is one gate for the container, since two stores may lie on one volume.
+    """
+    with open(os.path.join(tempfile.gettempdir(), f"restpoint-{os.getuid()}-volumes.lock"), "ab") as file:
+        fcntl.flock(file, mode)
         try:
             yield
         finally:
-            with self._changed:
-                self._users -= 1
-                self._changed.notify_all()
-
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._users)
-            yield
-
-
-_gate = _Gate()
-"""One for the process, since two stores may lie on one volume."""
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough, if a loader's worker was forked meanwhile.
 
 
 class VolumeStore(LocalStore):
@@ -61,33 +48,33 @@ class VolumeStore(LocalStore):
         return Mount("fuse.volume")  # Like a bucket's mount, whatever the container's table says.
 
     def exists(self) -> bool:
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             return super().exists()
 
     def list(self, folder: str = "") -> Listing:
         if self.locate(folder) == self._top:  # Every look at a run or a checkpoint starts here.
             self._call("reload", self._volume.reload)
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             return super().list(folder)
 
     def size(self, key: str) -> int | None:
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             return super().size(key)
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             return super().read(key, start, length)
 
     def read_into(self, key: str, start: int, buffer: memoryview) -> int:
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             return super().read_into(key, start, buffer)
 
     def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             super().write(key, size, chunks, transient=transient)
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             published = super().publish(key, data, replace=replace)
         if published:
             self.sync([])
@@ -97,11 +84,14 @@ class VolumeStore(LocalStore):
         self._call("commit", self._volume.commit)
 
     def delete(self, key: str) -> None:
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             super().delete(key)
 
+    def rename(self, source: str, target: str) -> bool:
+        return False  # It would not be durable without a commit.
+
     def remove_folder(self, folder: str) -> None:
-        with _gate.shared():
+        with _gate(fcntl.LOCK_SH):
             super().remove_folder(folder)
 
     def acquire_lock(self, key: str, subject: str, *, also: Sequence[str] = ()) -> WriterLock:
@@ -109,7 +99,7 @@ class VolumeStore(LocalStore):
         return _CommittingLock(super().acquire_lock(key, subject, also=also), self)
 
     def _call(self, action: str, call: Callable[[], object]) -> None:
-        with _gate.alone():
+        with _gate(fcntl.LOCK_EX):
             try:
                 call()
             except Exception as error:  # The client raises RuntimeError, and errors of its own.

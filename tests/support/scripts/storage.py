@@ -82,25 +82,25 @@ def resume_and_train(location, total, *, width=8, each=lambda run, step: None, *
     return state["model"].state_dict(), first
 
 
-def die_before(ending):
-    """Be killed just before a key with this ending is published, on any store."""
+def die_before(ending, method="publish"):
+    """Be killed just before a key with this ending is published, written or deleted, on any store."""
     from restpoint._stores.cloud import CloudStore
     from restpoint._stores.local import LocalStore
 
     for kind in (CloudStore, LocalStore):
 
-        def publish(store, key, data, *, real=kind.publish, **options):
+        def call(store, key, *arguments, real=getattr(kind, method), **options):  # noqa: B008
             if store.locate(key).endswith(ending):
                 os.kill(os.getpid(), signal.SIGKILL)
-            return real(store, key, data, **options)
+            return real(store, key, *arguments, **options)
 
-        kind.publish = publish
+        setattr(kind, method, call)
 
 
-def train_until_killed(environment, location, total, ending):
+def train_until_killed(environment, location, total, ending, method="publish", **options):
     settle(environment)
-    die_before(ending)
-    resume_and_train(location, total)
+    die_before(ending, method)
+    resume_and_train(location, total, **options)
 
 
 def race(environment, location, total, barrier, results):
