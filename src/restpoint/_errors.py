@@ -19,6 +19,13 @@ class GoneError(NotFoundError):
     location = ""
     """The checkpoint's folder, or the file that is gone."""
 
+    @classmethod
+    def at(cls, location: str, what: str = "is gone: its run pruned it, or it was deleted or moved,") -> "GoneError":
+        """Make the error for this location."""
+        error = cls(f"{location} {what} after it was opened.")
+        error.location = location
+        return error
+
 
 class DamagedError(CheckpointError):
     """The stored data is proven wrong: a file is missing or corrupt, or `verify` found NaN or Inf in it.
@@ -55,6 +62,10 @@ class AccessDeniedError(StorageError):
     """This user may not read or write a file or folder on a disk."""
 
 
+class BrokenLinkError(StorageError):
+    """A symlink leads nowhere, as it does while its disk is not mounted."""
+
+
 class UsageError(ValueError):
     """The caller gave an argument that cannot work.
 
@@ -74,4 +85,4 @@ class Preempted(SystemExit):
         self.step = step
 
     def __reduce__(self) -> tuple[type["Preempted"], tuple[int, int]]:
-        return type(self), (self.signal, self.step)
+        return Preempted if type(self).__module__ == "restpoint" else type(self), (self.signal, self.step)

@@ -1,10 +1,15 @@
 """Modal Volumes. The client is real and contacts nothing; a folder of committed files stands for the service."""
 
+import asyncio
 import importlib.util
 import os
+import pickle
 import shutil
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from unittest.mock import AsyncMock
 
 import pytest
 import torch
@@ -56,6 +61,14 @@ def service(tmp_path):
     return Service(tmp_path)
 
 
+@pytest.fixture
+def offline_modal(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODAL_SERVER_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MODAL_CONFIG_PATH", str(tmp_path / "modal.toml"))
+    monkeypatch.setenv("MODAL_TOKEN_ID", "ak-dummy")
+    monkeypatch.setenv("MODAL_TOKEN_SECRET", "as-dummy")
+
+
 def test_data_is_committed_before_its_manifest_and_the_manifest_before_the_save_is_reported(service):
     reported = []
 
@@ -99,6 +112,48 @@ def test_a_file_that_the_user_holds_open_is_named(service):
         on_volume(service, service.mount / "run")
 
 
+def test_no_rank_commits_while_another_has_a_file_open(service):
+    ours, theirs = processes.context.Pipe()
+    rank = processes.start(jobs.write_slowly_on_volume, str(service.mount), theirs)
+    seen = []
+    service.commit = lambda: seen.append((service.mount / "file").read_bytes())
+    assert ours.poll(processes.TIMEOUT)
+    with ThreadPoolExecutor(1) as pool:
+        committed = pool.submit(lambda: on_volume(service, service.mount).sync([]))
+        wait([committed], timeout=0.2)
+        ours.send("go on")
+    assert (processes.finish(rank), seen) == (0, [b"ab"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1], ids=["preempted", "cancelled"])
+def test_modal_takes_neither_a_preemption_nor_a_cancellation_for_the_users_failure(service, offline_modal, number):
+    from modal._runtime.container_io_manager import _ContainerIOManager
+
+    with pytest.raises(restpoint.Preempted) as raised:
+        location = on_volume(service, service.mount / "run")
+        jobs.resume_and_train(location, 4, signals=True, each=lambda run, step: signal.raise_signal(number))
+    assert (raised.value.code, restpoint.open(location).step) == (128 + number, 1)
+    assert type(pickle.loads(pickle.dumps(raised.value))) is restpoint.Preempted
+    outputs, passed_on = AsyncMock(), []
+
+    async def run_input():
+        try:
+            async with _ContainerIOManager.handle_input_exception(AsyncMock(), outputs, 0):
+                raise raised.value
+        except KeyboardInterrupt:
+            passed_on.append(number)
+
+    asyncio.run(run_input())
+    assert not outputs.output_items_exception.called
+    assert (passed_on == [signal.SIGINT]) != outputs.output_items_cancellation.called
+
+
+def test_elsewhere_a_preemption_is_no_keyboard_interrupt(tmp_path):
+    with pytest.raises(restpoint.Preempted) as raised:
+        jobs.resume_and_train(tmp_path, 4, signals=True, each=lambda run, step: signal.raise_signal(signal.SIGINT))
+    assert not isinstance(raised.value, KeyboardInterrupt)
+
+
 def test_wrong_arguments(service):
     with pytest.raises(TypeError, match=r"modal\.Volume"):
         on_volume("/training/run", service)
@@ -108,13 +163,9 @@ def test_wrong_arguments(service):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*executing locally")
-def test_the_example_trains_through_a_failure_and_ships_a_pipeline(service, tmp_path, monkeypatch):
+def test_the_example_trains_through_a_failure_and_ships_a_pipeline(service, offline_modal, tmp_path, monkeypatch):
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
-    monkeypatch.setenv("MODAL_SERVER_URL", f"http://127.0.0.1:{free_port()}")
-    monkeypatch.setenv("MODAL_CONFIG_PATH", str(tmp_path / "modal.toml"))
-    monkeypatch.setenv("MODAL_TOKEN_ID", "ak-dummy")
-    monkeypatch.setenv("MODAL_TOKEN_SECRET", "as-dummy")
     spec = importlib.util.spec_from_file_location("modal_app", processes.ROOT / "examples/modal_app.py")
     example = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "modal_app", example)

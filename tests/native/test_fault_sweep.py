@@ -55,6 +55,7 @@ def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, 
         if not faults.hit:
             break
         warned = "Could not check whether training changes" in caplog.text  # That check is only advice.
+        warned |= "the disk is full" in caplog.text  # Pruning does without room.
         assert error is not None or ((faults.left_a_draft or warned) and not fatal), (
             f"the failure of {faults.hit} was swallowed"
         )

@@ -10,6 +10,7 @@ from contextlib import suppress
 from restpoint._errors import CheckpointError, DamagedError
 from restpoint._foreign.detect import folder_format
 from restpoint._foreign.folder import Folder
+from restpoint._foreign.nested import nested_run
 from restpoint._foreign.runs import is_numbered, scan_foreign
 from restpoint._format.reader import Reader
 from restpoint._log import log
@@ -19,7 +20,7 @@ _NEVER_FROM_ZERO = "A Run never starts from zero beside another tool's checkpoin
 
 
 def continuable(store: Store) -> list[Reader]:
-    """List the other tools' checkpoints from which a Run may go on, oldest first. With none, it starts fresh."""
+    """List the checkpoints of other tools, or of a run in a sub-folder, from which a Run may go on, oldest first."""
     folder = Folder(store)
     run = scan_foreign(folder)
     kind = folder_format(folder)
@@ -28,6 +29,9 @@ def continuable(store: Store) -> list[Reader]:
             f"{store.location} is itself a {kind.kind} checkpoint, and a run needs a folder of checkpoints. Nothing "
             "was changed. Give the Run another location, and this one as resume_from= or init=."
         )
+    if nested := nested_run(folder, run):
+        newest = nested.newest()  # This raises if all are damaged, or if one that cannot be read may be newer.
+        return [reader for reader in reversed(nested.resume_order()) if not reader.stripped] or [newest]
     broken = [error for name, error in run.unreadable.items() if is_numbered(name) or name.endswith(".ckpt")]
     sequence = [reader for reader in run.checkpoints.values() if _shows_training(reader)]
     if obstacles := [reader for reader in sequence if not reader.traits.continuable or reader.step is None]:

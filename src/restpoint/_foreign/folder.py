@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
-from restpoint._errors import DamagedError
+from restpoint._errors import DamagedError, GoneError
 from restpoint._foreign.pickle.torchfile import TorchFile, is_torch_file, read_torch_file
 from restpoint._format.blobs import Blob
 from restpoint._format.tensorfile import is_safetensors
@@ -87,9 +88,11 @@ class Folder:
         """Give a file, or raise DamagedError if it is missing. One key always gives the same Blob."""
         if key not in self._blobs:
             if not self.has(key):
+                self.store.require_reachable(key)
                 raise self.damaged(key, "is missing")
             at, _, name = key.rpartition("/")
             self._blobs[key] = self._new_blob(key, self.list(at).files[name])
+            self._blobs[key].require_present = partial(_require_present, self.store)
         return self._blobs[key]
 
     def head(self, key: str) -> bytes:
@@ -120,6 +123,12 @@ class Folder:
         blob = Blob(self.store, key, size)
         blob.alone = key == self._named
         return blob
+
+
+def _require_present(store: Store, key: str) -> None:
+    """Raise GoneError for a file that was listed and is no longer there, as when the Trainer rotates checkpoints."""
+    if store.size(key) is None:
+        raise GoneError.at(store.locate(key))
 
 
 def is_named_like_tensors(key: str) -> bool:

@@ -10,7 +10,7 @@ from restpoint._native.mirror_status import MirrorStatus, read_mirror_status
 from restpoint._native.pins import no_such_pin
 from restpoint._native.protection import Pin, read_pins
 from restpoint._native.retention import MetricDirection
-from restpoint._native.scan import RunIndex, rank_checkpoints
+from restpoint._native.scan import RunIndex, rank_checkpoints, warn_of_later_steps
 
 Step = int | str | None
 """A step's number, "latest", "lowest:METRIC", "highest:METRIC" or "pinned:NAME". None means the latest."""
@@ -65,8 +65,10 @@ class Found:
     def _newest(self) -> Reader:
         if not self.is_run:
             return self.checkpoints[0]
-        if self.run_index and (self.run_index.checkpoints or self.run_index.unreadable):
-            return self.run_index.newest()
+        if self.run_index and self.run_index.has_checkpoints:
+            newest = self.run_index.newest()
+            warn_of_later_steps(newest, [*self.checkpoints, *self.others])
+            return newest
         if not self.ordered:
             names = listed((reader.name for reader in self.checkpoints), 20)
             raise NotFoundError(f"Nothing says which checkpoint in {self.location} is the newest. Name one: {names}.")

@@ -1,8 +1,10 @@
 """Turns what a user typed into readers: a run, a checkpoint, any file inside one, or a model on the Hub."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
-from restpoint._errors import DamagedError, NotFoundError
+from restpoint._errors import CheckpointError, DamagedError, GoneError, NotFoundError
 from restpoint._foreign.base import ForeignReader
 from restpoint._foreign.detect import (
     could_be_checkpoint,
@@ -17,20 +19,47 @@ from restpoint._foreign.enclosing import foreign_around, if_it_holds, ours_aroun
 from restpoint._foreign.folder import Folder
 from restpoint._foreign.found import Found as Found
 from restpoint._foreign.found import Step as Step
+from restpoint._foreign.nested import nested_run
 from restpoint._foreign.runs import ForeignRun, is_numbered, scan_foreign
 from restpoint._format.reader import Depth, Reader
 from restpoint._log import log
 from restpoint._native.attempts import HOME
 from restpoint._native.metrics import METRICS
 from restpoint._native.scan import RunIndex, scan_run
-from restpoint._stores import HubStore, Location, source_at
+from restpoint._stores import HubStore, Location, source_at, store_at
+
+_T = TypeVar("_T")
+_TRIES = 5
 
 
 def open_reader(location: Location, *, step: Step = None) -> Reader:
     """Open the checkpoint at a location, or the one that `step` picks in a run."""
-    reader = find(location).pick(step)
-    reader.integrity(Depth.HEADERS)
-    return reader
+
+    def attempt() -> Reader:
+        reader = find(location).pick(step)
+        reader.integrity(Depth.HEADERS)
+        return reader
+
+    return moving_on(attempt, location, step=step)
+
+
+def moving_on(work: Callable[[], _T], *locations: Location, step: Step = None) -> _T:
+    """Do work that opens checkpoints at these locations. If a live run prunes one meanwhile, begin again.
+
+    That is only for a checkpoint that the run was left to choose. One that was named, by path or step, is just gone.
+    """
+    tries = 0
+    while True:
+        try:
+            return work()
+        except GoneError as error:
+            named = (f"{store_at(location).location}/" for location in locations)
+            if isinstance(step, int) or any(path.startswith(f"{error.location}/") for path in named):
+                raise
+            if (tries := tries + 1) == _TRIES:
+                error.args = (f"{error} That happened {tries} times in a row. Let the run keep more checkpoints.",)
+                raise
+            log.info("%s Moving on to a newer checkpoint.", error)
 
 
 def list_readers(location: Location) -> list[Reader]:
@@ -95,18 +124,22 @@ def _holds_a_run(folder: Folder) -> bool:
 def _as_run(folder: Folder, top_format: type[ForeignReader] | None) -> Found:
     """List a folder of checkpoints. The sequence is ours if we have one there, and otherwise the other tool's."""
     index = scan_run(folder.store)
-    has_sequence = bool(index.checkpoints or index.unreadable)
+    has_sequence = index.has_checkpoints
     has_started = has_sequence or bool(index.run)
     foreign = ForeignRun()
     if index.unknown_dirs or not has_started:
         foreign = scan_foreign(folder, numbered_only=has_started)
-    aside: list[Reader] = [reader for reader in index.user_owned if reader not in index.checkpoints]
+    in_sequence = set(index.checkpoints)
+    aside: list[Reader] = [reader for reader in index.user_owned if reader not in in_sequence]
     aside += foreign.others.values()
     if top_format:
         with suppress(DamagedError):  # It is no member of the run, and opening its file gives the error.
             aside.append(top_format(folder))
     if has_sequence:
         return _our_run(index, [*foreign.checkpoints.values(), *aside])
+    if nested := nested_run(folder, foreign):
+        aside += set(nested.user_owned).difference(nested.checkpoints)
+        return _our_run(nested, [*foreign.checkpoints.values(), *sorted(aside, key=lambda reader: reader.location)])
     if has_started:
         return _run_taken_over(index, foreign, aside)
     return _without_our_run(folder, index, foreign, aside)
@@ -115,7 +148,8 @@ def _as_run(folder: Folder, top_format: type[ForeignReader] | None) -> Found:
 def _our_run(index: RunIndex, aside: list[Reader]) -> Found:
     """Describe a run that has checkpoints of ours. Any other tool's are outside its sequence."""
     checkpoints: list[Reader] = [*index.checkpoints]
-    return Found(index.store.location, True, checkpoints, aside, dict(index.unreadable), [*index.unfinished], index)
+    unreadable: dict[str, CheckpointError] = {**index.unreadable, **index.unreachable}
+    return Found(index.store.location, True, checkpoints, aside, unreadable, [*index.unfinished], index)
 
 
 def _run_taken_over(index: RunIndex, foreign: ForeignRun, aside: list[Reader]) -> Found:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from restpoint._errors import CheckpointError, DamagedError, StorageError
+from restpoint._errors import CheckpointError, DamagedError, GoneError, StorageError
 from restpoint._foreign.base import LatestFile
 from restpoint._foreign.detect import (
     file_reader,
@@ -18,6 +18,7 @@ from restpoint._foreign.detect import (
 from restpoint._foreign.folder import Folder, natural
 from restpoint._foreign.weights import is_shard, main_files
 from restpoint._format.reader import Depth, Reader
+from restpoint._native.scan import step_in_name
 from restpoint._stores import join
 
 _NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|iter|iteration|step|global_step|model|snapshot)[-_=]?[0-9]+")
@@ -59,9 +60,8 @@ def scan_foreign(folder: Folder, *, numbered_only: bool = False) -> ForeignRun:
     run.ordered = by_step or len(sequence) == 1 or (len(series) == 1 and all(map(is_numbered, sequence)))
 
     def order_key(name: str) -> tuple[object, ...]:
-        version = re.search(r"version_([0-9]{1,9})/", name)  # Lightning starts each version anew.
         step = sequence[name].step if by_step else 0
-        return int(version[1]) if version else -1, step, not is_numbered(name), natural(name)
+        return version_in(name), step, not is_numbered(name), natural(name)
 
     run.checkpoints = {name: sequence[name] for name in sorted(sequence, key=order_key)}
     return run
@@ -72,6 +72,16 @@ def is_numbered(name: str) -> bool:
     return bool(_NUMBERED.match(name.rpartition("/")[2]))
 
 
+def is_holder(name: str, at: str) -> bool:
+    """Tell whether a run's checkpoints are looked for in the folder `name`, which lies at `at` below the run."""
+    return bool(_HOLDERS.fullmatch(name)) and at.count("/") < 2
+
+
+def version_in(path: str) -> int:
+    """Give the number of the Lightning version in which a path lies, or -1. Lightning starts each version anew."""
+    return int(found[1]) if (found := re.search(r"version_([0-9]{1,9})/", path)) else -1
+
+
 def _in_sequence(name: str, reader: Reader) -> bool:
     return is_numbered(name) or (reader.step is not None and bool(re.search(r"(^|/)(last|latest|final)\b[^/]*$", name)))
 
@@ -79,6 +89,12 @@ def _in_sequence(name: str, reader: Reader) -> bool:
 def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str, Reader | CheckpointError]]:
     """Yield each checkpoint in a folder, or the error that opening it gave, under its path from the run."""
     listing = folder.list()
+    for name in listing.broken_links:
+        if is_numbered(name) and step_in_name(name) is None:  # The scan of a run of ours reports the others.
+            try:
+                folder.store.require_reachable(name)
+            except StorageError as error:
+                yield join(at, name), error
     newest = {file: name for file in latest_files() if (name := _named_in(folder, file)) is not None}
     for file, name in newest.items():
         if name not in (*listing.folders, *listing.files):
@@ -89,7 +105,7 @@ def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str
                 reader = _file_member(folder, name)
             elif is_ours(child := folder.child(name)):
                 continue
-            elif (reader := _folder_member(child)) is None and _HOLDERS.fullmatch(name) and at.count("/") < 2:
+            elif (reader := _folder_member(child)) is None and is_holder(name, at):
                 yield from _members(child, join(at, name), numbered_only)
             for file, latest in newest.items():
                 if reader and latest and name.startswith(file.prefix) and natural(name) > natural(latest):
@@ -98,6 +114,8 @@ def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str
             if is_numbered(name) or _HOLDERS.fullmatch(name):
                 raise
             continue  # Such as lost+found, which only root may list.
+        except GoneError:
+            continue  # Its tool has just rotated it away.
         except CheckpointError as error:
             yield join(at, name), error
         else:

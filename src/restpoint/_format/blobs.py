@@ -80,6 +80,8 @@ class Blob:
         self.block = block
         self.alone = False
         """Whether the file stands for itself, so that a fault in it says nothing of the folder around it."""
+        self.require_present: Callable[[str], None] | None = None
+        """Gets the key before the file is called damaged, and raises if the checkpoint has merely gone."""
 
     def __str__(self) -> str:
         return self.source.locate(self.key)
@@ -90,6 +92,8 @@ class Blob:
 
     def damaged(self, cause: str) -> DamagedError:
         """Make the error for this file. `cause` goes on from the file's name, as "is missing" does."""
+        if self.require_present:
+            self.require_present(self.key)
         if self.alone:
             return DamagedError(f"{self} {cause}.")
         return DamagedError(f"{self.source.locate('')} is damaged: {self.key} {cause}.")

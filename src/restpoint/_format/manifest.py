@@ -70,6 +70,8 @@ class Summary(msgspec.Struct, kw_only=True):
     """The `skip` patterns that the run has already acted on."""
     versions: dict[str, str] = {}
     code: Code | None = None
+    continues: tuple[str, CheckpointId] | None = None
+    """The run and `identity` of the checkpoint that was last copied into the run's folder and resumed from there."""
 
     @property
     def diverged(self) -> bool:

@@ -195,6 +195,9 @@ class Reader:
             )
         log.warning("%s. They were replicas under DDP that had drifted apart, and these are rank 0's.", differ)
 
+    def require_present(self, key: str = "") -> None:
+        """Raise GoneError if the checkpoint, or its file `key`, was pruned or replaced since it was opened."""
+
     def manifest_bytes(self) -> bytes | None:
         """Read the manifest as it lies, for a copy to commit with. Give None for a format that has none."""
         return None

@@ -11,7 +11,7 @@ import msgspec
 from restpoint._errors import DamagedError, NotFoundError
 from restpoint._format.manifest import CheckpointId, Summary, now
 from restpoint._log import listed, log
-from restpoint._native import folders, transaction
+from restpoint._native import folders, lineage, transaction
 from restpoint._native.attempts import AttemptRecord, generations, write_attempt
 from restpoint._native.locks import FolderLock
 from restpoint._native.protection import Protections
@@ -45,6 +45,7 @@ class RunDirectory:
         self.run = uuid.uuid4().hex
         self.generation = self._sequence = 0
         self._at_step: dict[int, str] = {}
+        self._continues: lineage.Place | None = None
         self.protections = Protections(store, may_delete=True)
         try:
             self.rescan()
@@ -80,6 +81,7 @@ class RunDirectory:
 
     def begin(self, attempt: AttemptRecord) -> AttemptRecord:
         """Record an attempt, and clear away what a crash left. Returns it with the generation that it got."""
+        self.sweep()  # First, since what a failed save left may be what fills the disk.
         for self.generation in itertools.count(attempt.generation):
             self.lock.check()
             attempt = msgspec.structs.replace(attempt, generation=self.generation)
@@ -91,7 +93,8 @@ class RunDirectory:
             if reader.damage is None and reader.step is not None and reader.step <= floor:
                 floor = reader.step
                 self._at_step.setdefault(floor, reader.name)
-        self.sweep()
+        here = [*self.run_index.managed, *self.run_index.user_owned]
+        self._continues = lineage.continued_after(attempt.resumed_from, attempt.step, here, self.run)
         if odd := [name for name in self.run_index.unknown_dirs if step_in_name(name) is not None]:
             log.warning("%s in %s: no restpoint manifest, so kept and not counted.", listed(odd), self.store.location)
         return attempt
@@ -100,7 +103,7 @@ class RunDirectory:
         """Begin a checkpoint's transaction in a new folder, and give its summary its place in the run."""
         name, save = self._begin_in_free_folder(summary, files)
         self._sequence += 1
-        summary.run, summary.folder = self.run, name
+        summary.run, summary.folder, summary.continues = self.run, name, self._continues
         summary.generation, summary.sequence = self.generation, self._sequence
         return save
 
@@ -228,7 +231,7 @@ class RunDirectory:
         while True:
             name = folder_name(summary.step, number := number + 1)
             save = FolderTransaction(self.store.child(name), self.lock, self._marker(files, name))
-            if save.begin_if_empty():
+            if name not in self.run_index.unreachable and save.begin_if_empty():
                 return name, save
 
     def _marker(self, files: list[str], name: str) -> folders.Marker:
@@ -278,7 +281,8 @@ class RunDirectory:
             transaction.clear(self.store.child(name), marker, keep_marker=stale_writer_possible)
             if not stale_writer_possible:
                 del self.run_index.unfinished[name]
-            log.info("Cleared away %s, which was left unfinished.", name)
+            if marker.files:
+                log.info("Cleared away %s, which was left unfinished.", name)
         for reader in self.run_index.managed:
             if folders.MARKER in reader.listing.files:
                 reader.store.delete(folders.MARKER)

@@ -49,21 +49,24 @@ def prune(
 ) -> PruneResult:
     """Delete and strip the checkpoints that the rules do not keep, once the one to resume from is proven intact."""
     run_index = scan_run(store)
-    if not run_index.checkpoints and not run_index.unreadable:
+    if not run_index.has_checkpoints:
         with nullcontext() if dry_run else preferring_busy(store):
             raise NotFoundError(f"{store.location} holds no checkpoint that restpoint wrote.")
     _warn_of_unknown_metrics(keep, run_index.managed)
     if dry_run or not run_index.managed:
         sizes = _sizes(run_index.managed)
+        left_over = _unfinished_bytes(run_index) if run_index.managed else 0
         decisions = _predict(run_index, keep, on_progress)
     else:
         with closing(RunDirectory(store)) as directory:
             run_index = directory.run_index
             sizes = _sizes(run_index.managed)
+            left_over = _unfinished_bytes(run_index)
+            directory.sweep()  # The save that filled a disk is often the largest thing on it.
             for name, cause in _find_damage(run_index.managed, keep, on_progress).items():
                 directory.record_damage(name, cause)
             decisions = directory.prune(keep)
-    freed = sum(sizes.get((decision.name, decision.action), 0) for decision in decisions)
+    freed = left_over + sum(sizes.get((decision.name, decision.action), 0) for decision in decisions)
     return PruneResult(store.location, dry_run, freed, [*_unmanaged(run_index), *decisions])
 
 
@@ -117,11 +120,18 @@ def _sizes(readers: Sequence[NativeReader]) -> dict[tuple[str, RetentionAction],
     return sizes
 
 
+def _unfinished_bytes(run_index: RunIndex) -> int:
+    """Count the bytes that unfinished saves and deletes have left."""
+    walks = ((run_index.store.walk(name), marker) for name, marker in run_index.unfinished.items())
+    return sum(sizes.get(key, 0) for sizes, marker in walks for key in marker.files)
+
+
 def _unmanaged(run_index: RunIndex) -> list[RetentionDecision]:
     """Say why each folder that looks like a checkpoint, but is not the run's own, is left alone."""
     unknown = [name for name in run_index.unknown_dirs if name.startswith("checkpoint-")]
     reasons = {r.name: (ReasonKind.USER_OWNED, "yours: renamed, or copied in") for r in run_index.user_owned}
-    reasons |= {name: (ReasonKind.UNREADABLE, f"cannot be read: {why}") for name, why in run_index.unreadable.items()}
+    unread = {**run_index.unreadable, **run_index.unreachable}
+    reasons |= {name: (ReasonKind.UNREADABLE, f"cannot be read: {why}") for name, why in unread.items()}
     reasons |= dict.fromkeys(unknown, (ReasonKind.UNKNOWN_FOLDER, "restpoint did not write it"))
     return [kept_because(name, *reasons[name]) for name in sorted(reasons)]
 

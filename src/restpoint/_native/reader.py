@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from restpoint._errors import DamagedError, NotFoundError
-from restpoint._format.blobs import Blob, MemorySource, blob_at
+from restpoint._errors import CheckpointError, DamagedError, GoneError, NotFoundError, StorageError
+from restpoint._format.blobs import BLOCK, Blob, MemorySource, blob_at
 from restpoint._format.dtypes import DTYPES
 from restpoint._format.manifest import (
     DATA_PARALLEL,
@@ -51,7 +51,9 @@ class NativeReader(Reader):
         if MANIFEST not in self.listing.files:
             raise NotFoundError(f"{self.location} is not a checkpoint: it has no {MANIFEST}.")
         self._blob = Blob(store, MANIFEST, self.listing.files[MANIFEST])
+        self._blob.require_present = partial(_require_manifest, store)
         self.summary = read_summary(self._blob)
+        self._blob.require_present = self.require_present
         self.kind = self.summary.kind
         self.traits = _TRAITS[self.summary.kind]
         self.step = self.summary.step
@@ -85,7 +87,7 @@ class NativeReader(Reader):
         """The whole manifest, which must still be the one that was opened."""
         manifest = read_manifest(self._blob)
         if manifest.summary != self.summary:
-            raise NotFoundError(f"{self.location} was replaced after it was opened. Open it again.")
+            raise GoneError.at(self.location, "was replaced")
         return manifest
 
     @cached_property
@@ -95,16 +97,32 @@ class NativeReader(Reader):
             texts |= self._note(folders.late_metrics_name(number))
         return {name: float(text) for name, text in texts.items() if _is_number(text)}
 
+    def require_present(self, key: str = "") -> None:
+        self.store.require_reachable(key)
+        try:
+            summary = read_summary(blob_at(self.store, MANIFEST))
+        except StorageError:
+            raise
+        except CheckpointError:  # If it is there but damaged, the fault that led here is damage too.
+            _require_manifest(self.store, MANIFEST)
+            return
+        if summary != self.summary:
+            raise GoneError.at(self.location, "was replaced")
+        was_stripped = not self.stripped and self.store.size(folders.STRIPPED) is not None
+        if was_stripped and key != MANIFEST and (not key or key in self.state_files):
+            raise GoneError.at(self.location, "has only its weights left: its run stripped its training state")
+
     def manifest_bytes(self) -> bytes:
         # The bytes are read once, so that those that are checked are those that are copied. They keep any field that
         # a later release has added.
-        data = self.store.read(MANIFEST)
+        data = self._blob.read()
         if read_manifest(MemorySource(data, beside=self.store).blob(MANIFEST)).summary != self.summary:
-            raise NotFoundError(f"{self.location} was replaced after it was opened. Copy again.")
+            raise GoneError.at(self.location, "was replaced")
         return data
 
     def late_metrics_files(self) -> dict[str, bytes]:
-        return {name: self.store.read(name) for name in map(folders.late_metrics_name, self.late_metrics_numbers())}
+        names = map(folders.late_metrics_name, self.late_metrics_numbers())
+        return {name: self._file(name, self.listing.files[name]).read() for name in names}
 
     def late_metrics_numbers(self) -> list[int]:
         """List the numbers of the files of metrics that were added after the commit, in order."""
@@ -194,7 +212,12 @@ class NativeReader(Reader):
     @cached_property
     def _blobs(self) -> list[Blob]:
         contents = self.manifest.contents
-        return [Blob(self.store, file.name, file.size, file.xxh3, contents.block) for file in contents.files]
+        return [self._file(file.name, file.size, file.xxh3, contents.block) for file in contents.files]
+
+    def _file(self, key: str, size: int, checksums: list[str] | None = None, block: int = BLOCK) -> Blob:
+        blob = Blob(self.store, key, size, checksums, block)
+        blob.require_present = self.require_present
+        return blob
 
     def _entry(self, common: EntryRecord, local: EntryRecord | None) -> StoredEntry:
         tensors = self._tensors([*common.tensors, *(local.tensors if local else ())])
@@ -238,11 +261,19 @@ class NativeReader(Reader):
 
     def _note(self, key: str) -> dict[str, Any]:
         try:
-            note = blob_at(self.store, key).json()
-        except (DamagedError, NotFoundError) as error:
+            size = self.store.size(key)  # None if the checkpoint is being pruned, and 0 if the disk was full.
+            note = self._file(key, size).json() if size else {}
+        except GoneError:
+            return {}
+        except DamagedError as error:
             log.warning("%s The checkpoint itself does not depend on it.", error)
             return {}
         return note if isinstance(note, dict) else {}
+
+
+def _require_manifest(store: Store, key: str) -> None:
+    if store.size(key) is None:
+        raise GoneError.at(store.location)
 
 
 def _has_parameters(record: EntryRecord) -> bool:

@@ -1,16 +1,24 @@
 """Finds what lies in a run's folder, and whose it is. It only reads."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
-from restpoint._errors import CheckpointError, DamagedError, NotFoundError, StorageError
+from restpoint._errors import (
+    AccessDeniedError,
+    BrokenLinkError,
+    CheckpointError,
+    DamagedError,
+    NotFoundError,
+    StorageError,
+)
 from restpoint._format.manifest import MANIFEST
 from restpoint._format.reader import Reader
-from restpoint._log import log
-from restpoint._native import folders
+from restpoint._log import listed, log
+from restpoint._native import folders, lineage
 from restpoint._native.attempts import newest_first
 from restpoint._native.reader import NativeReader
 from restpoint._native.retention import Candidate, MetricDirection, best_first
@@ -18,6 +26,7 @@ from restpoint._stores import Store
 from restpoint._threads import for_each
 
 _NAME = re.compile(r"checkpoint-([0-9]+)(-[0-9]+)?")
+_LOOKS = 5
 
 
 def folder_name(step: int, number: int) -> str:
@@ -45,29 +54,39 @@ class RunIndex:
     """Folders with a checkpoint's name whose manifest is damaged, foreign or of a newer format."""
     recorded_damaged: set[str] = field(default_factory=set)
     """Those of `unreadable` that a resume has already passed over."""
+    unreachable: dict[str, StorageError] = field(default_factory=dict)
+    """Links with a checkpoint's name whose disk is absent, and such folders that this user may not read."""
     unfinished: dict[str, folders.Marker] = field(default_factory=dict)
     """What a crash left of this run's saves and deletes."""
     unknown_dirs: list[str] = field(default_factory=list)
     """Other folders."""
 
     @property
+    def has_checkpoints(self) -> bool:
+        """Whether anything here is or may be a checkpoint to resume from, so that a start from zero would be wrong."""
+        return bool(self.checkpoints or self.unreadable or self.unreachable)
+
+    @property
     def checkpoints(self) -> list[NativeReader]:
-        """The checkpoints to resume from, oldest first. Until the run has saved one, those copied in stand in."""
-        if self.managed:
-            return self.managed
-        copied = [
-            reader
-            for reader in self.user_owned
-            if reader.traits.restores_directly and reader.summary.run and reader.name == reader.summary.folder
-        ]
-        latest = max(copied, key=lambda reader: reader.summary.time).summary.run if copied else None
-        return sorted(
-            (reader for reader in copied if reader.summary.run == latest), key=lambda reader: reader.order_key
-        )
+        """The run's sequence, oldest first: its own checkpoints, and the copied-in ones that go on from its newest."""
+        return lineage.sequence(self.managed, self.user_owned)
+
+    def resume_order(self) -> list[NativeReader]:
+        """List the checkpoints to try, newest first: the sequence, and the copied-in ones that it descends from."""
+        return lineage.with_ancestors(self.checkpoints, self.user_owned, self.store)[::-1]
+
+    def require_reachable(self, step: int | None) -> None:
+        """Raise if a checkpoint that cannot be reached may be newer than the one at `step`, and warn of older ones."""
+        for name, error in sorted(self.unreachable.items(), key=lambda item: -(step_in_name(item[0]) or 0)):
+            if step is None or (step_in_name(name) or 0) >= step:
+                raise StorageError(f"{error} It may be the run's newest checkpoint, so no other is used in its place.")
+            log.warning("%s It is older than step %d, and is passed over.", error, step)
 
     def newest(self) -> NativeReader:
         """Give the newest checkpoint that is not on record as damaged. Raise if an unreadable one may be newer."""
-        good = [reader for reader in self.checkpoints if reader.damage is None]
+        readers = self.resume_order()[::-1]
+        good = [reader for reader in readers if reader.damage is None]
+        self.require_reachable(good[-1].step if good else None)
         floor = (good[-1].step or 0) if good else 0
         for name, error in sorted(self.unreadable.items(), key=lambda item: -(step_in_name(item[0]) or 0)):
             if not good or (name not in self.recorded_damaged and (step_in_name(name) or 0) >= floor):
@@ -76,7 +95,7 @@ class RunIndex:
             if self.checkpoints:
                 raise DamagedError(f"{self.checkpoints[-1].damage}\n{self.advice(None)}")
             raise NotFoundError(f"{self.store.location} holds no checkpoint.")
-        for reader in self.checkpoints[self.checkpoints.index(good[-1]) + 1 :]:
+        for reader in readers[readers.index(good[-1]) + 1 :]:
             log.warning("%s Opening %s instead.", reader.damage, good[-1].name)
         return good[-1]
 
@@ -94,6 +113,21 @@ def cannot_resume(where: str, causes: list[str], caveat: str = "") -> DamagedErr
         + f"{caveat}Nothing was deleted. To check the whole run: restpoint verify {where}\n"
         + "To start from zero, use another location."
     )
+
+
+def warn_of_later_steps(chosen: Reader, readers: Iterable[Reader]) -> None:
+    """Warn of the checkpoints that are further on than the one that counts as a run's newest."""
+    later = [reader for reader in readers if (reader.step or 0) > (chosen.step or 0) and not reader.damage]
+    if later:
+        later.sort(key=lambda reader: -(reader.step or 0))
+        log.warning(
+            "Using %s, at step %d, and passing over %s, up to step %d. Those were copied in or renamed, or the run has "
+            "gone back from them. To use one, name it: as the checkpoint to open, or to resume from in a new location.",
+            chosen.location,
+            chosen.step or 0,
+            listed(reader.name for reader in later),
+            later[0].step,
+        )
 
 
 def candidate(reader: Reader) -> Candidate:
@@ -126,8 +160,21 @@ def scan_run(store: Store) -> RunIndex:
     """Read the manifests and markers of a run's folders."""
     attempt = next(newest_first(store), None)
     run_index = RunIndex(store, attempt.run if attempt else None)
-    names = [name for name in store.list().folders if not name.startswith(".")]
-    for_each(lambda name: _sort_in(run_index, name), names, threads=16 if store.remote else 1)
+    settled: set[str] = set()
+    in_doubt: set[str] = set()
+    # A live run may commit one folder just after we looked at it, and prune another just before. So look again.
+    for _ in range(_LOOKS):
+        run_index.unfinished.clear()
+        run_index.unknown_dirs = [name for name in run_index.unknown_dirs if name not in in_doubt]
+        listing, known = store.list(), len(run_index.managed)
+        names = [name for name in (*listing.folders, *listing.broken_links) if name[0] != "." and name not in settled]
+        for_each(partial(_sort_in, run_index), names, threads=16 if store.remote else 1)
+        settled |= {name for name in names if step_in_name(name) is None}
+        settled |= {reader.name for reader in (*run_index.managed, *run_index.user_owned)}
+        settled |= {*run_index.unreadable, *run_index.unreachable}
+        earlier, in_doubt = in_doubt, set(names) - settled
+        if not (run_index.run and in_doubt) or in_doubt == earlier or (earlier and len(run_index.managed) > known):
+            break
     run_index.managed.sort(key=lambda reader: reader.order_key)
     run_index.user_owned.sort(key=lambda reader: reader.name)
     run_index.unknown_dirs.sort()
@@ -135,7 +182,17 @@ def scan_run(store: Store) -> RunIndex:
 
 
 def _sort_in(run_index: RunIndex, name: str) -> None:
+    """File one folder or link in the index. One that cannot be entered matters only if it has a checkpoint's name."""
+    try:
+        _sort_by_content(run_index, name)
+    except (AccessDeniedError, BrokenLinkError) as error:
+        if step_in_name(name) is not None:
+            run_index.unreachable[name] = error
+
+
+def _sort_by_content(run_index: RunIndex, name: str) -> None:
     folder = run_index.store.child(name)
+    folder.require_reachable()
     ours_by_name = step_in_name(name) is not None
     if not ours_by_name and folder.size(MANIFEST) is None:  # Not listed: it may hold a million sample images.
         run_index.unknown_dirs.append(name)
@@ -161,6 +218,12 @@ def _sort_in(run_index: RunIndex, name: str) -> None:
         )
         (run_index.managed if is_managed else run_index.user_owned).append(reader)
         return
+    folder.require_reachable(MANIFEST)
+    if found.is_empty and folder.resolved().location != run_index.store.resolved().locate(name):
+        raise BrokenLinkError(
+            f"{folder.location} is a link to {folder.resolved().location}, which is empty. Mount its disk or, if that "
+            "is gone for good, remove the link."
+        )
     if ours_by_name and (marker := leftover_of(found, run_index.run, name)):
         run_index.unfinished[name] = marker
     else:

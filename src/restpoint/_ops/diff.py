@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from restpoint._foreign.locate import open_reader
+from restpoint._foreign.locate import moving_on, open_reader
 from restpoint._format.dtypes import COMPONENT, Array, DType
 from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.spans import load_spans
@@ -116,7 +116,17 @@ def diff(
     progress: ProgressFactory = no_bar,
 ) -> Diff:
     """Compare two checkpoints. `weights` names the weight set of both, unless `new_weights` names that of `b`."""
-    old, new = (side if isinstance(side, Reader) else open_reader(side) for side in (a, b))
+
+    def attempt() -> Diff:
+        old, new = (side if isinstance(side, Reader) else open_reader(side) for side in (a, b))
+        return _diff_readers(old, new, weights, new_weights, progress)
+
+    return moving_on(attempt, *(side.location if isinstance(side, Reader) else side for side in (a, b)))
+
+
+def _diff_readers(
+    old: Reader, new: Reader, weights: str | None, new_weights: str | None, progress: ProgressFactory
+) -> Diff:
     result, pairs = _match(old, new, weights, new_weights)
     distinct = dict.fromkeys(pairs.values())  # Tied names are read once.
     with progress("compare", sum(tensor.nbytes for pair in distinct for tensor in pair)) as on_progress:

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from restpoint import _export
-from restpoint._foreign.locate import Step, open_reader
+from restpoint._foreign.locate import Step, moving_on, open_reader
 from restpoint._progress import ProgressFactory, no_bar
 from restpoint._stores import Location
 
@@ -17,5 +17,8 @@ def export(
     **options: Unpack[_export.ExportOptions],
 ) -> _export.Exported:
     """Open a checkpoint, or the one of a run that `step` chooses, and write it as a folder that is ready to ship."""
-    reader = open_reader(source, step=step)
-    return _export.export(reader, destination, progress=progress, **options)
+
+    def attempt() -> _export.Exported:
+        return _export.export(open_reader(source, step=step), destination, progress=progress, **options)
+
+    return moving_on(attempt, source, step=step)

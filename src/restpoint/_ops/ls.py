@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from restpoint._errors import DamagedError
-from restpoint._foreign.locate import Found, find
+from restpoint._foreign.locate import Found, find, moving_on
 from restpoint._format.reader import Reader
 from restpoint._native.protection import pins_on
 from restpoint._native.scan import RunIndex
@@ -95,7 +95,7 @@ class RunListing:
 
 def ls(location: Location) -> RunListing:
     """List the checkpoints of a run, or the one checkpoint at `location`."""
-    return listing_of(find(location))
+    return moving_on(lambda: listing_of(find(location)), location)
 
 
 def listing_of(found: Found) -> RunListing:

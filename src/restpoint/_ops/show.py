@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from restpoint._foreign.locate import Step, open_reader
+from restpoint._foreign.locate import Step, moving_on, open_reader
 from restpoint._format.integrity import Depth
 from restpoint._format.layouts import traits_of
 from restpoint._format.reader import Reader, Role, StoredEntry
@@ -68,7 +68,10 @@ class CheckpointDescription:
 
 def show(location: Location, *, step: Step = None, tensors: bool = False) -> CheckpointDescription:
     """Describe a checkpoint, with every tensor if `tensors`. Raises DamagedError if a file is missing or cut short."""
-    reader = open_reader(location, step=step)
+    return moving_on(lambda: _describe(open_reader(location, step=step), tensors=tensors), location, step=step)
+
+
+def _describe(reader: Reader, *, tensors: bool) -> CheckpointDescription:
     reader.integrity(Depth.FILES)
     entries = reader.entries.values()
     return CheckpointDescription(

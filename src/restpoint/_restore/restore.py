@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from restpoint._dist.group import Channel, ProcessGroup
-from restpoint._errors import CheckpointError, DamagedError, MismatchError, StorageError
+from restpoint._errors import CheckpointError, DamagedError, GoneError, MismatchError, StorageError
 from restpoint._format.integrity import Depth
 from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
 from restpoint._format.spans import Span, whole_file
@@ -93,7 +93,7 @@ def _drive(
             _agree_on_failure(channel, work)
         except DamagedError as error:
             raise DamagedMidRestoreError(str(error)) from error
-        except StorageError as error:
+        except (StorageError, GoneError) as error:
             error.args = (f"{error}\n{PARTLY_OVERWRITTEN}",)
             raise
 

@@ -24,6 +24,7 @@ from restpoint._run.coordinator import Coordinator
 from restpoint._run.costs import SaveCosts
 from restpoint._run.display import Display
 from restpoint._run.metrics import MetricsBuffer
+from restpoint._run.preemption import preemption
 from restpoint._run.resume import ResumeOptions, ResumePoint, resume
 from restpoint._run.signals import SecondInterrupt, Signals
 from restpoint._save.saver import Saver
@@ -205,7 +206,7 @@ class Checkpointer:
             log.warning("%s: stopping. Step %d is saved.", signal.Signals(number).name, self.durable_step)
         if self._has_mirror:  # The ranks stay, since a launcher ends them all soon after the first has gone.
             self._saver.channel.on_rank0(lambda: self._wait_for_mirror(self._saver.channel.heartbeat, hurried=True))
-        raise Preempted(number, self.durable_step)
+        raise preemption(number, self.durable_step, self.store)
 
     def after_save(self, task: Callable[[], None]) -> None:
         """Run a task on the background thread, after the work that is there. It is skipped if an earlier one fails."""

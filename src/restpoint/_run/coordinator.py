@@ -274,7 +274,7 @@ class Coordinator:
     def _write_metrics(self, *, durable: bool) -> None:
         if self._metrics_file is not None:
             if self._unwritten:
-                self.check_lock(confirm=durable)
+                self.check_lock(confirm=True)
             self._metrics_file.write(self._unwritten, durable=durable)
             if self.mirror is not None:
                 self.mirror.add_metrics(self._unwritten)

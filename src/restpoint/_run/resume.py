@@ -15,7 +15,7 @@ from restpoint._mirror.fetching import Fetcher
 from restpoint._native.attempts import Digests, read_settings
 from restpoint._native.directory import RunDirectory
 from restpoint._native.reader import NativeReader
-from restpoint._native.scan import RunIndex, cannot_resume, step_in_name
+from restpoint._native.scan import RunIndex, cannot_resume, step_in_name, warn_of_later_steps
 from restpoint._restore.restore import PARTLY_OVERWRITTEN, DamagedMidRestoreError, patterns_to_apply, restore
 from restpoint._run.edits import ScriptSettings, warn_of_overrides
 from restpoint._state.app_state import AppState
@@ -144,8 +144,12 @@ def _with_mirror(
 def _in_order(candidates: _ResumeCandidates, directory: RunDirectory | None, fetcher: Fetcher | None) -> Iterator[str]:
     """Yield the keys to try, newest first. One in the mirror is fetched only once all that outrank it have failed."""
     readers = {reader.name: reader for reader in directory.run_index.managed} if directory else {}
+    # Copied-in checkpoints that go on from the run's newest outrank all of its own, wherever those are.
+    later = {reader.name for reader in directory.run_index.checkpoints[len(readers) :]} if directory and readers else ()
     for key in (*candidates.keys, None):
-        while fetcher is not None and (fetched := fetcher.fetch_newer_than(readers.get(key or ""))):
+        while (
+            fetcher is not None and key not in later and (fetched := fetcher.fetch_newer_than(readers.get(key or "")))
+        ):
             yield fetched.name
         if key is not None:
             yield key
@@ -162,10 +166,12 @@ def _candidates(run_index: RunIndex, source_is_here: bool, options: ResumeOption
     for error in run_index.unreadable.values():
         if not isinstance(error, DamagedError):  # A newer format is no damage: going back past it would lose work.
             raise error
-    readers = run_index.managed or ([] if source_is_here else run_index.checkpoints)
-    full = [reader for reader in reversed(readers) if not reader.stripped]
+    readers = run_index.resume_order() if run_index.managed or not source_is_here else []
+    full = [reader for reader in readers if not reader.stripped]
+    run_index.require_reachable(full[0].step if full else None)
     damage = {name: str(error) for name, error in run_index.unreadable.items()}
     if full:
+        warn_of_later_steps(full[0], [*run_index.managed, *run_index.user_owned])
         for name, cause in damage.items():
             if name not in run_index.recorded_damaged or (step_in_name(name) or 0) >= (full[0].step or 0):
                 log.warning("%s It is kept, and passed over.", cause)

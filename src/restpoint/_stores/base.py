@@ -67,7 +67,7 @@ class Store(ABC):
         return self
 
     def require_reachable(self, key: str = "") -> None:  # noqa: B027
-        """Raise StorageError if the way to a key leads through a broken link, so that it only seems to be absent."""
+        """Raise BrokenLinkError if the way to a key leads through a broken link, so that it only seems to be absent."""
 
     def locate(self, key: str) -> str:
         """Give the path or URL of a key, for messages."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from restpoint._errors import NotFoundError, StorageError
+from restpoint._errors import BrokenLinkError, NotFoundError
 from restpoint._stores import files, moves
 from restpoint._stores.base import FolderMoves, Listing, Store, WriterLock
 from restpoint._stores.faults import UNSUPPORTED, passing_through, reporting
@@ -63,7 +63,7 @@ class LocalStore(Store):
         while not os.path.lexists(path):
             path = os.path.dirname(path)
         if os.path.islink(path) and not os.path.exists(path):
-            raise StorageError(
+            raise BrokenLinkError(
                 f"{path} is a link to {os.path.realpath(path)}, which cannot be reached. Mount its disk or, if that "
                 "is gone for good, remove the link."
             )

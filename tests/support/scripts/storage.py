@@ -2,6 +2,7 @@
 
 import os
 import signal
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -42,6 +43,19 @@ def list_after_fork(environment, url):
     except restpoint.StorageError as error:
         os._exit(0 if "forked" in str(error) else 1)
     os._exit(1)
+
+
+def write_slowly_on_volume(path, pipe):
+    """One rank of a container, which stands in the middle of a file until it is told to go on."""
+    from restpoint.integrations.modal import on_volume
+
+    def chunks():
+        yield b"a"
+        pipe.send("writing")
+        pipe.recv()
+        yield b"b"
+
+    on_volume(Mock(), path).write("file", 2, chunks())
 
 
 def new_state(width=8, seed=0):

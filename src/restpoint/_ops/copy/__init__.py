@@ -1,17 +1,23 @@
 """Copies a checkpoint or a run between stores. The source is only read, and nothing committed is overwritten."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from restpoint._errors import BusyError, CheckpointError, NotFoundError, StorageError, UsageError
-from restpoint._foreign.locate import Step, find
-from restpoint._format.manifest import MANIFEST
+from restpoint._errors import (
+    BusyError,
+    CheckpointError,
+    DamagedError,
+    GoneError,
+    NotFoundError,
+    StorageError,
+    UsageError,
+)
+from restpoint._foreign.locate import Step, find, moving_on
 from restpoint._format.reader import Reader
-from restpoint._log import option
+from restpoint._log import log, option
 from restpoint._native.folders import occupancy_of
 from restpoint._native.locks import FolderLock, lock_folder, refuse_if_busy
 from restpoint._native.metrics import METRICS
-from restpoint._native.reader import NativeReader
 from restpoint._native.scan import RunIndex, step_in_name
 from restpoint._ops.copy.checkpoint import CheckpointCopy
 from restpoint._ops.copy.records import copy_records, read_records, refuse_other_run
@@ -67,15 +73,48 @@ def copy(
 
     In a run, a checkpoint that cannot be copied is reported as failed, and the others are still copied.
     """
-    target, found = store_at(destination), find(source)
-    if step is None and found.run_index:
-        return _copy_run(found.run_index, target, weights_only, progress)
-    if step is None and found.is_run:
-        raise UsageError(
-            f"{found.location} holds several checkpoints, and is not a run that restpoint wrote. "
-            f"Name one, or choose it with {option('step')}."
-        )
-    return _copy_one(found.pick(step), target, weights_only, progress)
+    target = store_at(destination)
+    passes: list[CopyResult] = []
+
+    def attempt() -> CopyResult:
+        found = find(source)
+        if step is None and found.run_index:
+            result = _copy_run(found.run_index, target, weights_only, progress)
+            passes.append(_added_to(passes[-1], result) if passes else result)
+            if found.checkpoints and result.checkpoints[0].result is CopyStatus.SKIPPED:
+                found.checkpoints[-1].require_present()
+            return passes[-1]
+        if step is None and found.is_run:
+            raise UsageError(
+                f"{found.location} holds several checkpoints, and is not a run that restpoint wrote. "
+                f"Name one, or choose it with {option('step')}."
+            )
+        return _copy_one(found.pick(step), target, weights_only, progress)
+
+    try:
+        result = moving_on(attempt, source, step=step)
+    except GoneError as error:
+        if not passes or _all_skipped(passes[-1]):
+            raise
+        log.warning("%s Only older checkpoints were copied.", error)
+        return passes[-1]
+    if _all_skipped(result):
+        causes = "".join(f"\n  {outcome.name}: {outcome.detail}" for outcome in result.checkpoints[:20])
+        raise DamagedError(f"No checkpoint of {result.source} could be copied:{causes}")
+    return result
+
+
+def _all_skipped(result: CopyResult) -> bool:
+    return all(outcome.result is CopyStatus.SKIPPED for outcome in result.checkpoints)
+
+
+def _added_to(earlier: CopyResult, result: CopyResult) -> CopyResult:
+    """Join the results of two passes over a run. What the first one copied is not just "already there"."""
+    outcomes = {outcome.name: outcome for outcome in result.checkpoints}
+    for outcome in earlier.checkpoints:
+        if outcome.result is CopyStatus.COPIED or outcome.name not in outcomes:
+            outcomes[outcome.name] = outcome
+    return replace(result, checkpoints=[*outcomes.values()])
 
 
 def _copy_one(reader: Reader, target: Store, weights_only: bool, progress: ProgressFactory) -> CopyResult:
@@ -87,21 +126,25 @@ def _copy_one(reader: Reader, target: Store, weights_only: bool, progress: Progr
     _refuse_same_place(reader.store, target)
     job = CheckpointCopy(reader, target, weights_only=weights_only)
     with lock_folder(target, job.refuse_other_work) as lock, progress(_LABEL, _PASSES * job.size) as on_progress:
-        outcome = _outcome(job, job.run(lock, on_progress))
+        try:
+            outcome = _outcome(job, job.run(lock, on_progress))
+        except GoneError:
+            job.abandon(lock)
+            raise
     return CopyResult(reader.location, target.location, [outcome], job.left_behind())
 
 
 def _copy_run(run_index: RunIndex, target: Store, weights_only: bool, progress: ProgressFactory) -> CopyResult:
     source = run_index.store
     # The newest goes first, so that a copy that is cut short can be trained on from the right step.
-    readers = [*reversed(run_index.managed), *run_index.user_owned]
-    if not readers and not run_index.unreadable:
+    readers = list(dict.fromkeys([*reversed(run_index.checkpoints), *run_index.user_owned]))
+    if not readers and not run_index.has_checkpoints:
         raise NotFoundError(f"{source.location} holds no finished checkpoint.")
     _refuse_same_place(source, target)
     jobs = [CheckpointCopy(reader, target.child(reader.name), weights_only=weights_only) for reader in readers]
     total = _PASSES * sum(job.size for job in jobs)
     records = read_records(source)
-    outcomes = []
+    outcomes: list[CopyOutcome] = []
     with (
         lock_folder(target, lambda: refuse_other_run(records, source, target), is_run=True) as lock,
         progress(_LABEL, total) as on_progress,
@@ -111,7 +154,7 @@ def _copy_run(run_index: RunIndex, target: Store, weights_only: bool, progress: 
             if job is jobs[0]:
                 lock.check()
                 copy_records(records, target)
-    for name, error in run_index.unreadable.items():
+    for name, error in (*run_index.unreadable.items(), *run_index.unreachable.items()):
         status = CopyStatus.SKIPPED if name in run_index.recorded_damaged else CopyStatus.FAILED
         outcomes.append(CopyOutcome(name, status, detail=str(error)))
     loose = [name for name in source.list().files if name != METRICS and not name.startswith(".")]
@@ -129,13 +172,11 @@ def _try_copy(job: CheckpointCopy, lock: FolderLock, on_progress: ProgressCallba
         return _outcome(job, _run_in_run(job, lock, on_progress))
     except (StorageError, BusyError):
         raise
+    except GoneError:
+        job.abandon(lock)
+        return CopyOutcome(reader.name, CopyStatus.SKIPPED, detail="Its run deleted or stripped it during the copy.")
     except CheckpointError as error:
         lock.check()
-        if _was_pruned(reader):
-            job.abandon(lock)
-            return CopyOutcome(
-                reader.name, CopyStatus.SKIPPED, detail="Its run deleted or stripped it during the copy."
-            )
         return CopyOutcome(reader.name, CopyStatus.FAILED, detail=str(error))
 
 
@@ -157,8 +198,3 @@ def _outcome(job: CheckpointCopy, written: int | None) -> CopyOutcome:
 def _refuse_same_place(source: Store, target: Store) -> None:
     if source.resolved().location == target.resolved().location:
         raise UsageError(f"{target.location} is the source itself.")
-
-
-def _was_pruned(reader: Reader) -> bool:
-    listing = reader.store.list()
-    return MANIFEST not in listing.files or NativeReader(reader.store, listing).stripped != reader.stripped

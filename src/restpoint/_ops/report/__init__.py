@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from restpoint._errors import UsageError
-from restpoint._foreign.locate import find
+from restpoint._foreign.locate import find, moving_on
 from restpoint._log import option
 from restpoint._ops.report.facts import gather
 from restpoint._ops.report.page import render
@@ -27,6 +27,11 @@ def report(
     folder, name = store_at(output or f"{found.location.rstrip('/').rpartition('/')[2]}-report.html").split()
     if not name.lower().endswith((".html", ".htm")):  # A slip of the hand must not replace a checkpoint's file.
         raise UsageError(f"{option('output')} names the page's file, which must end in .html; got {output!r}.")
-    page = render(gather(found, quick=quick, progress=progress)).encode()
+    unused = [found]
+
+    def attempt() -> bytes:
+        return render(gather(unused.pop() if unused else find(location), quick=quick, progress=progress)).encode()
+
+    page = moving_on(attempt, location)
     folder.publish(name, page, replace=True)
     return WrittenReport(folder.locate(name), len(page))

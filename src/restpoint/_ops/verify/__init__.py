@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from restpoint._errors import CheckpointError, DamagedError, NotFoundError, UsageError
-from restpoint._foreign.locate import Step, find
+from restpoint._errors import CheckpointError, DamagedError, GoneError, NotFoundError, UsageError
+from restpoint._foreign.locate import Found, Step, find, moving_on
 from restpoint._format.integrity import Check
+from restpoint._format.manifest import MANIFEST
 from restpoint._format.reader import Reader
-from restpoint._log import option
+from restpoint._log import log, option
 from restpoint._ops.verify.checks import CheckpointVerdict, bytes_to_verify, verify_checkpoint
 from restpoint._progress import ProgressFactory, no_bar
 from restpoint._stores import Location
@@ -59,22 +60,41 @@ def verify(
     if not run and (base or device or trust_remote_code):
         options = f"{option('base')}, {option('device')} and {option('trust_remote_code')}"
         raise UsageError(f"{options} only apply with {option('run', True)}.")
-    found = find(location)
-    whole_run = found.is_run and step is None
-    readers = [*found.checkpoints, *found.others] if whole_run else [found.pick(step)]
+
+    def attempt() -> Verification:
+        found = find(location)
+        whole_run = found.is_run and step is None
+        verdicts = _verdicts(
+            found, [*found.checkpoints, *found.others] if whole_run else [found.pick(step)], quick, progress
+        )
+        in_sequence = [verdict for verdict in verdicts if found.ordered and verdict.reader in found.checkpoints]
+        intact = (verdict for verdict in reversed(in_sequence) if not verdict.failures)
+        chosen = next(intact, None) if whole_run else verdicts[0]
+        if run and chosen:
+            chosen.smoke_test = _smoke_test(chosen, base=base, device=device, trust_remote_code=trust_remote_code)
+            if chosen.failures:  # The library may have found its files pruned.
+                chosen.reader.require_present(MANIFEST)
+        unreadable = {name: str(error) for name, error in sorted(found.unreadable.items()) if whole_run}
+        return Verification(found.location, whole_run, quick, run, verdicts, chosen, unreadable)
+
+    return moving_on(attempt, location, step=step)
+
+
+def _verdicts(found: Found, readers: list[Reader], quick: bool, progress: ProgressFactory) -> list[CheckpointVerdict]:
+    """Check each checkpoint, and leave out the older ones that a live run prunes meanwhile."""
     if not readers and not found.unreadable:
         raise NotFoundError(f"{found.location} holds no checkpoint.")
+    newest = found.checkpoints[-1:] if len(readers) > 1 else readers
+    verdicts: dict[Reader, CheckpointVerdict] = {}
     with progress("verify", None if quick else sum(map(bytes_to_verify, readers))) as on_progress:
-        verdicts = [verify_checkpoint(reader, quick=quick, on_progress=on_progress) for reader in readers]
-    if whole_run:
-        in_sequence = verdicts[: len(found.checkpoints)] if found.ordered else []
-        chosen = next((verdict for verdict in reversed(in_sequence) if not verdict.failures), None)
-    else:
-        chosen = verdicts[0]
-    if run and chosen:
-        chosen.smoke_test = _smoke_test(chosen, base=base, device=device, trust_remote_code=trust_remote_code)
-    unreadable = {name: str(error) for name, error in sorted(found.unreadable.items()) if whole_run}
-    return Verification(found.location, whole_run, quick, run, verdicts, chosen, unreadable)
+        for reader in dict.fromkeys([*newest, *readers]):  # The newest first, since all begins again if that goes.
+            try:
+                verdicts[reader] = verify_checkpoint(reader, quick=quick, on_progress=on_progress)
+            except GoneError as error:
+                if reader in newest:
+                    raise
+                log.info("%s It is left out.", error)
+    return [verdicts[reader] for reader in readers if reader in verdicts]
 
 
 def verify_or_raise(reader: Reader) -> list[Check]:

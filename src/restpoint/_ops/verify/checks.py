@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from restpoint._adapters.effect import Effect, ModuleEffect, effects
-from restpoint._errors import DamagedError
+from restpoint._errors import DamagedError, GoneError
 from restpoint._format.integrity import Check, Depth, FailedChecksError
 from restpoint._format.reader import Reader
 from restpoint._log import size_text
@@ -80,7 +80,7 @@ def verify_checkpoint(
 
 def bytes_to_verify(reader: Reader) -> int:
     """Count the bytes that `verify_checkpoint` will report as its progress."""
-    with suppress(DamagedError):  # verify_checkpoint reports it, and reads no further.
+    with suppress(DamagedError, GoneError):  # verify_checkpoint reports it, and reads no further.
         reader.integrity(Depth.FILES)
         return _file_bytes(reader)
     return 0
