@@ -95,7 +95,7 @@ def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str
                 folder.store.require_reachable(name)
             except StorageError as error:
                 yield join(at, name), error
-    newest = {file: name for file in latest_files() if (name := _named_in(folder, file)) is not None}
+    newest = {file: named for file in latest_files() if (named := _named_in(folder, file)) is not None}
     for file, name in newest.items():
         if name not in (*listing.folders, *listing.files):
             yield join(at, name[:200] or file.key), folder.damaged(file.key, f"names {name[:200]!r}, which is missing")

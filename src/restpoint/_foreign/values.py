@@ -76,6 +76,7 @@ class _Unfolding:
         self._left -= _SIZE_OF_A_VALUE + (len(value) if isinstance(value, str) else 0)
         if self._left < 0 or len(self._path) > _DEPTH_LIMIT:
             return _PAST_THE_LIMIT
+        content: Any
         if isinstance(value, Placeholder):
             name, content = repr(value), value.items or value.fields or value.elements or value.arguments
             if not content or value.is_tensor:

@@ -45,7 +45,7 @@ class RunDirectory:
         self.run = uuid.uuid4().hex
         self.generation = self._sequence = 0
         self._at_step: dict[int, str] = {}
-        self._continues: lineage.Place | None = None
+        self._continues: lineage.GlobalId | None = None
         self.protections = Protections(store, may_delete=True)
         try:
             self.rescan()

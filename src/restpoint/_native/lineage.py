@@ -11,7 +11,7 @@ from restpoint._native.attempts import read_attempts
 from restpoint._native.reader import NativeReader
 from restpoint._stores import Store
 
-Place = tuple[str, CheckpointId]
+GlobalId = tuple[str, CheckpointId]
 
 
 def sequence(own: list[NativeReader], others: list[NativeReader]) -> list[NativeReader]:
@@ -19,10 +19,10 @@ def sequence(own: list[NativeReader], others: list[NativeReader]) -> list[Native
     copied = _copied_in(others)
     line = [*own] or _of_latest_run(copied)
     newest = max((index for index, reader in enumerate(line) if reader.damage is None), default=0) if copied else 0
-    tips = {place_of(reader) for reader in line[newest:]} if copied else set()
+    tips = {global_id(reader) for reader in line[newest:]} if copied else set()
     while heirs := [reader for reader in copied if reader.summary.continues in tips and reader not in line]:
         line += _of_latest_run(heirs)
-        tips = {place_of(line[-1])}
+        tips = {global_id(line[-1])}
     return line
 
 
@@ -33,7 +33,7 @@ def with_ancestors(line: list[NativeReader], others: list[NativeReader], run: St
         return line
     # The checkpoints of release 0.1.0 do not say what they continue, but the records of its starts do.
     resumed = {(attempt.resumed_from, attempt.step) for attempt in read_attempts(run)}
-    origins = {place_of(reader) for reader in copied if (reader.name, reader.step) in resumed}
+    origins = {global_id(reader) for reader in copied if (reader.name, reader.step) in resumed}
     line = [*line]
     while True:
         origins |= {reader.summary.continues for reader in line if reader.summary.continues}
@@ -41,7 +41,7 @@ def with_ancestors(line: list[NativeReader], others: list[NativeReader], run: St
             reader
             for reader in copied
             if reader not in line
-            and any(origin[0] == reader.summary.run and place_of(reader) <= origin for origin in origins)
+            and any(origin[0] == reader.summary.run and global_id(reader) <= origin for origin in origins)
         ]
         if not ancestors:
             return line
@@ -50,15 +50,15 @@ def with_ancestors(line: list[NativeReader], others: list[NativeReader], run: St
             line.insert(next(later, 0), ancestor)
 
 
-def continued_after(resumed_from: str | None, step: int, readers: Iterable[NativeReader], run: str) -> Place | None:
+def continued_after(resumed_from: str | None, step: int, readers: Iterable[NativeReader], run: str) -> GlobalId | None:
     """Give what the checkpoints of a start continue, if that start resumed from one of the readers in its folder."""
     for reader in readers:
         if (reader.name, reader.step) == (resumed_from, step) and reader.summary.run:
-            return reader.summary.continues if reader.summary.run == run else place_of(reader)
+            return reader.summary.continues if reader.summary.run == run else global_id(reader)
     return None
 
 
-def place_of(reader: NativeReader) -> Place:
+def global_id(reader: NativeReader) -> GlobalId:
     """Tell a run's checkpoint from those of all other runs too."""
     return reader.summary.run or "", reader.summary.identity
 

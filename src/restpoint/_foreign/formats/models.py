@@ -81,7 +81,7 @@ class ModelReader(ForeignReader):
     @property
     def details(self) -> Mapping[str, Any]:
         details = self._main.details
-        own = {key: plain(details[key]) for key in ("class", "metadata") if key in details}
+        own: dict[str, Any] = {key: plain(details[key]) for key in ("class", "metadata") if key in details}
         return {**(self._whole.details if self._whole else {}), **own}
 
 
