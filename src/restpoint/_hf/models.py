@@ -42,7 +42,7 @@ class PretrainedFiles:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._is_diffusers = layout_of(model) == Layout.DIFFUSERS
-        self._rendered: tuple[torch.dtype | None, list[Any], dict[str, bytes]] | None = None
+        self._rendered: tuple[torch.dtype | None, Any, dict[str, bytes]] | None = None
 
     def aliases(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
         """Map each tied name that the library ties again on loading to the name that is stored.
@@ -80,10 +80,19 @@ class PretrainedFiles:
         dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
         configs = [self._model.config, getattr(self._model, "generation_config", None)]
         # Rendering takes milliseconds, which is much of a stall; comparing does not.
-        current = [config and vars(config) for config in configs]
+        current = _attributes(configs)
         if self._rendered is None or self._rendered[:2] != (dtype, current):
             self._rendered = dtype, copy.deepcopy(current), _render(self._model, dtype, *copy.deepcopy(configs))
         return self._rendered[2]
+
+
+def _attributes(value: Any) -> Any:
+    """Replace each config with its attributes. Its own `==` raises for a setting that differs between layers."""
+    if isinstance(value, list | tuple):
+        return list(map(_attributes, value))
+    if isinstance(value, dict):
+        return {key: _attributes(item) for key, item in value.items()}
+    return _attributes(vars(value)) if hasattr(type(value), "to_dict") and hasattr(value, "__dict__") else value
 
 
 def _render(model: Any, dtype: torch.dtype | None, config: Any, generation: Any) -> dict[str, bytes]:
