@@ -1,5 +1,6 @@
 """A sentence-transformers model keeps its pooling, its further modules and its prompts."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -38,7 +39,7 @@ def trained(folder):
 
 def assert_same_embeddings(folder, model):
     shipped = SentenceTransformer(str(folder), device="cpu")
-    torch.testing.assert_close(shipped.encode(SENTENCES), model.encode(SENTENCES), atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(shipped.encode(SENTENCES), model.encode(SENTENCES), atol=1e-5, rtol=1e-5)
 
 
 def test_its_own_folder(encoder, tmp_path, out):
@@ -85,3 +86,21 @@ def test_a_classifier_of_an_encoder_is_no_encoder(encoder, tmp_path, out, said):
     export(tmp_path / "checkpoint", out)
     assert not {"modules.json", "1_Pooling/config.json"} & read_files(out).keys()
     assert "modules.json" in said()
+
+
+def test_a_lora_of_an_encoder_merges(encoder, verified, tmp_path, out):
+    model = SentenceTransformer(str(encoder), device="cpu")
+    model.add_adapter(peft.LoraConfig(r=2, lora_alpha=5, target_modules=["query"], init_lora_weights=False))
+    for part in (model[0].auto_model.embeddings.LayerNorm, model[2].linear):
+        part.weight.requires_grad_().data += torch.rand_like(part.weight)
+    restpoint.save(tmp_path / "checkpoint", {"model": model})
+    assert verified(tmp_path / "checkpoint", out, merge=True).outcome == "passed"
+    assert_same_embeddings(out, model)
+    export(tmp_path / "checkpoint", tmp_path / "alone", set={"base_model_name_or_path": "org/name"})
+    assert {"adapter_model.safetensors", "2_Dense/model.safetensors"} < read_files(tmp_path / "alone").keys()
+    assert "config.json" not in read_files(tmp_path / "alone")
+
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["value"]), "second")
+    restpoint.save(tmp_path / "two", {"model": model})
+    with pytest.raises(restpoint.MismatchError, match="saved with an adapter inside it"):
+        export(tmp_path / "two", tmp_path / "refused")

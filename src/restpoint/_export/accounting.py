@@ -89,7 +89,11 @@ class _CheckpointAccount:
                 elif key in parts:
                     self._carrier.offer(item._replace(model={}), None)
                 elif not _holds(key, [*read, f"{home}/"]):
-                    reason = self._why_not_item(item, key) or (Reason.OTHER_MODEL if at != home and has_main else None)
+                    reason = self._why_not_item(item, key)
+                    if reason is None and at != home and has_main:
+                        reason = Reason.OTHER_MODEL
+                    elif reason is None and at != home and self._package.has(item.name):
+                        reason = Reason.REPLACED
                     self._carrier.offer(item, reason, key)
 
     def name_neighbours(self, folder: ModelFolder) -> None:

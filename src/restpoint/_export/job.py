@@ -10,6 +10,7 @@ from restpoint._export.destination import ExportDestination, refuse_overlap
 from restpoint._export.options import ExportOptions, complete_options, shard_limit
 from restpoint._export.plan import ExportPlan, plan_export
 from restpoint._export.provenance import provenance
+from restpoint._export.sentence_encoders import split_sentence_encoder
 from restpoint._export.smoke_test import SmokeTest
 from restpoint._export.source import select_source
 from restpoint._export.verification import verify_export
@@ -63,7 +64,7 @@ def export(
     place.check()  # Before anything is downloaded. It is done again under the lock.
     reader.integrity(Depth.FINISHED)
 
-    source = select_source(reader, options)
+    source = split_sentence_encoder(select_source(reader, options), options)
     plan = plan_export(source, options)
     refuse_overlap(target, _read_by(plan))
     files = Files(plan.package, shard_limit(options))

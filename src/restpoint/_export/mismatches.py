@@ -1,7 +1,7 @@
 """Explains why a set of tensors does not fit a model."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from restpoint._errors import MismatchError
@@ -32,6 +32,8 @@ class Mismatches(NamedTuple):
         return MismatchError("\n".join([*lines, f"Likely cause: {self._cause()}", advice]).rstrip())
 
     def _cause(self) -> str:
+        if holds_adapter(self.unexpected):
+            return "it was saved with an adapter inside it. Merge that with PEFT, or save the adapted model by itself."
         if cause := prefix_cause(self.missing, self.unexpected):
             return cause
         if self.reshaped and not (self.missing or self.unexpected) and len(self.reshaped) <= 4:
@@ -46,6 +48,11 @@ class Mismatches(NamedTuple):
         if not self.missing:
             return f"it holds more than the model. {option('without', ['NAME'])} leaves a module out."
         return "another architecture."
+
+
+def holds_adapter(names: Iterable[str]) -> bool:
+    """Tell whether a model's tensors include a layer that PEFT has wrapped."""
+    return any(".base_layer." in name for name in names)
 
 
 def prefix_cause(missing: Sequence[str], unexpected: Sequence[str]) -> str | None:

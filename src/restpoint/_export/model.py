@@ -123,7 +123,7 @@ def _record_unused_configs(
 ) -> None:
     of_base = base.config() if base else None
     if source.unknown_config and (given or options["merge"] or (of_base and not source.config)):
-        package.leave_out(Place.SOURCE, Reason.REPLACED if given else Reason.OVERRULED, [CONFIG])
+        package.leave_out(Place.SOURCE, Reason.REPLACED if given or options["merge"] else Reason.OVERRULED, [CONFIG])
     if of_base and (given or (source.config and not options["merge"])):
         package.leave_out(Place.BASE, Reason.REPLACED, [CONFIG])
 

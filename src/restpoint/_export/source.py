@@ -1,23 +1,17 @@
 """The checkpoint that is exported: its chosen set of weights, and the configs and folders that belong to it."""
 
-import dataclasses
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from restpoint._errors import DamagedError
-from restpoint._export.folder import CONFIG, ModelFolder, folder_of, open_folder
+from restpoint._export.folder import CONFIG, ModelFolder, folder_of
 from restpoint._export.options import ExportOptions
 from restpoint._export.schedule_free import evaluation_weights, optimizer_states
-from restpoint._export.select import WeightChoice, below, choices_in, choose, other_models
-from restpoint._format.blobs import is_safe_key
+from restpoint._export.select import WeightChoice, choices_in, choose, other_models
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._hf.config import library_of
-from restpoint._hf.sentence_encoders import FILES_FOLDER, MODULES, encoder_parts, may_be_encoder
 from restpoint._hf.skeleton import Config
-from restpoint._log import log, option
-from restpoint._stores import join
 
 
 class ExportSource(NamedTuple):
@@ -100,8 +94,7 @@ def select_source(reader: Reader, options: ExportOptions) -> ExportSource:
     entry, evaluation = evaluation_weights(reader, optimizers, choice)
     optimized = {name.partition(".")[0] for optimizer in optimizers for name in optimizer.parameters}
     home = _home_of(reader, top, choice)
-    source = ExportSource(reader, choice._replace(entry=entry), others, top, home, choices, optimized, evaluation)
-    return _as_sentence_encoder(source, options)
+    return ExportSource(reader, choice._replace(entry=entry), others, top, home, choices, optimized, evaluation)
 
 
 def _home_of(reader: Reader, top: ModelFolder | None, choice: WeightChoice) -> str | None:
@@ -109,33 +102,3 @@ def _home_of(reader: Reader, top: ModelFolder | None, choice: WeightChoice) -> s
     # An average's own config may hold its decay and its count of steps, so its model's comes first.
     homes = [e.folder for e in (choice.original, choice.entry) if e and (top or e.layout != Layout.MODULE)]
     return next((home for home in homes if CONFIG in folder_of(reader, home).files), homes[0] if homes else None)
-
-
-def _as_sentence_encoder(source: ExportSource, options: ExportOptions) -> ExportSource:
-    """Split the state dict of a sentence-transformers model into its Transformers model and its further modules.
-
-    The list of modules is the checkpoint's own, or else that of the base that was given.
-    """
-    entry, home = source.entry, source.home
-    if entry.layout != Layout.MODULE or not may_be_encoder(entry.tensors):
-        return source
-    if home is not None and MODULES in folder_of(source.reader, join(home, FILES_FOLDER)).files:
-        folder = folder_of(source.reader, home := join(home, FILES_FOLDER))
-    elif options["base"] is not None and not options["rename"]:
-        folder = open_folder(options["base"], options["revision"])
-    else:
-        return source
-    parts = encoder_parts(entry.tensors, folder.files[MODULES].json()) if MODULES in folder.files else None
-    if parts is None:
-        return source
-    if unsafe := [path for path in parts.folders.values() if not is_safe_key(path)]:
-        raise DamagedError(f"{folder.files[MODULES]} names the folder {unsafe[0]!r}, which leads out of the model's.")
-    if home == source.home:
-        log.warning(
-            f"The checkpoint does not record the pooling or the prompts of this sentence encoder, so those of "
-            f"{option('base')} are exported. If the script changed them, edit them in the export."
-        )
-    tensors = below(entry.tensors, parts.prefix)
-    entry = dataclasses.replace(entry, tensors=tensors, details=entry.details | {"prefix": parts.prefix})
-    modules = {path: below(source.entry.tensors, prefix) for prefix, path in parts.folders.items()}
-    return source._replace(choice=source.choice._replace(entry=entry), home=home, encoder_modules=modules)

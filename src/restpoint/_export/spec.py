@@ -6,6 +6,7 @@ from typing import NamedTuple
 from restpoint._errors import MismatchError, UsageError
 from restpoint._export.configs import edited
 from restpoint._export.folder import ModelFolder
+from restpoint._export.mismatches import holds_adapter
 from restpoint._export.options import ExportOptions
 from restpoint._export.select import modules_called, outside, readable_tensors, renamed
 from restpoint._foreign.base import ForeignEntry
@@ -63,7 +64,7 @@ def whole_spec(
     of_base = base.config() if base else None
     config = given or own or of_base
     must_fit_base = base is not None and base.has_weights and not given and (must_fit_base or not own)
-    changed = bool(rename or given or not own) and not must_fit_base
+    changed = bool(rename or given or not own or holds_adapter(tensors)) and not must_fit_base
     spec = ModelSpec(entry.name, tensors, config, (must_fit_base and of_base) or config, base, must_fit_base, changed)
     as_saved = not rename and spec.reference_config is own
     return spec._replace(

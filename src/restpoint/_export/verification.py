@@ -132,9 +132,7 @@ class _Comparer:
         config = self._edited(self._source.config if is_main else self._source.config_of(entry), base, is_main)
         tensors = renamed(entry.tensors, self._options["rename"] if is_main else {}, entry.details.get("prefix", ""))
         more: dict[str, Blob | Config] = self._sentence_modules(config, own, self._source.top, base)
-        for path, trained in self._source.encoder_modules.items() if is_main else ():
-            file = self._scratch.tensor_file("model.safetensors", trained, {})
-            more[f"{path}/model.safetensors"] = blob_at(*LocalStore(file).split())
+        more |= self._trained_modules() if is_main else {}
         if own is not None and GENERATION_CONFIG in own.files:
             more[GENERATION_CONFIG] = own.files[GENERATION_CONFIG]
         return Recipe(self._scratch.model_folder(tensors, own, config, {**(base.code() if base else {}), **more}))
@@ -146,6 +144,7 @@ class _Comparer:
             adapter = renamed_adapter(adapter, self._options["rename"])
         config = self._edited(config_for_loading(entry, adapter, base), None, is_main and not self._is_alone)
         more: dict[str, Blob | Config] = self._sentence_modules(config, self._source.folder, self._source.top, base)
+        more |= self._trained_modules() if is_main else {}
         if generation := details_of(entry).generation_config:
             more[GENERATION_CONFIG] = generation
         folder = self._scratch.model_folder(base.tensors, base, config, {} if self._is_alone else more)
@@ -202,6 +201,12 @@ class _Comparer:
         if config is None or library_of(config) == Layout.MODULE:
             raise CannotLoadError("it has no config from which Transformers or Diffusers builds it")
         return edited(config, self._options["set"], quietly=True) if is_main else config
+
+    def _trained_modules(self) -> dict[str, Blob | Config]:
+        """Write the weights of a sentence encoder's further modules, which a state dict holds among the others."""
+        name, modules = "model.safetensors", self._source.encoder_modules
+        files = {path: self._scratch.tensor_file(name, tensors) for path, tensors in modules.items()}
+        return {f"{path}/{name}": blob_at(*LocalStore(file).split()) for path, file in files.items()}
 
     def _sentence_modules(self, config: Config, *folders: ModelFolder | None) -> dict[str, Blob | Config]:
         """List the files that make a sentence encoder of this model, from the first folder that has them."""

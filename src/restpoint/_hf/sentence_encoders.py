@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 MODULES = "modules.json"
 SETTINGS = "config_sentence_transformers.json"
+LORA = "lora"
+"""The detail of a checkpoint's entry that describes a LoRA in its Transformers model."""
 FILES_FOLDER = "sentence_transformers"
 """Where a checkpoint keeps these files. Beside its weights, whose names differ, they would pass for a whole model's."""
 

@@ -7,13 +7,13 @@ import torch
 
 from restpoint._format.layouts import Layout
 from restpoint._hf.models import PretrainedFiles, layout_of, origin_of
-from restpoint._hf.sentence_encoders import FILES_FOLDER, MODULES, SETTINGS
+from restpoint._hf.sentence_encoders import FILES_FOLDER, LORA, MODULES, SETTINGS
 from restpoint._log import log
 from restpoint._state.entry import EntryState
 from restpoint._state.modules import ModuleEntry
 from restpoint._state.processors import ProcessorEntry
 from restpoint._stores import join
-from restpoint._torch.wrappers import is_instance, unwrap
+from restpoint._torch.wrappers import bare_name, is_instance, unwrap
 
 
 def bind_sentence_encoder(name: str, value: object, app_state: object) -> "SentenceEncoderEntry | None":
@@ -42,6 +42,7 @@ class SentenceEncoderEntry(ModuleEntry):
             state.details["base"] = origin
         try:
             files = self._files() if self._renders else {}
+            state.details |= self._lora()
         except Exception as error:  # A resume does not need them, so they must not cost a checkpoint.
             log.warning(
                 f"The modules of state[{self.name!r}] cannot be recorded ({type(error).__name__}: {error}). Its "
@@ -50,6 +51,15 @@ class SentenceEncoderEntry(ModuleEntry):
             files, self._renders = {}, False
         state.files |= {join(self.folder, f"{FILES_FOLDER}/{key}"): data for key, data in files.items()}
         return state
+
+    def _lora(self) -> dict[str, Any]:
+        """Describe the LoRA that `add_adapter` has put in the Transformers model, if that is its only adapter."""
+        adapters = getattr(self._backbone, "peft_config", {})
+        if len(adapters) != 1 or (config := next(iter(adapters.values()))).peft_type != "LORA":
+            return {}
+        trained = [bare_name(self._backbone, n) for n, p in self._backbone.named_parameters() if p.requires_grad]
+        settings = json.loads(json.dumps(config.to_dict(), default=sorted))
+        return {LORA: {"name": next(iter(adapters)), "config": settings, "trained": trained}}
 
     def _files(self) -> dict[str, bytes]:
         configs: dict[str, Any] = {SETTINGS: self.module._get_model_config(), MODULES: []}
