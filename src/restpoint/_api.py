@@ -1,5 +1,6 @@
 """`Checkpoint`, and the functions that open, list and save one. Nothing here imports torch until a tensor is needed."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing
 from datetime import timedelta
@@ -53,6 +54,11 @@ class Checkpoint:
     def metrics(self) -> dict[str, float]:
         """The metrics that were logged for its step."""
         return dict(self._reader.metrics)
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The record of `Run(config=)`, or another tool's arguments or hyperparameters. None if it has none."""
+        return copy.deepcopy(self._reader.config)
 
     def restore(self, state: MutableMapping[str, Any], *, skip: Iterable[str] = ()) -> None:
         """Load the saved values into the objects of `state`, strictly. The global RNGs are left alone.

@@ -20,11 +20,11 @@ def test_the_public_members_are_these():
 
     assert members(restpoint.Run) == ["advance", "log", "resumed_from", "save", "step", "steps", "stop", "wait"]
     assert members(restpoint.Checkpoint) == [
-        *("export", "location", "log", "metrics", "pin", "restore", "step", "unpin", "verify", "weights")
+        *("config", "export", "location", "log", "metrics", "pin", "restore", "step", "unpin", "verify", "weights")
     ]
     assert list(inspect.signature(restpoint.Run).parameters) == [
-        *("location", "state", "every", "keep", "mirror", "init", "resume_from", "skip", "overlap", "trackers"),
-        *("progress", "signals", "on_commit", "snapshot_memory", "timeout"),
+        *("location", "state", "every", "keep", "mirror", "init", "resume_from", "skip", "apply_edits", "config"),
+        *("overlap", "trackers", "progress", "signals", "on_commit", "snapshot_memory", "timeout"),
     ]
 
 

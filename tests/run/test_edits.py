@@ -89,8 +89,8 @@ def test_a_checkpoint_without_its_record_gets_the_guess(tmp_path, said):
 def test_a_token_is_neither_printed_nor_recorded(tmp_path, said):
     session(tmp_path, 1, hf_token="first-secret")
     session(tmp_path, 2, hf_token="second-secret")
-    assert "args.hf_token is a hidden value" in said()
-    assert "secret" not in said()
+    assert "args.hf_token is <secret>, not <secret>" in said()
+    assert "-secret" not in said()
     assert not any(b"secret" in data for data in read_files(tmp_path / ".restpoint").values())
 
 

@@ -54,6 +54,7 @@ def diff(
 def _json(result: "Diff", depth: int | None) -> dict[str, Any]:
     plain = ("a", "b", "equal", "sets", "added", "removed", "reshaped", "retyped", "uncompared", "notes")
     return {name: getattr(result, name) for name in plain} | {
+        "config": [change.as_json() for change in result.config],
         "changed": [vars(change) | {"relative": change.relative} for change in result.changed],
         "unchanged": [change.name for change in result.unchanged],
         "modules": [vars(module) | {"relative": module.relative} for module in result.modules(depth)],
@@ -63,6 +64,10 @@ def _json(result: "Diff", depth: int | None) -> dict[str, Any]:
 def _print(result: "Diff", depth: int | None, most: int | None) -> None:
     for note in result.notes:
         line(Styled(note, "yellow"))
+    for change in result.config[:most]:
+        line(Styled("config ", "bold"), str(change))
+    if most and len(result.config) > most:
+        line(Styled(f"and {counted(len(result.config) - most, 'more setting')}: see --all", "dim"))
     if result.equal:
         line(Styled("Equal: ", "green"), f"{counted(len(result.unchanged), 'tensor')} compared, and none differs.")
         return

@@ -44,6 +44,7 @@ def _json(checkpoint: "CheckpointDescription") -> dict[str, Any]:
         "file_bytes": checkpoint.file_bytes,
         "metrics": checkpoint.metrics,
         "details": checkpoint.details,
+        "config": checkpoint.config,
         "entries": [_entry_json(entry) for entry in checkpoint.entries],
     }
 
@@ -75,6 +76,9 @@ def _print(checkpoint: "CheckpointDescription") -> None:
     fields += [(f"details.{name}" if name in taken else name, text) for name, text in _detail_lines(checkpoint.details)]
     labels = distinct(_shortened(printable(name)) for name, _ in fields)
     table(None, ([Styled(label, "dim"), text] for label, (_, text) in zip(labels, fields, strict=True)))
+    if checkpoint.config:
+        line()
+        table(("config", "value"), _config_rows(checkpoint.config, ""))
     if checkpoint.entries:
         line()
         header = ("entry", "role", "tensors", "values", "size", "dtypes", "")
@@ -84,6 +88,14 @@ def _print(checkpoint: "CheckpointDescription") -> None:
             line()
             rows = ([t.name, t.dtype, str(list(t.shape)), size_text(t.bytes)] for t in entry.contents)
             table((entry.name, "dtype", "shape", "size"), rows, right=(3,))
+
+
+def _config_rows(config: Mapping[str, Any], prefix: str) -> Iterator[list[Cell]]:
+    for name, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from _config_rows(value, f"{prefix}{name}.")
+        else:
+            yield [Styled(prefix + name, "dim"), repr(value)]
 
 
 def _entry_row(entry: "EntryDescription") -> list[Cell]:

@@ -140,6 +140,8 @@ class Contents(msgspec.Struct, kw_only=True):
     entries: list[EntryRecord]
     provenance: dict[str, Any] = {}
     """For an export, what it was made from."""
+    config: dict[str, Any] | None = None
+    """For a run's checkpoint, the settings that its script gave as `config`."""
 
 
 class Manifest(msgspec.Struct):

@@ -134,6 +134,11 @@ class Reader:
         return {}
 
     @property
+    def config(self) -> dict[str, Any] | None:
+        """The training script's arguments or hyperparameters, as `run_config.record_of` gives them."""
+        return None
+
+    @property
     def epoch(self) -> float | None:
         """The number of epochs done, where another tool's checkpoint says so."""
         return None

@@ -33,6 +33,7 @@ class AttemptRecord(msgspec.Struct, kw_only=True):
     ranks: int = 1
     settings: Digests | None = None
     """None if the start did not record them."""
+    config: dict[str, Any] | None = None
 
 
 def attempt_key(generation: int) -> str:
@@ -41,9 +42,10 @@ def attempt_key(generation: int) -> str:
 
 
 def write_attempt(store: Store, attempt: AttemptRecord) -> bool:
-    """Record an attempt, or return False if its generation is taken. Settings beyond a reader's limit are left out."""
-    if len(data := msgspec.json.encode(attempt)) > _READ_LIMIT:
-        data = msgspec.json.encode(msgspec.structs.replace(attempt, settings=None))
+    """Record an attempt, or return False if its generation is taken. What would pass a reader's limit is left out."""
+    for left_out in ({}, {"config": None}, {"settings": None}, {"config": None, "settings": None}):
+        if len(data := msgspec.json.encode(msgspec.structs.replace(attempt, **left_out))) <= _READ_LIMIT:
+            break
     return store.publish(attempt_key(attempt.generation), data)
 
 

@@ -129,6 +129,10 @@ class NativeReader(Reader):
         return folders.late_metrics_in(self.listing)
 
     @property
+    def config(self) -> dict[str, Any] | None:
+        return self.manifest.contents.config
+
+    @property
     def details(self) -> Mapping[str, Any]:
         fields = ("run", "generation", "sequence", "finished", "finite", "ranks", "time", "versions", "code")
         details: dict[str, Any] = {name: msgspec.to_builtins(getattr(self.summary, name)) for name in fields}

@@ -9,6 +9,7 @@ import numpy as np
 from restpoint._foreign.locate import moving_on, open_reader
 from restpoint._format.dtypes import COMPONENT, Array, DType
 from restpoint._format.reader import Reader, StoredEntry
+from restpoint._format.run_config import ConfigChange, changes_between
 from restpoint._format.spans import load_spans
 from restpoint._format.tensors import Region, Shape, StoredTensor, tiles
 from restpoint._log import listed
@@ -80,6 +81,8 @@ class Diff:
     uncompared: list[str] = field(default_factory=list)
     """The tensors of a kind that restpoint cannot read, such as sparse ones."""
     notes: list[str] = field(default_factory=list)
+    config: list[ConfigChange] = field(default_factory=list)
+    """The settings that differ, if both have a config. They do not count for `equal`, which is about weights."""
 
     @property
     def different(self) -> bool:
@@ -128,6 +131,8 @@ def _diff_readers(
     old: Reader, new: Reader, weights: str | None, new_weights: str | None, progress: ProgressFactory
 ) -> Diff:
     result, pairs = _match(old, new, weights, new_weights)
+    if old.config is not None and new.config is not None:
+        result.config = [*changes_between(old.config, new.config)]
     distinct = dict.fromkeys(pairs.values())  # Tied names are read once.
     with progress("compare", sum(tensor.nbytes for pair in distinct for tensor in pair)) as on_progress:
         totals = _measure(distinct, on_progress)

@@ -63,6 +63,7 @@ class CheckpointDescription:
     file_bytes: int
     metrics: Mapping[str, float]
     details: Mapping[str, Any]
+    config: Mapping[str, Any] | None
     entries: list[EntryDescription]
 
 
@@ -83,6 +84,7 @@ def _describe(reader: Reader, *, tensors: bool) -> CheckpointDescription:
         file_bytes=sum(blob.size for blob in reader.files.values()),
         metrics=reader.metrics,
         details=reader.details,
+        config=reader.config,
         entries=[_describe_entry(reader, entry, tensors=tensors) for entry in entries],
     )
 

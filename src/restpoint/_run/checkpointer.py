@@ -15,6 +15,7 @@ from restpoint._dist.group import TIMEOUT, ControlFlags, ProcessGroup
 from restpoint._dist.join import join_group
 from restpoint._errors import Preempted
 from restpoint._format.manifest import Summary
+from restpoint._format.run_config import record_of
 from restpoint._log import log
 from restpoint._native.reader import metrics_as_text
 from restpoint._native.retention import Keep, Policy
@@ -46,6 +47,7 @@ class Checkpointer:
     keep: the retention rules that apply after each commit.
     on_commit: called with each checkpoint once it is durable, on rank 0's background thread.
     mirror: a second location, to which rank 0 uploads in the background.
+    config: the settings that each checkpoint records.
     display: gets the recorded metrics on rank 0.
     """
 
@@ -56,6 +58,7 @@ class Checkpointer:
         keep: Keep | Policy | None = None,
         on_commit: Callable[[Checkpoint], object] | None = None,
         mirror: Location | None = None,
+        config: object = None,
         display: Display | None = None,
     ) -> None:
         self.store = store
@@ -63,7 +66,9 @@ class Checkpointer:
         """The number of completed steps, which the holder keeps up to date."""
         self.first_step = self.saved_step = self.durable_step = 0
         self.costs = SaveCosts()
-        self._coordinator = Coordinator(store, keep, on_commit, None if mirror is None else store_at(mirror))
+        self._config = None if config is None else record_of(config)
+        mirror_store = None if mirror is None else store_at(mirror)
+        self._coordinator = Coordinator(store, keep, on_commit, mirror_store, self._config)
         self._has_mirror = mirror is not None
         self._display = display
         self._metrics = MetricsBuffer()
@@ -162,7 +167,7 @@ class Checkpointer:
             if self._coordinator.mirror is not None:
                 self._coordinator.mirror.set_saving(True)
             committed = partial(self._committed, self.step)
-            self._saver.save(app_state, self._coordinator, summary, committed, overlap=overlap)
+            self._saver.save(app_state, self._coordinator, summary, committed, overlap=overlap, config=self._config)
         self.saved_step = self.step
         self.costs.saves += 1
         return waited

@@ -8,10 +8,11 @@ from restpoint._api import Checkpoint
 from restpoint._errors import CheckpointError
 from restpoint._format.manifest import Summary
 from restpoint._format.reader import Reader
+from restpoint._format.run_config import RunConfig, changes_between
 from restpoint._log import listed, log
 from restpoint._mirror.mirror import Mirror
 from restpoint._mirror.pairing import refuse_overlap
-from restpoint._native.attempts import AttemptRecord
+from restpoint._native.attempts import AttemptRecord, newest_first
 from restpoint._native.directory import RunDirectory
 from restpoint._native.metrics import MetricsFile, Rows
 from restpoint._native.reader import metrics_as_text
@@ -40,7 +41,9 @@ class Coordinator:
         keep: Keep | Policy | None,
         on_commit: Callable[[Checkpoint], object] | None,
         mirror: Store | None,
+        config: RunConfig | None = None,
     ) -> None:
+        self._config = config
         self.store = store
         self.directory: RunDirectory | None = None
         """The locked folder, or None on the other ranks."""
@@ -99,7 +102,7 @@ class Coordinator:
         adopted = self._fetch_the_rest(reader, also_needed)
         attempt = directory.next_attempt(point.step, reader.store.split()[1] if reader else None, self._keep, ranks)
         attempt.settings = point.settings
-        self._record_attempt(attempt)
+        self._record_attempt(attempt, reader)
         if reader is not None and reader.summary is not None and reader.summary.diverged:
             where = "its optimizer's state" if reader.summary.finite else "its weights"
             log.warning("%s has NaN or Inf in %s. %s", reader.name, where, self._way_back())
@@ -258,7 +261,13 @@ class Coordinator:
             fetcher.fetch_step(step)
         return fetcher.metrics_up_to(resumed)
 
-    def _record_attempt(self, attempt: AttemptRecord) -> None:
+    def _record_attempt(self, attempt: AttemptRecord, resumed: Reader | None = None) -> None:
+        attempt.config = self._config
+        if self._config is not None:
+            last = next(newest_first(self.store), None)
+            earlier = last.config if last else resumed.config if resumed and resumed.summary else None
+            if earlier is not None and (changes := [*changes_between(earlier, self._config)]):
+                log.info("The config differs from the last start's: %s.", listed(changes, 30))
         if self.mirror is not None:
             self.mirror.begin(attempt)
         self._locked.begin(attempt)

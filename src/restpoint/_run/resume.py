@@ -17,18 +17,19 @@ from restpoint._native.directory import RunDirectory
 from restpoint._native.reader import NativeReader
 from restpoint._native.scan import RunIndex, cannot_resume, step_in_name, warn_of_later_steps
 from restpoint._restore.restore import PARTLY_OVERWRITTEN, DamagedMidRestoreError, patterns_to_apply, restore
-from restpoint._run.edits import ScriptSettings, warn_of_overrides
+from restpoint._run.edits import ScriptSettings
 from restpoint._state.app_state import AppState
 from restpoint._state.terms import RUN_TERMS, CallerTerms
 from restpoint._stores import Location, Store, store_at
 
 
 class ResumeOptions(NamedTuple):
-    """Where a run starts. `init`, `resume_from` and `skip` are those of `Run`."""
+    """Where a run starts. The first four fields are those of `Run`."""
 
     init: Checkpoint | Location | None = None
     resume_from: Checkpoint | Location | None = None
     skip: tuple[str, ...] = ()
+    apply_edits: bool = False
     go_back: bool = False
     """Go on from `resume_from` even if the run has checkpoints of its own, as the Trainer does."""
     resume_option: str = "resume_from"
@@ -70,16 +71,13 @@ def resume(
     `directory` and the mirror's `fetcher` are rank 0's. The run's folder changes only by what is fetched into it.
     """
     entries = app_state.entries()
-    script = ScriptSettings(entries)
+    script = ScriptSettings(entries, group, apply_edits=options.apply_edits)
 
     def restore_fully(reader: Reader, skip: Sequence[str]) -> None:
         earlier = group.channel().on_rank0(lambda: _recorded_settings(reader, store))
-        restore(
-            reader, entries, group, scope="everything", skip=skip, terms=options.terms, guess_overrides=earlier is None
-        )
-        overridden = script.after_restore(earlier)
-        if group.is_rank0:
-            warn_of_overrides(overridden)
+        guess = earlier is None and not options.apply_edits
+        restore(reader, entries, group, scope="everything", skip=skip, terms=options.terms, guess_overrides=guess)
+        script.after_restore(earlier)
 
     source = options.resume_from if options.init is None else options.init
     fetcher = None if options.go_back else fetcher

@@ -54,6 +54,8 @@ class Run:
     init: starting weights, used only while the run has no checkpoint.
     resume_from: a checkpoint to continue in full, used only while the run has none of its own.
     skip: entries or tensors that are not restored. Each pattern applies only to the first resume that uses it.
+    apply_edits: let the optimizer and scheduler settings that were edited since the last start take effect.
+    config: the script's settings, such as its arguments. Each checkpoint records them, and they are never restored.
     overlap: copy weights and optimizer state during the next forward and backward pass.
     trackers: TensorBoard writers, or anything with `log(metrics, step=)`.
     progress: show a progress bar, or progress lines in a log file.
@@ -76,6 +78,8 @@ class Run:
         init: Checkpoint | Location | None = None,
         resume_from: Checkpoint | Location | None = None,
         skip: Iterable[str] = (),
+        apply_edits: bool = False,
+        config: object = None,
         overlap: bool = False,
         trackers: Iterable[Any] = (),
         progress: bool = True,
@@ -91,12 +95,17 @@ class Run:
         self._app_state = bind_state(state, rng=True)
         self._display = Display(trackers, self._app_state)
         self._checkpointer = Checkpointer(
-            store_at(location), keep=as_keep(keep), on_commit=on_commit, mirror=mirror, display=self._display
+            store_at(location),
+            keep=as_keep(keep),
+            on_commit=on_commit,
+            mirror=mirror,
+            config=config,
+            display=self._display,
         )
         self._resume = partial(
             self._checkpointer.resume,
             self._app_state,
-            ResumeOptions(init, resume_from, skip_patterns(skip)),
+            ResumeOptions(init, resume_from, skip_patterns(skip), apply_edits),
             signals=signals,
             staging_memory=None if snapshot_memory is None else bytes_in("snapshot_memory", snapshot_memory),
             timeout=seconds_in("timeout", timeout),

@@ -14,6 +14,7 @@ from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import BLOCK
 from restpoint._format.manifest import DATA_PARALLEL, EntryRecord, Summary
+from restpoint._format.run_config import RunConfig
 from restpoint._log import listed, log, size_text
 from restpoint._save.names import place_processors, values_key
 from restpoint._save.overlap import OverlapGuard
@@ -84,6 +85,7 @@ class Saver:
         then: Callable[[SaveResult], None] | None = None,
         *,
         overlap: bool = False,
+        config: RunConfig | None = None,
     ) -> None:
         """Start a save, and return once training may go on. `then` runs on the background thread after the commit."""
         self.wait()
@@ -104,6 +106,7 @@ class Saver:
             )
         summary.ranks = self._group.size
         save = Save(self._group, self._group.channel(), destination, summary, plan, snapshot, started)
+        save.config = config
         self._describe(save, captured, app_state)
 
         def finish() -> SaveResult:

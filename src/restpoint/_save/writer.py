@@ -9,6 +9,7 @@ from restpoint._dist.group import Channel, ProcessGroup
 from restpoint._errors import BusyError, StorageError
 from restpoint._format.blobs import checksums_of
 from restpoint._format.manifest import EntryRecord, FileRecord, Manifest, Summary, encode_manifest
+from restpoint._format.run_config import RunConfig
 from restpoint._native.transaction import FolderTransaction
 from restpoint._save.assembly import RankPart, assemble
 from restpoint._save.names import STATE
@@ -60,6 +61,7 @@ class Save:
         self.plan = plan
         self.entries: list[EntryRecord] = []
         self.tree_files: dict[str, bytes] = {}
+        self.config: RunConfig | None = None
         self.late_files: dict[str, bytes] = {}
         """Configs, indexes and tokenizer files, which rank 0 writes once all ranks have written their weights."""
         self.stall = 0.0
@@ -160,6 +162,7 @@ class Save:
         assert transaction is not None
         folder = transaction.store
         contents = assemble(parts)
+        contents.config = self.config
         transaction.write_files(
             late, lambda key: folder.write(key, len(late[key]), [late[key]]), threads=8 if folder.remote else 1
         )

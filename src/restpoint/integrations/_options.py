@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from restpoint._api import skip_patterns
+from restpoint._format.run_config import RunConfig, record_of
 from restpoint._log import listed
 from restpoint._native.retention import as_keep
 from restpoint._quantities import bytes_in, seconds_in
@@ -52,3 +53,8 @@ class RunOptions:
             self.for_resume["timeout"] = seconds_in("timeout", values["timeout"])
         memory = values.get("snapshot_memory")
         self.staging_memory = None if memory is None else bytes_in("snapshot_memory", memory)
+
+    def config_with(self, own: object) -> RunConfig:
+        """Make the record of a framework's own settings, with those of the `config` option over them."""
+        given = self.values.get("config")
+        return record_of(own) | ({} if given is None else record_of(given))

@@ -8,6 +8,7 @@ from typing import Any
 
 from restpoint._errors import DamagedError
 from restpoint._foreign.base import ForeignEntry, ForeignReader
+from restpoint._foreign.configs import config_in
 from restpoint._foreign.containers import TorchSaveFile
 from restpoint._foreign.contents import role_of, state_entry, weights_entry
 from restpoint._foreign.folder import Folder
@@ -70,6 +71,10 @@ class AccelerateReader(ForeignReader):
 
     def convert_state(self, role: Role, value: Any) -> Any:
         return global_rngs(value, _RNG_KEYS) if role == "rng" else value
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        return config_in(self.folder.json("train_config.json")) if self.folder.has("train_config.json") else None
 
     @property
     def details(self) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from restpoint._errors import CheckpointError, DamagedError
 from restpoint._foreign.base import ForeignEntry, ForeignReader
+from restpoint._foreign.configs import config_among
 from restpoint._foreign.containers import ChunkStarts, Container
 from restpoint._foreign.contents import entries_of, step_of, values_of
 from restpoint._foreign.folder import Folder
@@ -206,6 +207,10 @@ class DcpReader(ForeignReader):
 
     def other_containers(self) -> Iterable[Container]:
         return [self._dcp]
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        return config_among(self.entries)
 
     @property
     def details(self) -> Mapping[str, Any]:

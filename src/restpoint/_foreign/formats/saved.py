@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from restpoint._foreign.base import ForeignEntry, ForeignReader
+from restpoint._foreign.configs import config_among
 from restpoint._foreign.containers import Container, TorchSaveFile
 from restpoint._foreign.contents import as_state, entries_of, step_of, values_of
 from restpoint._foreign.folder import TENSOR_FILE, Folder
@@ -38,6 +39,10 @@ class SavedReader(ForeignReader):
         """The floats at the top of the saved dict. An integer there counts something, and is no metric."""
         numbers = {name: number_in(value) for name, value in values_of(self.entries).items()}
         return {name: number for name, number in numbers.items() if isinstance(number, float)}
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        return config_among(self.entries)
 
     @property
     def details(self) -> Mapping[str, Any]:

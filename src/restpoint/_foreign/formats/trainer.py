@@ -8,6 +8,7 @@ from typing import Any
 
 from restpoint._errors import DamagedError
 from restpoint._foreign.base import ForeignEntry, ForeignReader
+from restpoint._foreign.configs import config_in
 from restpoint._foreign.containers import Container, TorchSaveFile
 from restpoint._foreign.folder import Folder
 from restpoint._foreign.formats.accelerate import file_entry, fsdp_folders, global_rngs, rng_entries
@@ -117,6 +118,10 @@ class TrainerReader(ForeignReader):
         rows = [row for row in history if isinstance(row, dict)] if isinstance(history, list) else []
         found = {name: number_in(value) for row in rows if row.get("step") == self.step for name, value in row.items()}
         return {name: value for name, value in found.items() if value is not None and name not in ("step", "epoch")}
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        return config_in({name: value for name, value in self._arguments.items() if str(name)[:1] != "_"}) or None
 
     @property
     def details(self) -> Mapping[str, Any]:

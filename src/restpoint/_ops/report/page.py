@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
 from restpoint._format.manifest import now
+from restpoint._format.run_config import changes_between
 from restpoint._log import listed, number_text, size_text
 from restpoint._native.retention import ReasonKind, RetentionAction
 from restpoint._ops.diff import ModuleChange
@@ -165,11 +166,16 @@ def _movement(movement: Movement | str) -> Markup:
 
 
 def _attempts(facts: RunFacts) -> Markup | None:
-    rows = [
-        [time_text(attempt.time), f"{attempt.step:,}", f"{attempt.ranks:,}", attempt.resumed_from or "the beginning"]
-        for attempt in reversed(facts.attempts)
-    ]
-    table = _table(["Time"], ["Step", "Ranks"], "From", rows)
+    rows: list[list[Content]] = []
+    for earlier, attempt in zip([None, *facts.attempts], facts.attempts, strict=False):
+        comparable = earlier is not None and earlier.config is not None and attempt.config is not None
+        changes = changes_between(earlier.config or {}, attempt.config or {}) if earlier and comparable else ()
+        origin = [
+            tag("span.note", attempt.resumed_from or "the beginning"),
+            *(tag("span.pill", str(c)) for c in changes),
+        ]
+        rows.insert(0, [time_text(attempt.time), f"{attempt.step:,}", f"{attempt.ranks:,}", tag("div.pills", origin)])
+    table = _table(["Time"], ["Step", "Ranks"], "From, and what changed in the config", rows)
     return _section("Starts", None, tag("div.card.scroll", table)) if rows else None
 
 

@@ -14,6 +14,7 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 from lightning.pytorch.utilities import rank_zero_only
 
 from restpoint._dist.join import join_group
+from restpoint._format.run_config import record_of
 from restpoint._log import listed, log
 from restpoint._stores import store_at
 from restpoint.integrations._options import CHECKPOINTER_KEYWORDS, RunOptions
@@ -33,7 +34,7 @@ _HANDOVER = ".temp.ckpt"
 class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
     """Saves Lightning's checkpoints in restpoint's format. With `ExactResume`, ModelCheckpoint saves asynchronously.
 
-    `options` are those of `restpoint.Run` that concern a save: `mirror`, `on_commit` and `snapshot_memory`.
+    `options` are those of `restpoint.Run` that concern a save: `mirror`, `config`, `on_commit` and `snapshot_memory`.
     """
 
     __module__ = "restpoint.integrations.lightning"
@@ -137,6 +138,8 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         logged = trainer.callback_metrics if trainer else {}
         scores = {c.monitor: float(logged[c.monitor]) for c in self._callbacks() if c.monitor in logged}
         self._saves.resumed_from = os.path.basename(trainer.ckpt_path) if trainer and trainer.ckpt_path else None
+        own, data = (checkpoint.get(key) for key in ("hyper_parameters", "datamodule_hyper_parameters"))
+        self._saves.hyperparameters = _hyperparameters(own, data)
         with closing(app_state):
             self._saves.save(app_state, path, step, scores)
 
@@ -189,9 +192,18 @@ def _fetch_from_mirror(saves: PluginSaves, trainer: Any) -> None:
     """Have rank 0 bring the first ModelCheckpoint's folder up to date, while the other ranks wait."""
     if trainer.strategy.launcher is not None:  # Lightning would join the ranks only after it has chosen.
         trainer.strategy.setup_environment()
+    saves.hyperparameters = _hyperparameters(
+        trainer.lightning_module.hparams, getattr(trainer.datamodule, "hparams", None)
+    )
     if folders := checkpoint_folders(trainer):
         with closing(join_group(_FETCH_TIMEOUT)) as group:
             group.channel().on_rank0(lambda: saves.fetch(folders[0]))
+
+
+def _hyperparameters(of_module: Any, of_data: Any) -> dict[str, Any]:
+    """Join the module's hyperparameters, which may be any kind of config, with those of the data module."""
+    own = record_of({"": of_module})[""]
+    return (own if isinstance(own, dict) else {}) | ({"datamodule": of_data} if of_data else {})
 
 
 def _uploads_checkpoints(logger: Any) -> bool:

@@ -42,6 +42,8 @@ class PluginSaves:
         self.latest: LatestSave | None = None
         self.resumed_from: str | None = None
         """The name of the file that the fit has resumed from, for the run's records."""
+        self.hyperparameters: Mapping[str, Any] = {}
+        """The module's, which a folder takes as its config when it is opened."""
         self._saver: Saver | None = None
         self._is_warm = False
         self._directories: dict[str, AliasDirectory] = {}
@@ -145,6 +147,7 @@ class PluginSaves:
                 self._directories.pop(next(iter(self._directories))).checkpointer.close()
             self._saver = self._saver or Saver(ProcessGroup(), memory=self._options.staging_memory)
             options = self._options.for_checkpointer | {"on_commit": self._committed, "mirror": self._mirror_of(store)}
+            options["config"] = self._options.config_with(self.hyperparameters) or None
             directory = AliasDirectory(store, options, self.kept)
             directory.checkpointer.start(self._saver, step, self.resumed_from)
             self._directories[store.location] = directory

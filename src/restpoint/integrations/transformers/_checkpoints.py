@@ -75,6 +75,7 @@ class TrainerCheckpoints:
         self._schedule = Schedule(options.values.get("every"))
         display = Display(options.values.get("trackers", ()), self.state)
         chosen: dict[str, Any] = options.for_checkpointer | {"keep": self._rules(), "display": display}
+        chosen["config"] = options.config_with(trainer.args)
         self._checkpointer = Checkpointer(store_at(folder), **chosen)
         self._resume_options = ResumeOptions(terms=_TERMS, also_needed=_best_step, **options.for_resume_options)
         if resume_from is not None:
