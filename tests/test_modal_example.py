@@ -1,7 +1,7 @@
 """The image of the Modal example, which the tests cannot build."""
 
 import ast
-import tomllib
+from importlib.metadata import requires
 
 from packaging.requirements import Requirement
 
@@ -9,7 +9,7 @@ from support.processes import ROOT
 
 
 def test_the_image_installs_every_dependency_of_restpoint():
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    needed = [text for text in requires("restpoint") if "extra ==" not in text]
     nodes = ast.walk(ast.parse((ROOT / "examples/modal_app.py").read_text()))
     calls = [
         node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "uv_pip_install"

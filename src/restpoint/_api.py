@@ -4,7 +4,9 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Unpack
 
 from restpoint._errors import NotFoundError, UsageError
 from restpoint._foreign.locate import list_readers, open_reader

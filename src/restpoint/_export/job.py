@@ -3,7 +3,9 @@
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
+
+from typing_extensions import Unpack
 
 from restpoint._errors import CheckpointError
 from restpoint._export.destination import ExportDestination, refuse_overlap

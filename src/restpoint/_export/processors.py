@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from enum import StrEnum
 from typing import NamedTuple
 
+from restpoint._enums import StrEnum
 from restpoint._errors import CheckpointError
 from restpoint._export.configs import cleaned_file, read_config
 from restpoint._export.folder import ModelFolder, open_folder

@@ -126,7 +126,9 @@ def environment(cache: str) -> dict[str, str]:
 def _ask_child(request: SmokeRequest, scratch: str) -> SmokeTest:
     files = LocalStore(scratch)
     files.publish("request.json", msgspec.json.encode(request))
-    command = [sys.executable, "-P", "-m", "restpoint._export.smoke_child"]
+    # Nothing may be imported from the working folder. Python 3.10 lacks -P, which does the same.
+    program = "import sys; sys.path[:] = filter(None, sys.path); import restpoint._export.smoke_child.__main__"
+    command = [sys.executable, "-c", program]
     try:
         child = subprocess.run(
             [*command, files.locate("request.json"), files.locate("answer.json")],

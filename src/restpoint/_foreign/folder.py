@@ -3,7 +3,9 @@
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from restpoint._errors import DamagedError, GoneError
 from restpoint._foreign.pickle.torchfile import TorchFile, is_torch_file, read_torch_file

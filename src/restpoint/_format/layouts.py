@@ -4,8 +4,9 @@ A manifest may name a layout that a newer release added. So an entry keeps its l
 `traits_of` answers for any string.
 """
 
-from enum import StrEnum
 from typing import NamedTuple
+
+from restpoint._enums import StrEnum
 
 
 class Layout(StrEnum):

@@ -5,7 +5,7 @@ large manifest. Both checksums are over compact JSON with sorted keys, which is 
 """
 
 import json
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 def now() -> str:
     """Give the current time as a manifest records it."""
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
 CheckpointId = tuple[int, int, str]

@@ -5,9 +5,9 @@ import re
 from codecs import BOM_UTF8
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Self
 
 import msgspec
+from typing_extensions import Self
 
 from restpoint._errors import CheckpointError, NotFoundError
 from restpoint._format.blobs import MemorySource, is_safe_key

@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, StrEnum, auto
-from typing import Literal, Self
+from enum import Enum, auto
+from typing import Literal
 
 import msgspec
+from typing_extensions import Self
 
+from restpoint._enums import StrEnum
 from restpoint._errors import UsageError
 
 MetricDirection = Literal["lowest", "highest"]

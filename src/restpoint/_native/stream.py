@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import xxhash
+from typing_extensions import Self
 
 from restpoint._format.blobs import BLOCK, Blob, aligned_buffer
 from restpoint._format.manifest import FileRecord

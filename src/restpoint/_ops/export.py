@@ -1,6 +1,6 @@
 """Exports the checkpoint at a location. The work is `restpoint._export`'s."""
 
-from typing import Unpack
+from typing_extensions import Unpack
 
 from restpoint import _export
 from restpoint._foreign.locate import Step, moving_on, open_reader

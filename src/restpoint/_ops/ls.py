@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import StrEnum
 
+from restpoint._enums import StrEnum
 from restpoint._errors import DamagedError
 from restpoint._foreign.locate import Found, find, moving_on
 from restpoint._format.reader import Reader

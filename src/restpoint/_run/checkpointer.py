@@ -332,7 +332,8 @@ class Checkpointer:
             if second.args != error.args:
                 if isinstance(error, SystemExit):
                     raise
-                error.add_note(f"While leaving the Run, this failed too: {second}")
+                # This is `add_note`, which Python 3.10 lacks.
+                vars(error).setdefault("__notes__", []).append(f"While leaving the Run, this failed too: {second}")
                 log.warning("While leaving the run: %s", second)
 
     def _finish(self) -> None:

@@ -1,9 +1,10 @@
 """The entry of an `nn.Module`, whose weights are saved in the form that its own library loads."""
 
 import inspect
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry

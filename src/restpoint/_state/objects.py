@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from restpoint._data import Resumable, adopt
 from restpoint._format.reader import Role, StoredEntry

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
+from typing_extensions import Self
 
 from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import Shape, StoredTensor

@@ -2,7 +2,9 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from restpoint._errors import StorageError
 from restpoint._format.reader import StoredEntry

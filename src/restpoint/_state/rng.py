@@ -1,10 +1,11 @@
 """The entries of random number generators: the process's global ones, and those that the user holds."""
 
 import random
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from restpoint._format.reader import RNG_ENTRY, StoredEntry
 from restpoint._state.entry import Entry, EntryState

@@ -2,7 +2,7 @@
 
 import json
 import os
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from obstore.store import AzureStore, GCSStore, S3Store
@@ -77,7 +77,7 @@ def _from_aws_profile(*, with_keys: bool) -> dict[str, Any]:
     def current() -> dict[str, Any]:
         keys = credentials.get_frozen_credentials()
         # botocore renews keys at least ten minutes before they expire.
-        expiry = datetime.now(UTC) + timedelta(minutes=9)
+        expiry = datetime.now(timezone.utc) + timedelta(minutes=9)
         return {
             "access_key_id": keys.access_key,
             "secret_access_key": keys.secret_key,
@@ -111,6 +111,6 @@ def _google_settings() -> dict[str, Any]:
     def current() -> dict[str, Any]:
         credentials.refresh(Request())
         expiry = credentials.expiry
-        return {"token": credentials.token, "expires_at": expiry and expiry.replace(tzinfo=UTC)}
+        return {"token": credentials.token, "expires_at": expiry and expiry.replace(tzinfo=timezone.utc)}
 
     return {"credential_provider": current}

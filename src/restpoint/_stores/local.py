@@ -8,7 +8,8 @@ import shutil
 import stat
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from typing import Self
+
+from typing_extensions import Self
 
 from restpoint._errors import BrokenLinkError, NotFoundError
 from restpoint._stores import files, moves

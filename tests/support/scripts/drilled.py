@@ -9,7 +9,7 @@ import torch
 import restpoint
 
 location, *flaws = sys.argv[1:]
-torch.manual_seed(int.from_bytes(os.urandom(4)) if "unseeded" in flaws else 0)
+torch.manual_seed(int.from_bytes(os.urandom(4), "big") if "unseeded" in flaws else 0)
 model = torch.nn.Linear(4, 1).requires_grad_(False)
 momentum = {"velocity": torch.zeros(1, 4)}
 stats = {"seen": 0, "nan": float("nan"), "where": location}

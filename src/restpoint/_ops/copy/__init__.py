@@ -1,8 +1,8 @@
 """Copies a checkpoint or a run between stores. The source is only read, and nothing committed is overwritten."""
 
 from dataclasses import dataclass, replace
-from enum import StrEnum
 
+from restpoint._enums import StrEnum
 from restpoint._errors import (
     BusyError,
     CheckpointError,
