@@ -19,6 +19,7 @@ NAMES = (
     "inspection",
     "export",
     "cloud",
+    "mirror",
     "report",
 )
 

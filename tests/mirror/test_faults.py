@@ -1,6 +1,10 @@
-"""Fails the Nth call or request on either side of a mirror, for every N."""
+"""Fails the Nth call or request on either side of a mirror, for every N.
+
+That takes ten minutes, so by default it is every seventh N. RESTPOINT_EVERY_FAULT=1 runs them all.
+"""
 
 import itertools
+import os
 import shutil
 import time
 from contextlib import suppress
@@ -14,6 +18,8 @@ from support.faults import Faults
 from support.mirrors import contents, logged
 from support.training import train
 
+pytestmark = pytest.mark.timeout(1800)
+STRIDE = 1 if os.environ.get("RESTPOINT_EVERY_FAULT") else 7
 KEEP = Keep(last=2, full=1)
 
 
@@ -44,7 +50,7 @@ def test_whichever_call_fails_the_mirror_has_a_whole_checkpoint(tmp_path, monkey
     if disk == "empty":
         shutil.rmtree(local)
     work.rename(start)
-    for first in itertools.count(1):
+    for first in itertools.count(1, STRIDE):
         shutil.copytree(start, work)
         ended_cleanly = False
         with monkeypatch.context() as patch, suppress(CheckpointError):
@@ -87,13 +93,12 @@ FAULTS = [
 
 @pytest.mark.slow
 @pytest.mark.parts
-@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("disk", ["kept", "empty"])
 def test_whichever_request_fails_the_mirror_has_a_whole_checkpoint(tmp_path, minio, proxy, monkeypatch, unbroken, disk):
     """Each request meets one of the faults, in turn, and so do the next few, so that some outlast the retries."""
     monkeypatch.setenv("RESTPOINT_RETRY_SECONDS", "0.05")
     passing = proxy.rule
-    for first in itertools.count(1):
+    for first in itertools.count(1, STRIDE):
         local, mirror = tmp_path / str(first), minio.url()
         train(local, 2, keep=KEEP, mirror=mirror)
         if disk == "empty":

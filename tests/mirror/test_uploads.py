@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import pytest
+import torch
 
 import restpoint
 from restpoint import BusyError, Keep, StorageError
@@ -240,3 +241,18 @@ def test_a_writer_that_was_cut_off_stops_once_a_later_start_has_its_mirror(local
         proxy.rule = passing
     assert (contents(mirror), [*theirs]) == (theirs, [1, 2, 3])
     assert steps(local) == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["folder", pytest.param("bucket", marks=parts)])
+def test_a_file_of_many_pieces_arrives_whole_and_comes_back(request, local, mirror, monkeypatch, kind):
+    monkeypatch.setattr("restpoint._mirror.transfer._PIECE", 4 << 20)
+    mirror = request.getfixturevalue("minio").url() if kind == "bucket" else mirror
+    saved, fresh = (
+        {"values": make(10_000_001)} for make in (torch.arange, lambda n: torch.zeros(n, dtype=torch.int64))
+    )
+    for state in (saved, fresh):
+        state["values"] = state["values"].int()
+        with quiet_run(local, state, mirror=mirror) as run:
+            run.advance()
+        shutil.rmtree(local)
+    assert torch.equal(fresh["values"], saved["values"])

@@ -33,7 +33,7 @@ def transfer(
     name = folder.split()[1]
 
     def write(key: str) -> None:
-        folder.write(key, files[key].size, _checked_pieces(files[key], on_progress))
+        folder.write(key, files[key].size, _checked_pieces(files[key], on_progress), transient=True)
 
     transaction.write_files(files, write)
     for key, data in notes.items():
@@ -46,14 +46,15 @@ def transfer(
 
 
 def _checked_pieces(blob: Blob, on_progress: ProgressCallback) -> Iterator[memoryview]:
-    """Read a file ahead of its writer. Each piece has memory of its own, so that an upload need not copy it."""
-    size = _PIECE - _PIECE % blob.block
+    """Read a file ahead of its writer, into a few buffers that are used in turn."""
+    size, ahead = _PIECE - _PIECE % blob.block, 8 if blob.remote else 2
+    buffers = [aligned_buffer(min(size, blob.size)) for _ in range(ahead)]
 
     def read(start: int) -> memoryview:
-        buffer = aligned_buffer(min(size, blob.size - start))
+        buffer = buffers[start // size % ahead][: min(size, blob.size - start)]
         blob.fetch(start, buffer)
         return buffer
 
-    for piece in map_ahead(read, range(0, blob.size, size), ahead=8 if blob.remote else 2):
+    for piece in map_ahead(read, range(0, blob.size, size), ahead=ahead):
         yield piece
         on_progress(len(piece))

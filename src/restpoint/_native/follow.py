@@ -31,7 +31,7 @@ def follow(run: Store, timeout: float | None) -> Generator[NativeReader, None, N
     watcher = _Watcher(run)
     done: NativeReader | None = None
     quiet, pause = owners.Stopwatch(), 0.0
-    with closing(_Holder(run)) as holder:
+    with closing(_HoldKeeper(run)) as holder:
         while True:
             if (reader := watcher.next_after(done)) is not None:
                 try:
@@ -118,7 +118,7 @@ class _Watcher:
         return reader if is_ours and not reader.damage else None
 
 
-class _Holder:
+class _HoldKeeper:
     """Keeps one follower's hold alive, from a thread of its own."""
 
     def __init__(self, run: Store) -> None:
