@@ -313,6 +313,15 @@ def test_run_options_reach_the_checkpointer(hf, tmp_path):
     assert {int(state["step"]) for state in fresh.optimizer.state.values()} == {1}
 
 
+def test_an_edited_learning_rate_is_named_in_the_trainers_terms_and_applied_on_request(hf, tmp_path, said):
+    options = {"lr_scheduler_type": "constant", "resume": True}
+    hf.fit(tmp_path, max_steps=1, **options)
+    hf.fit(tmp_path, max_steps=2, learning_rate=0.5, **options)
+    assert "set run_options={'apply_edits': True}" in said()
+    edited = hf.fit(tmp_path, max_steps=3, learning_rate=0.5, extra={"run_options": {"apply_edits": True}}, **options)
+    assert edited.optimizer.param_groups[0]["lr"] == 0.5
+
+
 def test_the_keep_option_spares_the_best_that_is_loaded_at_the_end(hf, tmp_path):
     scores = iter([1, 3, 2, 2, 2, 2])
     extra = {"compute_metrics": lambda _: {"score": next(scores)}, "run_options": {"keep": 1}}

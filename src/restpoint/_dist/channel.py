@@ -112,7 +112,7 @@ class StoreChannel(Channel):
         text = (
             f"{who} gave no sign of life for {self._timeout:g} s: dead, hung, or not making the same calls as the "
             "others. No checkpoint was committed without it, and the earlier ones are whole. If it was only busy, "
-            "give Run a longer timeout."
+            "set a longer timeout, which the Trainer calls ddp_timeout."
         )
         self._post(CheckpointError.__name__, text)
         raise CheckpointError(text)

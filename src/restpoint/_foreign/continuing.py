@@ -16,7 +16,7 @@ from restpoint._format.reader import Reader
 from restpoint._log import log
 from restpoint._stores import Store
 
-_NEVER_FROM_ZERO = "A Run never starts from zero beside another tool's checkpoints, and nothing was changed."
+_NEVER_FROM_ZERO = "A run never starts from zero beside another tool's checkpoints, and nothing was changed."
 
 
 def continuable(store: Store) -> list[Reader]:
@@ -27,7 +27,7 @@ def continuable(store: Store) -> list[Reader]:
     if kind and not kind.traits.bare_weights and not run.checkpoints:
         raise CheckpointError(
             f"{store.location} is itself a {kind.kind} checkpoint, and a run needs a folder of checkpoints. Nothing "
-            "was changed. Give the Run another location, and this one as resume_from= or init=."
+            "was changed. Use another location, and give this one as the option resume_from= or init=."
         )
     if nested := nested_run(folder, run):
         newest = nested.newest()  # This raises if all are damaged, or if one that cannot be read may be newer.
@@ -63,6 +63,6 @@ def _cannot_continue(store: Store, obstacle: Reader) -> CheckpointError:
     option = "init" if obstacle.step is None else "resume_from"
     why = "does not record its step" if obstacle.step is None else f"is a {obstacle.kind} checkpoint"
     return CheckpointError(
-        f"Cannot continue in {store.location}: {obstacle.name} {why}. {_NEVER_FROM_ZERO} Give the Run another "
-        f"location, and {option}={obstacle.location!r}."
+        f"Cannot continue in {store.location}: {obstacle.name} {why}. {_NEVER_FROM_ZERO} Use another "
+        f"location, and the option {option}={obstacle.location!r}."
     )

@@ -14,6 +14,7 @@ from restpoint._run.applying import EditedOptimizer
 from restpoint._secrets import HIDDEN, is_secret, without_secrets
 from restpoint._state.entry import Entry
 from restpoint._state.optimizers import OptimizerEntry
+from restpoint._state.terms import CallerTerms
 
 _MOST_SHOWN = 20
 
@@ -21,7 +22,10 @@ _MOST_SHOWN = 20
 class ScriptSettings:
     """The plain settings and values of a state, as the script built it. Make one before the restore, on every rank."""
 
-    def __init__(self, entries: Mapping[str, Entry], group: ProcessGroup, *, apply_edits: bool) -> None:
+    def __init__(
+        self, entries: Mapping[str, Entry], group: ProcessGroup, *, apply_edits: bool, terms: CallerTerms
+    ) -> None:
+        self._how_to_apply = terms.setting.format(name="apply_edits", value=True)
         self._entries, self._group, self._apply_edits = entries, group, apply_edits
         self._script = _settings_of(entries)
         optimizers = [entry for entry in entries.values() if isinstance(entry, OptimizerEntry)]
@@ -48,7 +52,8 @@ class ScriptSettings:
             log.warning(
                 "The checkpoint overrode settings that were edited since it was saved: %s.%s",
                 _joined([_describe(path, restored, self._script) for path in _public(overridden)]),
-                " To go on with the script's optimizer and scheduler settings, set apply_edits=True." * could_apply,
+                f" To go on with the script's optimizer and scheduler settings, set {self._how_to_apply}."
+                * could_apply,
             )
 
     def _edited(self, earlier: Digests, restored: Mapping[str, object]) -> list[str]:

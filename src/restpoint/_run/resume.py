@@ -71,7 +71,7 @@ def resume(
     `directory` and the mirror's `fetcher` are rank 0's. The run's folder changes only by what is fetched into it.
     """
     entries = app_state.entries()
-    script = ScriptSettings(entries, group, apply_edits=options.apply_edits)
+    script = ScriptSettings(entries, group, apply_edits=options.apply_edits, terms=options.terms)
 
     def restore_fully(reader: Reader, skip: Sequence[str]) -> None:
         earlier = group.channel().on_rank0(lambda: _recorded_settings(reader, store))

@@ -28,8 +28,8 @@ class Signals:
     def install(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             log.warning(
-                "This Run is not on the main thread, so it cannot catch signals: SIGTERM will end it without a save. "
-                "Pass signals=False to say that you know."
+                "This run is not on the main thread, so it cannot catch signals: SIGTERM will end it without a save. "
+                "Set the option signals=False to say that you know."
             )
             return
         self._pid = os.getpid()

@@ -101,7 +101,7 @@ class Saver:
             self._said_streaming = True
             log.warning(
                 "The state (%s) is larger than the memory that a snapshot may use, so a save streams through that "
-                "and blocks until most of it is written. Run's snapshot_memory sets the budget.",
+                "and blocks until most of it is written. The snapshot_memory option sets the budget.",
                 size_text(len(plan.blocks) * BLOCK),
             )
         summary.ranks = self._group.size

@@ -24,6 +24,8 @@ class CallerTerms:
     )
     on_other_base: str = f"To use this base all the same, pass skip=[{BASE_CHECK!r}]."
     on_weights_only: str = "To start from its weights, give it to Run as init."
+    setting: str = "{name}={value!r}"
+    """The format in which an option of the run is set."""
 
     def name_of(self, entry: str) -> str:
         """Spell an entry's name as the caller knows it."""

@@ -39,6 +39,7 @@ from restpoint.integrations.transformers._state import TrainerAppState
 _TERMS = CallerTerms(
     target="this Trainer",
     entry="the Trainer's {name}",
+    setting="run_options={{{name!r}: {value!r}}}",
     on_mismatch="Build the model and the Trainer as they were when it was saved, or use another output_dir.",
     on_other_base="Load the base model that it was trained on, or use another output_dir.",
     on_weights_only="To start from its weights, load them into the model and use another output_dir.",
