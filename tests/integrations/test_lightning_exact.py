@@ -94,6 +94,19 @@ def test_a_hook_that_needs_the_epochs_batches_does_not_keep_a_fit_from_resuming(
     assert "save those in on_save_checkpoint" in said()
 
 
+def test_the_callback_alone_resumes_exactly_from_lightnings_own_files(pl, tmp_path):
+    options = {"ours": False, "saving": {"every_n_train_steps": 4, "save_top_k": -1}, "model": {"interval": "epoch"}}
+    unbroken = pl.fit(tmp_path / "a", pl.ExactResume(), **options)
+    resumed = pl.fit(tmp_path / "b", pl.ExactResume(), seed=1, resume=tmp_path / "a/epoch=0-step=4.ckpt", **options)
+    assert not differing(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_a_restart_of_a_finished_fit_saves_nothing(pl, tmp_path):
+    for _ in range(2):
+        pl.fit(tmp_path, saving={"every_n_train_steps": 2, "save_last": True}, max_steps=2, resume="last")
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+
+
 def test_a_metric_that_the_script_now_logs_otherwise_starts_over(jobs, tmp_path, monkeypatch):
     with pytest.raises(jobs.Killed):
         jobs.fit(tmp_path, {}, {}, plugin=jobs.KilledAfterSaving())

@@ -220,6 +220,20 @@ def test_modules_that_train_outside_the_model_are_saved_and_frozen_ones_are_not(
     assert sorted(saved["losses.main"]) == ["head.bias", "head.weight"]
 
 
+def test_a_teacher_that_is_cast_during_training_does_not_keep_a_run_from_resuming(hf, tmp_path):
+    class Teacher(hf.transformers.TrainerCallback):
+        def __init__(self):
+            self.model = torch.nn.Linear(2, 2)
+
+        def on_step_begin(self, *_, **__):
+            self.model.bfloat16()
+
+    teachers = [Teacher(), Teacher()]
+    hf.fit(tmp_path, teachers[0], max_steps=1)
+    hf.fit(tmp_path, teachers[1], max_steps=2, resume=True)
+    assert_same(*teachers)
+
+
 def test_an_optimizer_that_is_not_saved_is_named(hf, tmp_path, said):
     def train(folder, is_given):
         critic = torch.nn.Linear(1, 1)

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torchmetrics import Metric
 
 from restpoint._torch.rng import get_rng_state, set_rng_state
+from restpoint._trees import tree_map
 
 _GLOBALS = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 _SUMS = ("value", "cumulated_batch_size", "_forward_cache")
@@ -20,8 +21,12 @@ Flags = dict[str, dict[str, bool]]
 
 
 def rng_states(device: torch.device) -> dict[str, Any]:
-    """Get the states of the global generators, and of the device's."""
+    """Get the states of the global generators, and of the device's.
+
+    They hold no NumPy array, which torch.load would refuse if Lightning's own plugin has written the checkpoint.
+    """
     states = {name: get_rng_state(generator, compact=True) for name, generator in _GLOBALS.items()}
+    states = tree_map(lambda x, _: torch.from_numpy(x.astype(np.int64)) if isinstance(x, np.ndarray) else x, states)
     return states | (
         {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
     )
@@ -29,7 +34,10 @@ def rng_states(device: torch.device) -> dict[str, Any]:
 
 def set_rng_states(states: dict[str, Any], device: torch.device) -> None:
     for name, generator in _GLOBALS.items():
-        set_rng_state(generator, states[name])
+        state = states[name]
+        if name != "torch":
+            state = tree_map(lambda x, _: x.numpy().astype(np.uint64) if torch.is_tensor(x) else x, state)
+        set_rng_state(generator, state)
     if device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
 

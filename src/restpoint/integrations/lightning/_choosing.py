@@ -33,7 +33,9 @@ class FitStart:
         """The locations of the checkpoints that were passed over."""
         self.unnamed: NativeReader | None = None
         """The checkpoint that was loaded, if a kill came before its pointer file was written."""
-        self._folders = checkpoint_folders(trainer)
+        # To work out a folder that was not given, a logger must choose its version, so that waits until it is needed.
+        given = [os.fspath(saver.dirpath) for saver in savers if saver.dirpath]
+        self._folders = checkpoint_folders(trainer) if requested == "last" else given
         last_names = (ModelCheckpoint.CHECKPOINT_NAME_LAST, *(one.CHECKPOINT_NAME_LAST for one in savers))
         self._is_last = self.path is not None and os.path.basename(self.path).startswith(last_names)
         self.falls_back = requested == "last" or self._is_last

@@ -12,10 +12,9 @@ from restpoint._format.layouts import Layout
 from restpoint._format.reader import Reader, StoredEntry
 from restpoint._restore.restore import restore
 from restpoint._state.app_state import AppState
-from restpoint._state.entry import MAIN, Entry, EntryState
+from restpoint._state.entry import MAIN, Entry, EntryState, tree_state
 from restpoint._state.plan import RestorePlan
 from restpoint._state.terms import CallerTerms
-from restpoint._state.values import ValueEntry
 from restpoint._state.weights import find_aliases, weights_state
 from restpoint._torch.tensors import unsavable
 from restpoint._torch.trees import encode_tree
@@ -59,22 +58,22 @@ class _StateDictEntry(Entry):
         self.values = values
 
 
-class _RestEntry(ValueEntry):
+class _RestEntry(Entry):
     """All of the checkpoint that is not weights, with notes on it for the manifest."""
 
+    role = "value"
+
     def __init__(self, value: Any = None, notes: Mapping[str, Any] | None = None) -> None:
-        self.holder = {_REST: value}
-        super().__init__(_REST, self.holder)
-        self._notes = notes or {}
+        super().__init__(_REST)
+        self.value, self._notes = value, notes
 
     def capture(self) -> EntryState:
-        state = super().capture()
-        state.details |= self._notes
+        state = tree_state(self, self.value, self._notes)
         state.optimizer_state = {name for name in state.tensors if name.startswith("optimizer_states/")}
         return state
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        self.holder[_REST] = plan.build(self.name, saved.value(), like=_ON_CPU)
+        self.value = plan.build(self.name, saved.value(), like=_ON_CPU)
 
 
 class _StateDict(dict[str, Any]):
@@ -114,7 +113,7 @@ def read_checkpoint(reader: Reader) -> dict[str, Any]:
     rest = _RestEntry()
     weights = {name: _StateDictEntry(name, saved.details["key"], {}) for name, saved in reader.weight_sets().items()}
     restore(reader, {**weights, _REST: rest}, ProcessGroup(), scope="everything", terms=_TERMS)
-    return {**rest.holder[_REST], **{entry.key: entry.values for entry in weights.values()}}
+    return {**rest.value, **{entry.key: entry.values for entry in weights.values()}}
 
 
 def _are_weights(key: object, value: object) -> bool:

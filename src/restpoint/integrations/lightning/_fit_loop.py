@@ -140,6 +140,9 @@ class FitLoop:
         put_back()
         self._finish_epoch(position)
         if loop.done:
+            for callback in trainer.checkpoint_callbacks:  # Else each restart of a finished fit saves its last again.
+                if getattr(callback, "_last_global_step_saved", None) == trainer.global_step:
+                    callback._last_checkpoint_saved = callback._last_checkpoint_saved or callback.last_model_path
             loop.on_run_end()
             return
         with patch.object(loop, "on_run_start", lambda: None):

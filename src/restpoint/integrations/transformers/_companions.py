@@ -5,20 +5,21 @@ part of it, or once it has been seen to change, so a frozen teacher or reference
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import xxhash
 from accelerate.utils import gather_object
 
 from restpoint._format.reader import StoredEntry
+from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed, log
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
 from restpoint._state.weights import BareNames
-from restpoint._torch.tensors import local, unsavable
+from restpoint._torch.tensors import TORCH_DTYPES, local, unsavable
 from restpoint._torch.trees import encode_tree
-from restpoint._torch.wrappers import unwrap
+from restpoint._torch.wrappers import is_instance, unwrap
 
 COMPANIONS = "companions"
 _SAMPLES = 256
@@ -74,7 +75,7 @@ class Companions(Entry):
         self._moving: set[str] = set()
         self._at_start: dict[str, Hashable] = {}
         self._waiting: dict[str, _Named] = {}
-        """What was read for the modules that did not exist yet. Callbacks make theirs when training begins."""
+        """What was read for the modules that did not exist or fit yet. Callbacks set theirs up when training begins."""
         self.restored = False
         self._find()
 
@@ -90,7 +91,7 @@ class Companions(Entry):
         for name, saved in self._waiting.items():
             live = self._tensors(name) if name in self._owners else {}
             if {key: tensor.shape for key, tensor in live.items()} != {key: t.shape for key, t in saved.items()}:
-                log.warning("The checkpoint holds the tensors of %s, and this Trainer has no such module.", name)
+                log.warning("The checkpoint holds the tensors of %s, and no module of this Trainer fits them.", name)
                 continue
             self._load(name, saved)
         self._waiting = {}
@@ -112,15 +113,23 @@ class Companions(Entry):
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         stored = {name: tensors for name, tensors in saved.value().items() if not plan.skips(self.name, name)}
-        for name in stored.keys() & self._owners.keys():
+        optimized = self.optimized
+        ready = {name for name in stored if name in optimized or self._can_take(name, stored[name])}
+        for name in ready:
             plan.match(f"{self.name}.{name}", stored[name], self._tensors(name))
-        waiting = {name: plan.build(name, tensors) for name, tensors in stored.items() if name not in self._owners}
+        waiting = {name: plan.build(name, tensors) for name, tensors in stored.items() if name not in ready}
 
         def note() -> None:
-            self._moving |= stored.keys() & self._owners.keys()
+            self._moving |= ready
             self._waiting, self.restored = waiting, True
 
         plan.then(self.name, note)
+
+    def _can_take(self, name: str, stored: Mapping[str, StoredTensor]) -> bool:
+        live = self._tensors(name) if name in self._owners else {}
+        return {key: (tensor.shape, tensor.dtype) for key, tensor in live.items()} == {
+            key: (tensor.shape, TORCH_DTYPES.get(tensor.dtype)) for key, tensor in stored.items()
+        }
 
     def _load(self, name: str, saved: Mapping[str, torch.Tensor]) -> None:
         with torch.no_grad():
@@ -172,6 +181,9 @@ def _tensors_of(owner: torch.nn.Module | torch.Tensor) -> _Named:
         return {"value": owner}
     # Not state_dict(), whose hooks may gather shards or hand out copies.
     bare = BareNames(owner)
+    for module in owner.modules():
+        if is_instance(module, "torch", "FSDPModule"):  # A forward pass may have left it gathered.
+            cast(Any, module).reshard()
     tensors: _Named = {bare[name]: parameter for name, parameter in owner.named_parameters()}
     for path, module in owner.named_modules():
         for name, buffer in module.named_buffers(path, recurse=False):
