@@ -42,5 +42,6 @@ def verified(monkeypatch, tmp_path_factory):
         return next(check for check in checks if check.name == "same outputs")
 
     monkeypatch.setattr("restpoint._export.smoke_test._ask_child", ask)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It frees a large model in the child, and takes a second here.
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("scratch")))
     return run

@@ -209,6 +209,27 @@ def test_a_lora_on_fused_experts_is_streamed_into_the_bases_own_tensors(case, st
     torch.testing.assert_close(loaded(out).state_dict(), model.merge_and_unload().state_dict())
 
 
+def test_experts_and_added_tokens_together(streamed, verified, tmp_path, out):
+    stock = experts("Qwen3Moe", tmp_path / "base", num_experts=3, moe_intermediate_size=16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(stock)
+    model.resize_token_embeddings(66, mean_resizing=False)
+    model = perturb(peft.get_peft_model(model, lora(**BOTH, trainable_token_indices=[64, 65])))
+    restpoint.save(tmp_path / "adapter", {"model": model})
+    export(tmp_path / "adapter", out, merge=True)
+    assert_behaves_as(out, model)
+    assert verified(tmp_path / "adapter", tmp_path / "cast", merge=True, dtype="bf16").outcome == "passed"
+
+
+def test_further_adapters_are_named(base, tmp_path, out, caplog):
+    model = adapted(base, lora())
+    model.add_adapter("second", lora())
+    restpoint.save(tmp_path / "adapter", {"model": model})
+    export(tmp_path / "adapter", out, merge=True)
+    assert_behaves_as(out, model)
+    assert "and not second" in caplog.text
+    assert ["second"] in [record["names"] for record in provenance(out)["left_out"]]
+
+
 def test_peft_is_asked_where_shapes_do_not_show_which_way_experts_lie(tmp_path, out):
     stock = experts("GptOss", tmp_path / "base", num_local_experts=3, intermediate_size=16)
     model = adapted(stock, lora(target_modules=[], target_parameters=["mlp.experts.down_proj"]))
@@ -266,6 +287,7 @@ def test_a_model_of_no_library_is_merged_from_its_weights_alone(config, tmp_path
 BY_PEFT = {
     "ia3": lambda: peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
     "oft": lambda: peft.OFTConfig(oft_block_size=4, target_modules=["q_proj"], modules_to_save=["norm"]),
+    "pissa": lambda: lora(target_modules=["q_proj"], init_lora_weights="pissa"),
     "the tied head": lambda: peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[]),
 }
 

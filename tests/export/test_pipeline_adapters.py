@@ -4,6 +4,7 @@ import diffusers
 import peft
 import pytest
 import torch
+import transformers
 from diffusers import DiffusionPipeline
 from safetensors.torch import save_file
 
@@ -87,6 +88,46 @@ def test_a_part_that_the_file_cannot_hold_gets_a_folder_and_can_be_left_out(stoc
     assert_same_behaviour(pipeline, live)
     export(tmp_path / "checkpoint", tmp_path / "fewer", without=["text_encoder"])
     assert not (tmp_path / "fewer" / "text_encoder").exists()
+
+
+def test_new_tokens_ship_with_their_tokenizer_and_peft_merges_into_the_unet(stock, verified, tmp_path, out, caplog):
+    live = DiffusionPipeline.from_pretrained(stock)
+    unet = perturb(peft.get_peft_model(live.unet, peft.IA3Config(target_modules=["to_v"], feedforward_modules=[])))
+    live.tokenizer.add_tokens(["<dog>"])
+    live.text_encoder.requires_grad_(False).resize_token_embeddings(65, mean_resizing=False).requires_grad_()
+    state = {"unet": unet, "text_encoder": restpoint.trainable(perturb(live.text_encoder)), "tokenizer": live.tokenizer}
+    restpoint.save(tmp_path / "checkpoint", state)
+    check = verified(tmp_path / "checkpoint", out, merge=True)
+    assert check.outcome == "passed", check
+    merged = DiffusionPipeline.from_pretrained(out)
+    assert_same_behaviour(merged, live)
+    assert "<dog>" in merged.tokenizer.get_vocab()
+    assert "from elsewhere" not in caplog.text
+
+
+@pytest.mark.slow
+def test_two_text_encoders_of_sdxl_are_told_apart_by_class(verified, tmp_path, out):
+    parts = models.pipeline().components
+    config = parts["text_encoder"].config.to_dict() | {"projection_dim": 8}
+    second = transformers.CLIPTextModelWithProjection(transformers.CLIPTextConfig(**config))
+    extras = {"addition_embed_type": "text_time", "addition_time_embed_dim": 2, "cross_attention_dim": 32}
+    config = {key: value for key, value in parts["unet"].config.items() if not key.startswith("_")}
+    unet = diffusers.UNet2DConditionModel(**config | extras | {"projection_class_embeddings_input_dim": 20})
+    tokenizers = [parts["tokenizer"]] * 2
+    encoders = [parts["text_encoder"], second]
+    pipeline = diffusers.StableDiffusionXLPipeline(parts["vae"], *encoders, *tokenizers, unet, parts["scheduler"])
+    stock = models.publish(pipeline, tmp_path / "sdxl", None)
+    state = {"model": type(unet).from_pretrained(stock, subfolder="unet")}
+    state["large"] = type(second).from_pretrained(stock, subfolder="text_encoder_2")
+    state["small"] = type(encoders[0]).from_pretrained(stock, subfolder="text_encoder")
+    for model in state.values():
+        model.requires_grad_(False).add_adapter(lora(target_modules=["to_q", "q_proj"]))
+        perturb(model)
+    restpoint.save(tmp_path / "checkpoint", state)
+    for folder, merged in ((out, False), (tmp_path / "merged", True)):
+        check = verified(tmp_path / "checkpoint", folder, merge=merged)
+        assert check.outcome == "passed", check
+        assert provenance(folder)["components"] == {"unet": "model", "text_encoder": "small", "text_encoder_2": "large"}
 
 
 def test_a_text_encoder_of_another_pipeline_is_refused(stock, tmp_path, out):

@@ -14,6 +14,7 @@ from restpoint._export import FailedSmokeTestError, job, merging
 from restpoint._export.write import Files
 from support import models
 from support.cli import cli
+from support.files import read_json
 from support.foreign import lycoris_targets
 from support.merging import adapted, llama_base, lora, perturb
 from support.models import loaded, logits
@@ -160,6 +161,21 @@ def test_a_vision_tower_is_compared_too(verified, spoil, tmp_path, out):
     assert verified(source, tmp_path / "right").outcome == "passed"
     spoil(edit_config("config.json", projector_hidden_act="relu"))
     with pytest.raises(FailedSmokeTestError, match="of input 2"):
+        verified(source, out)
+
+
+def test_a_sentence_encoder_with_another_pooling_fails(verified, spoil, tmp_path, out):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    sizes = {key: value for key, value in models.text_sizes().items() if key != "num_key_value_heads"}
+    stock = models.publish(transformers.BertModel(transformers.BertConfig(**sizes)), tmp_path / "bert")
+    sentence_transformers.SentenceTransformer(str(stock)).save(
+        str(source := tmp_path / "source"), create_model_card=False
+    )
+    pooling = source / "1_Pooling" / "config.json"
+    pooling.write_text(json.dumps(read_json(pooling) | {"pooling_mode": "cls"}))
+    assert verified(source, tmp_path / "right").outcome == "passed"
+    spoil(lambda package: package.copies.pop("modules.json", None) or package.texts.pop("modules.json", None))
+    with pytest.raises(FailedSmokeTestError, match="in sentence embeddings"):
         verified(source, out)
 
 

@@ -101,7 +101,7 @@ def _target_in(outline: ModelOutline, adapter: Adapter, base: Mapping[str, Store
     tensors = dict(base)
     experts = expert_changes(adapter, homes, base)
     # What the base stores fused or split ships as it is, unless the adapter changes some of it.
-    adapted = _module_paths(adapter, routes.converted).keys() & {update.module for update in experts.others}
+    adapted = _module_paths(adapter, routes.converted).keys() & {*experts.unplaced, *(u.module for u in experts.others)}
     if adapted or adapter.replacements.keys() & routes.converted:
         tensors = {name: base[name] for name in base.keys() - routes.parts} | routes.converted
         tensors = dict(sorted(tensors.items()))

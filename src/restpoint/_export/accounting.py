@@ -66,6 +66,8 @@ class _CheckpointAccount:
             if name in used:
                 extra = (key for key in choice.entry.value() or () if key != "n_averaged")
                 self._package.leave_out(Place.SOURCE, Reason.NOT_A_TENSOR, extra)
+                if self._options["merge"]:
+                    self._package.leave_out(Place.SOURCE, Reason.NOT_MERGED, choice.entry.details.get("adapters") or ())
             elif not self._is_part(choice.entry):
                 self._carrier.leave(self._why_not_set(name), name)
         sets = {source.stored_name(name) for name in source.choices}
@@ -78,7 +80,7 @@ class _CheckpointAccount:
         """Go through the exported set's own folder, whose files go to the top of the export, and then the rest."""
         entry = self._source.entry
         home = "" if top.is_pipeline else self._source.home or ""
-        read = {key for name in self._used & self._keys.keys() for key in self._keys[name]}
+        read = {key for name in self._used & self._keys.keys() for key in self._keys[name]} | self._package.moved
         parts = {f"{other.folder}/" for other in self._sets.values() if self._is_part(other)}
         has_main = any(not other.folder and other.layout != Layout.MODULE for other in self._sets.values())
         for at in dict.fromkeys([home, ""]):

@@ -33,6 +33,7 @@ class Reason(Enum):
     ADAPTER_ALONE = "the adapter is exported alone", logging.INFO
     ADAPTER_FILES = "the files of an adapter, which a loader would apply to the exported model", logging.INFO
     OTHER_WEIGHTS = "other weights, which need an export of their own", logging.WARNING
+    NOT_MERGED = "further adapters, of which a merge takes none", logging.INFO
     TRAINED_APART = "trained, but not part of the exported module", logging.WARNING
     NOT_A_TENSOR = "extra state that is not a tensor", logging.WARNING
     NO_PLACE = "the exported model has no place for these", logging.WARNING

@@ -34,7 +34,7 @@ def adapters_to_merge(entry: StoredEntry) -> list[Adapter]:
     adapters = main_adapters(entry)
     if not traits_of(entry.layout).needs_base:
         readable_tensors(entry)
-    elif others := {adapter.name for adapter in read_adapters(entry)} - {adapters[0].name}:
+    elif others := details_of(entry).adapters:
         log.warning(f"Only the adapter {adapters[0].name} is merged, and not {listed(sorted(others))}.")
     for adapter in adapters:
         if reason := adapter.never_merges:
@@ -62,6 +62,8 @@ def merged_spec(
         adapter = _merged_by_peft(entry, adapter, base, config)
         if (target := find_target(adapter, base.tensors, config)).absent:
             _refuse(adapter, f"PEFT's merge adds {listed(target.absent)}, for which the model's class has no place")
+    if target.absent and set(target.absent) <= {f"{update.module}.bias" for update in adapter.updates}:
+        _refuse(adapter, f"it adds {listed(target.absent, 3)} to layers that have no bias")
     if target.absent:
         raise _misfit(entry, adapter, base, target.absent)
     tensors, final, reshaped = merge(target, config, str(base))

@@ -62,6 +62,8 @@ class Package:
     left_out: LeftOut = field(default_factory=LeftOut)
     carried: dict[Place, list[str]] = field(default_factory=dict)
     """The files and tensors that ship although restpoint does not know what they are for."""
+    moved: set[str] = field(default_factory=set)
+    """The checkpoint's files that ship in another folder, as a pipeline's tokenizer does."""
     further_entries: set[str] = field(default_factory=set)
     """The entries of the checkpoint whose tensors ship in a sub-folder, in the place of a stock part's."""
 

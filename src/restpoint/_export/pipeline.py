@@ -1,6 +1,6 @@
 """Plans the export of a Diffusers pipeline: the components that were trained, and the base's for the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from restpoint._errors import MismatchError, UsageError
 from restpoint._export.bases import check_fingerprint, origin_of_base
@@ -13,16 +13,17 @@ from restpoint._export.components import (
     one_component,
 )
 from restpoint._export.configs import cleaned, cleaned_file, with_dtype
-from restpoint._export.folder import CONFIG, ModelFolder
+from restpoint._export.folder import CONFIG, ModelFolder, folder_of
 from restpoint._export.merging import adapters_to_merge, main_adapters, merged_spec
 from restpoint._export.model import add_model
 from restpoint._export.options import ExportOptions, cast_dtype, shard_limit
 from restpoint._export.package import Package, PackagedModel, PackagedWeights, is_weight_file
-from restpoint._export.processors import ChosenProcessor, ProcessorSource
+from restpoint._export.processors import ChosenProcessor, ProcessorSource, processor_files
 from restpoint._export.provenance import Origins
 from restpoint._export.source import ExportSource
 from restpoint._export.spec import ModelSpec, apply_edits, whole_spec
 from restpoint._foreign.formats.pipeline import PIPELINE_INDEX, components
+from restpoint._format.blobs import Blob
 from restpoint._format.computed import AnyTensor, is_castable
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
@@ -38,7 +39,9 @@ def plan_pipeline(
 ) -> tuple[Package, Origins]:
     """Plan a whole pipeline. The `given` config and the user's edits apply to the first trained component."""
     if options["processor"] is not None:
-        raise UsageError(f"A pipeline's tokenizers and processors come from its base, so omit {option('processor')}.")
+        raise UsageError(
+            f"A pipeline's tokenizers come from the checkpoint or its base, so omit {option('processor')}."
+        )
     entry, fingerprint = source.entry, None
     if options["merge"]:
         specs, fingerprint = _merged_specs(entry, base, given, options)
@@ -62,10 +65,14 @@ def plan_pipeline(
     is_own = base is source.top  # The checkpoint is a pipeline, and its other components are copied below.
     if not is_own:
         trained |= _add_other_models(package, source, base, options)
-    _add_stock_components(package, base, options)
+    own = {} if is_own else _trained_processors(source, base)
+    _add_stock_components(package, base, own, options)
+    processor = ChosenProcessor(ProcessorSource.BASE, base)
+    if own and source.top is not None:
+        processor = ChosenProcessor(ProcessorSource.CHECKPOINT, source.top)
     return package, Origins(
         base=None if is_own else origin_of_base(base, bundled=True, fingerprint=fingerprint),
-        processor=None if options["no_processor"] else ChosenProcessor(ProcessorSource.BASE, base).origin,
+        processor=None if options["no_processor"] else processor.origin,
         components=trained,
     )
 
@@ -139,8 +146,20 @@ def _shapes(entry: StoredEntry) -> dict[str, Shape | None]:
     return {name: tensor.shape for name, tensor in entry.tensors.items()}
 
 
-def _add_stock_components(package: Package, base: ModelFolder, options: ExportOptions) -> None:
-    """Add the index, and each of the base's components that is neither in the package already nor left out."""
+def _trained_processors(source: ExportSource, base: ModelFolder) -> dict[str, dict[str, Blob]]:
+    """List the files of each tokenizer that the checkpoint has under a component's name. It may have new tokens."""
+    entries = (entry for name in components(base) if (entry := source.reader.entries.get(name)))
+    found = {e.name: processor_files(folder_of(source.reader, e.folder)) for e in entries if e.role == "files"}
+    return {name: files for name, files in found.items() if files}
+
+
+def _add_stock_components(
+    package: Package, base: ModelFolder, processors: Mapping[str, dict[str, Blob]], options: ExportOptions
+) -> None:
+    """Add the index, and each of the base's components that is neither in the package already nor left out.
+
+    `processors` are the checkpoint's files for those of the base.
+    """
     index = base.config(PIPELINE_INDEX) or {}
     done = {model.folder for model in package.models}
     for name in components(base):
@@ -151,7 +170,8 @@ def _add_stock_components(package: Package, base: ModelFolder, options: ExportOp
             continue
         if name in options["bundle"] and name not in options["bundle_into"]:  # The bundle takes this part's place.
             continue
-        files = {key: blob for key, blob in part.tree().items() if not is_weight_file(key)}
+        files = processors.get(name) or {key: blob for key, blob in part.tree().items() if not is_weight_file(key)}
+        package.moved.update(blob.key for blob in processors.get(name, {}).values())
         if not files or (
             CONFIG in files and not part.has_weights and not _is_processor(index[name][1]) and name not in done
         ):

@@ -14,16 +14,17 @@ from typing import Any
 import msgspec
 
 from restpoint._adapters.detect import PEFT_CONFIG
-from restpoint._adapters.parts import Adapter
+from restpoint._adapters.parts import read_adapters
 from restpoint._errors import NotFoundError
 from restpoint._export.bases import enclosing_pipeline
 from restpoint._export.folder import ModelFolder, open_folder
 from restpoint._export.library.recipe import CannotLoadError, Scratch
-from restpoint._export.smoke_child.findings import SAME_OUTPUTS, Comparison, SmokeRequest
+from restpoint._export.smoke_child.findings import SAME_OUTPUTS, ModelPair, SmokeRequest
 from restpoint._export.trained_config import config_for_loading
+from restpoint._foreign.weights import main_files, read_weights
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.manifest import MANIFEST
-from restpoint._format.reader import Check, StoredEntry
+from restpoint._format.reader import Check
 from restpoint._log import option
 from restpoint._native.reader import NativeReader
 from restpoint._stores import LocalStore, Store
@@ -60,7 +61,7 @@ def run_folder(
     device: str | None = None,
     trust_remote_code: bool = False,
     details: Mapping[str, dict[str, Any]] | None = None,
-    comparisons: Sequence[Comparison] = (),
+    comparisons: Sequence[ModelPair] = (),
     scratch: Scratch | None = None,
 ) -> SmokeTest:
     """Load and run the model in a folder. An adapter runs on `base`, which defaults to the one that it names.
@@ -111,8 +112,11 @@ def _base_on_disk(
         found = open_folder(name, None if base else settings.get("revision"))
     except NotFoundError as error:
         raise CannotLoadError(f"an adapter runs on its base: {error} Give {option('base')}.") from error
-    entry = StoredEntry("model", "weights", layout=Layout.PEFT, details=details)
-    config = config_for_loading(entry, Adapter("default", "", None), found)
+    if not (files := main_files(folder)):
+        raise CannotLoadError("the folder has an adapter's settings, but not its weights")
+    entry = read_weights(folder, files[-1], "model")
+    entry.details = details | {"config": settings}
+    config = config_for_loading(entry, read_adapters(entry)[0], found)
     return scratch.model_folder(found.tensors, found, config or {}, found.side_files())
 
 

@@ -18,6 +18,7 @@ _HEAD = re.compile(r"(score|classifier|classifier\.out_proj|classification_head\
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|token_embedding|embed_in|shared)\.weight")
 # These say how a model was loaded or trained, and not what it computes. The Trainer turns the cache off.
 _FROM_BASE = ("quantization_config", "use_cache", "gradient_checkpointing", "auto_map", "_name_or_path")
+_SHAPELESS = re.compile(r"(_token_id|_version|dtype|sliding_window)$|^rope_")
 
 
 def trained_config(entry: StoredEntry, adapter: Adapter, stock: Config, base: Mapping[str, StoredTensor]) -> Config:
@@ -52,6 +53,8 @@ def config_for_loading(entry: StoredEntry, adapter: Adapter, base: ModelFolder) 
     config = dict(recorded_config(entry, adapter) or inferred_config(entry, adapter, stock, base.tensors))
     config.pop("quantization_config", None)
     config |= {key: stock[key] for key in ("quantization_config", "auto_map") if key in stock}
+    if (adapter.config or {}).get("layer_replication"):  # PEFT adds the layers, and counts them in the live config.
+        config |= {key: value for key, value in stock.items() if "layer" in key}
     if library_of(stock) == Layout.TRANSFORMERS:
         noted = ((adapter.config or {}).get("auto_mapping") or {}).get("base_model_class")
         names = [noted, *(config.get("architectures") or ()), *(stock.get("architectures") or ())]
@@ -73,7 +76,7 @@ def may_change_shapes(config: Config, stock: Config) -> bool:
         if isinstance(new, dict) and isinstance(old, dict) and key.endswith("config"):
             if may_change_shapes(new, old):
                 return True
-        elif new != old and not isinstance(new, float) and not key.endswith(("_token_id", "_version", "dtype")):
+        elif new != old and not isinstance(new, float) and not _SHAPELESS.search(key):
             return True
     return False
 

@@ -12,7 +12,7 @@ from restpoint._adapters.details import details_of
 from restpoint._adapters.files import adapter_files
 from restpoint._adapters.names import LIVE
 from restpoint._adapters.parts import Adapter
-from restpoint._errors import StorageError
+from restpoint._errors import CheckpointError
 from restpoint._export.bases import enclosing_pipeline, find_base
 from restpoint._export.components import adapted_components
 from restpoint._export.configs import edited
@@ -20,9 +20,10 @@ from restpoint._export.folder import ModelFolder
 from restpoint._export.library.recipe import GENERATION_CONFIG, AdapterRecipe, CannotLoadError, Recipe, Scratch
 from restpoint._export.merging import main_adapters, renamed_adapter
 from restpoint._export.options import ExportOptions, cast_dtype
+from restpoint._export.package import is_weight_file
 from restpoint._export.plan import ExportPlan
 from restpoint._export.select import renamed
-from restpoint._export.smoke_child.findings import Comparison
+from restpoint._export.smoke_child.findings import ModelPair
 from restpoint._export.smoke_test import SmokeTest, run_folder
 from restpoint._export.source import ExportSource
 from restpoint._export.trained_config import config_for_loading
@@ -31,18 +32,18 @@ from restpoint._format.computed import is_castable
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
 from restpoint._hf.config import library_of
+from restpoint._hf.sentence_encoders import MODULES
 from restpoint._hf.skeleton import Config
 from restpoint._log import log, option
 from restpoint._stores import LocalStore, Store
 
-_MODULES = "modules.json"
 _COARSEST_FIRST = ("bfloat16", "float16")
 
 
 def verify_export(store: Store, source: ExportSource, plan: ExportPlan, options: ExportOptions) -> SmokeTest:
     """Smoke-test the folder that was written, and compare each trained model in it with its source."""
     log.info("Loading and running the export and its source in a fresh, offline process.")
-    is_alone = traits_of(source.entry.layout).needs_base and not options["merge"]
+    is_alone = source.is_adapter_alone(options)
     base = plan.base or (find_base(source.entry, options, needed=False) if is_alone else None)
     if base is not None and is_alone and (source.entry.layout == Layout.DIFFUSERS_LORA or plan.origins.components):
         base = enclosing_pipeline(base)
@@ -77,13 +78,13 @@ class _Comparer:
         self._scratch, self._folder, self._source, self._plan = scratch, folder, source, plan
         self._options, self._is_alone = options, is_alone
 
-    def comparisons(self) -> Iterator[Comparison]:
+    def comparisons(self) -> Iterator[ModelPair]:
         """Yield one comparison for each trained model, or the reason why it cannot be made."""
         for number, (component, entry) in enumerate(self._trained().items()):
             try:
                 yield self._comparison(component, entry, is_main=not number)
-            except (CannotLoadError, StorageError) as error:
-                yield Comparison(component, obstacle=str(error))
+            except (CannotLoadError, CheckpointError, OSError) as error:
+                yield ModelPair(component, obstacle=str(error))
 
     def _trained(self) -> dict[str, StoredEntry]:
         entry, base = self._source.entry, self._plan.base
@@ -95,7 +96,7 @@ class _Comparer:
             return {names[0]: entry for names in found if len(names) == 1} or {"": entry}
         return {"": entry}
 
-    def _comparison(self, component: str, entry: StoredEntry, *, is_main: bool) -> Comparison:
+    def _comparison(self, component: str, entry: StoredEntry, *, is_main: bool) -> ModelPair:
         base = self._plan.base
         if base is not None and base.is_pipeline:
             base = base.child(component)
@@ -119,7 +120,7 @@ class _Comparer:
             shipped = self._folder.child(component)
             export, tensors = Recipe(str(shipped)), shipped.tensors
             dtypes = {tensor.dtype.name for tensor in tensors.values() if is_castable(tensor.dtype)}
-        return Comparison(
+        return ModelPair(
             component,
             source,
             export,
@@ -210,14 +211,14 @@ class _Comparer:
 
     def _sentence_modules(self, config: Config, *folders: ModelFolder | None) -> dict[str, Blob | Config]:
         """List the files that make a sentence encoder of this model, from the first folder that has them."""
-        folder = next((each for each in folders if each is not None and _MODULES in each.files), None)
+        folder = next((each for each in folders if each is not None and MODULES in each.files), None)
         if folder is None or any("For" in str(name) for name in config.get("architectures") or ()):
             return {}
-        modules = folder.blob(_MODULES).json()
+        modules = folder.blob(MODULES).json()
         paths = tuple(f"{module['path']}/" for module in modules if module.get("path"))
         return {
             key: blob
             for key, blob in folder.tree().items()
-            if key.startswith(paths) or ("/" not in key and not key.endswith((".safetensors", ".bin", "index.json")))
+            if key.startswith(paths) or ("/" not in key and not is_weight_file(key))
             if not key.startswith("adapter_")
         }

@@ -79,8 +79,11 @@ class Skeleton:
             names = {name: name for name in stored}
             self._model._fix_state_dict_keys_on_load(names)
             live = {old: (new, False) for new, old in names.items()}
+        # Of a part that a merge has yet to compute, only the shape is asked for.
         parts = {
-            name: t for name, t in stored.items() if live.get(name, ("", False))[1] and isinstance(t, StoredTensor)
+            name: t if isinstance(t, StoredTensor) else StoredTensor(t.dtype, t.shape, [])
+            for name, t in stored.items()
+            if live.get(name, ("", False))[1]
         }
         rest = {name: live[name][0] for name in stored if name in live and name not in parts}
         return Routes(

@@ -17,8 +17,6 @@ from restpoint._format.tensors import Region, StoredChunk, StoredTensor
 from restpoint._log import listed, option
 from restpoint._torch.tensors import FORMAT_DTYPES
 
-MODULES = "modules.json"
-
 
 @dataclass
 class LoadedModel:
@@ -143,18 +141,26 @@ def loads_loras(pipeline: str) -> bool:
     return hasattr(diffusers_class(str(name)), "load_lora_weights")
 
 
-def _attach_peft(loaded: LoadedModel, adapter: AdapterRecipe) -> torch.nn.Module:
+def with_peft_adapter(model: Any, folder: str) -> tuple[Any, list[str], list[str]]:
+    """Put the adapter in a folder on a model. Returns the PEFT model, and the missing and the unexpected tensors."""
     import peft
 
-    config = peft.PeftConfig.from_pretrained(adapter.path)
+    config = peft.PeftConfig.from_pretrained(folder)
     config.inference_mode = True
-    wrapper: Any = peft.get_peft_model(loaded.model, config)
-    result = wrapper.load_adapter(adapter.path, "default", torch_device="cpu")
+    wrapper: Any = peft.get_peft_model(model, config)
+    result = wrapper.load_adapter(folder, "default", torch_device="cpu")
+    if config.is_prompt_learning:  # Its file holds the prompt that its tensors compute, and not those.
+        return wrapper, [], []
     # With resized embeddings, PEFT writes these a second time, under names that it does not read.
     unexpected = [key for key in result.unexpected_keys if not re.search(r"\.(modules_to_save|token_adapter)\.", key)]
-    for names, problem in ((result.missing_keys, "lacks"), (unexpected, "has no place for")):
-        if names and not config.is_prompt_learning:
-            raise CannotLoadError(f"as PEFT {peft.__version__} loads it, the adapter {problem} {listed(names, 3)}")
+    return wrapper, result.missing_keys, unexpected
+
+
+def _attach_peft(loaded: LoadedModel, adapter: AdapterRecipe) -> torch.nn.Module:
+    wrapper, missing, unexpected = with_peft_adapter(loaded.model, adapter.path)
+    for names, problem in ((missing, "lacks"), (unexpected, "has no place for")):
+        if names:
+            raise CannotLoadError(f"as PEFT loads it, the adapter {problem} {listed(names, 3)}")
     loaded.wrapper, loaded.merge = wrapper, lambda: wrapper.merge_adapter()
     return wrapper  # type: ignore[no-any-return]
 

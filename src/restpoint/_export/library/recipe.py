@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from restpoint._format.reader import StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._hf.config import library_of
 from restpoint._hf.skeleton import Config
+from restpoint._log import size_text
 from restpoint._native.stream import StreamWriter, copy_parts
 from restpoint._progress import no_progress
 from restpoint._stores import LocalStore, Store
@@ -98,6 +100,9 @@ class Scratch:
         folder: str | None = None,
     ) -> str:
         """Write tensors as they are to a safetensors file, by default in a new folder, and return the file's path."""
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if size > 0.9 * shutil.disk_usage(self._path).free:
+            raise CannotLoadError(f"the temporary folder has no room for a copy of {size_text(size)}. Set TMPDIR")
         store = LocalStore(folder or self.new_folder())
         weights = PackagedWeights(name, dict(tensors), metadata=dict(metadata or {}))
         with StreamWriter(store, no_progress, sha256=False) as writer:

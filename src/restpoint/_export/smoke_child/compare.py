@@ -5,7 +5,6 @@ measured on the source, and the export may differ by a few times as much.
 """
 
 import gc
-import importlib.util
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,10 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from restpoint._export.library.load import MODULES, LoadedModel, load, with_sentence_encoder
+from restpoint._export.library.load import LoadedModel, load, with_sentence_encoder
 from restpoint._export.library.probes import Call, Outputs, distance, made_up_call, magnitude, outputs_of
 from restpoint._export.library.recipe import GENERATION_CONFIG, CannotLoadError, Recipe
-from restpoint._export.smoke_child.findings import SAME_OUTPUTS, Comparison, SmokeFindings, SmokeRequest
+from restpoint._export.smoke_child.findings import SAME_OUTPUTS, ModelPair, SmokeFindings, SmokeRequest
+from restpoint._hf.sentence_encoders import MODULES
+from restpoint._hf.skeleton import is_installed
 from restpoint._log import size_text
 from restpoint._save.staging import available_memory
 
@@ -50,7 +51,7 @@ def compare_all(request: SmokeRequest, findings: SmokeFindings) -> None:
     findings.add(SAME_OUTPUTS, worst, "; ".join(detail for _, detail in results))
 
 
-def _compare(comparison: Comparison, request: SmokeRequest, recorded: Sequence[Call], found: SmokeFindings) -> None:
+def _compare(comparison: ModelPair, request: SmokeRequest, recorded: Sequence[Call], found: SmokeFindings) -> None:
     reference = None
     with found.attempt(SAME_OUTPUTS, sure=False, context="the source was not run"):
         reference = _reference(comparison, request, recorded)
@@ -78,7 +79,7 @@ def _compare(comparison: Comparison, request: SmokeRequest, recorded: Sequence[C
         found.add(SAME_OUTPUTS, "failed" if over or changed else "passed", "; ".join([detail, *changed]))
 
 
-def _reference(comparison: Comparison, request: SmokeRequest, recorded: Sequence[Call]) -> _Reference:
+def _reference(comparison: ModelPair, request: SmokeRequest, recorded: Sequence[Call]) -> _Reference:
     """Run the source, and then measure how far rounding moves its outputs."""
     if comparison.source is None or comparison.export is None:
         raise CannotLoadError(comparison.obstacle)
@@ -86,7 +87,7 @@ def _reference(comparison: Comparison, request: SmokeRequest, recorded: Sequence
     if (needed := 5 * comparison.parameters) > available_memory():
         raise CannotLoadError(f"loading it in float32 takes about {size_text(needed)} of memory, which is not free")
     has_modules = Path(comparison.source.folder, MODULES).is_file()
-    is_encoder = has_modules and importlib.util.find_spec("sentence_transformers") is not None
+    is_encoder = has_modules and is_installed("sentence_transformers")
     source = _loaded(comparison.source, request, None, is_encoder=is_encoder)
     calls = _calls_for(source, recorded)
     outputs, settings = outputs_of(source, calls), _settings(source, comparison.source)

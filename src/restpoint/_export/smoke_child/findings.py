@@ -15,7 +15,7 @@ from restpoint._log import listed, option
 SAME_OUTPUTS = "same outputs"
 
 
-class Comparison(msgspec.Struct):
+class ModelPair(msgspec.Struct):
     """One model of an export and its source, or the `obstacle` to loading them."""
 
     component: str
@@ -42,7 +42,7 @@ class SmokeRequest:
     """These two options as the caller spells them, for messages."""
     unused: dict[str, list[str]] = field(default_factory=dict)
     """By model's folder, the tensors that ship although its class does not load them."""
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: list[ModelPair] = field(default_factory=list)
 
     def chosen_device(self) -> Any:
         import torch

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from restpoint._export.folder import ModelFolder
-from restpoint._export.library.load import transformers_class
+from restpoint._export.library.load import transformers_class, with_peft_adapter
 from restpoint._export.library.probes import Call
 from restpoint._export.library.recipe import CannotLoadError
 from restpoint._export.processors import processor_files
@@ -57,15 +57,13 @@ def try_model(request: SmokeRequest, findings: SmokeFindings) -> None:
 
 def _adapt(model: Any, folder: ModelFolder, base_info: dict[str, Any]) -> dict[str, Any]:
     """Put the adapter into the model, and give the loading info of the two together."""
-    import peft
-
-    config = peft.PeftConfig.from_pretrained(str(folder))
+    wrapper, missing, unexpected = with_peft_adapter(model, str(folder))
+    config = wrapper.active_peft_config
     if config.is_prompt_learning:
         raise CannotLoadError(f"we cannot run an adapter of the type {config.peft_type.value}")
-    result = peft.get_peft_model(model, config).load_adapter(str(folder), "default")
-    saved = tuple(config.modules_to_save or ())
+    saved = tuple(getattr(config, "modules_to_save", None) or ())
     lacking = [key for key in base_info["missing_keys"] if not any(f".{name}." in f".{key}" for name in saved)]
-    return {"missing_keys": [*lacking, *result.missing_keys], "unexpected_keys": result.unexpected_keys}
+    return {"missing_keys": [*lacking, *missing], "unexpected_keys": unexpected}
 
 
 def _processor(source: ModelFolder, request: SmokeRequest) -> Any:
