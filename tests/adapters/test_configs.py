@@ -7,7 +7,7 @@ import transformers
 import restpoint
 from restpoint._adapters.details import details_of
 from restpoint._foreign.locate import open_reader
-from support.adapters import Classifier, gpt2, lora, lycoris, unet
+from support.adapters import Classifier, gpt2, lora, lora_config, lycoris, unet
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -53,3 +53,13 @@ def test_a_config_that_is_not_json_costs_no_checkpoint(tmp_path, said):
     restpoint.save(tmp_path, {"model": model})
     assert recorded(tmp_path).model_config is None
     assert "cannot be recorded" in said()
+
+
+def test_an_export_keeps_the_config_but_not_where_the_base_was_loaded_from(tmp_path):
+    unet().save_pretrained(tmp_path / "base")
+    model = type(unet()).from_pretrained(tmp_path / "base")
+    model.add_adapter(lora_config(target_modules=["to_q"]))
+    restpoint.save(tmp_path / "c", {"model": model}).export(tmp_path / "out")
+    assert str(tmp_path) in json.dumps(recorded(tmp_path / "c").model_config)
+    assert recorded(tmp_path / "out").model_config["cross_attention_dim"] == 8
+    assert str(tmp_path) not in (tmp_path / "out/restpoint.json").read_text()

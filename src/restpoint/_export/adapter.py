@@ -112,6 +112,7 @@ def _published_details(entry: StoredEntry, base: ModelFolder | None, edits: Mapp
     """Return an adapter's details as they are published: edited, set for inference, and without local paths."""
     details = details_of(entry)
     details.joined = None  # It describes the history of the run.
+    details.model_config = details.model_config and cleaned(details.model_config, "the recorded config")
     hub = base.store if base and isinstance(base.store, HubStore) else None
     if details.base is not None and (hub or is_local(details.base.get("name") or "")):
         details.base = details.base | {"name": hub and hub.repo_id, "revision": hub and hub.commit}

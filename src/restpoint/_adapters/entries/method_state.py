@@ -17,7 +17,7 @@ METHOD_STATE = "restpoint.method_state"
 """Its name among an entry's extra state."""
 
 
-class _Holder(Protocol):
+class _Piece(Protocol):
     """One piece of such state, for one adapter."""
 
     description: str
@@ -90,7 +90,7 @@ class _Noise:
         self._sampler.buffer[self._sampler.index :] = state
 
 
-_BY_ATTRIBUTE: dict[str, Callable[[Any, str], _Holder]] = {
+_BY_ATTRIBUTE: dict[str, Callable[[Any, str], _Piece]] = {
     "exp_avg_ipt_A": _Subspaces,
     "lora_velora_initialized": _Projection,
     "pvera_generator": _Generator,
@@ -103,35 +103,34 @@ class MethodState:
     """The state of all PEFT methods inside one model, by adapter and by the path of the module that holds it."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._holders: dict[str, dict[str, _Holder]] = {}
+        self._pieces: dict[str, dict[str, _Piece]] = {}
         for path, module in model.named_modules():
-            for adapter, holder in _holders_in(module):
-                self._holders.setdefault(adapter, {})[bare_name(model, path).removeprefix(PEFT_PREFIX)] = holder
+            for adapter, piece in _pieces_in(module):
+                self._pieces.setdefault(adapter, {})[bare_name(model, path).removeprefix(PEFT_PREFIX)] = piece
 
     def get(self) -> dict[str, dict[str, Any]]:
         """Return the state, with its live tensors. It is empty for most methods."""
         return {
-            adapter: {path: holder.get() for path, holder in holders.items()}
-            for adapter, holders in self._holders.items()
+            adapter: {path: piece.get() for path, piece in pieces.items()} for adapter, pieces in self._pieces.items()
         }
 
     def plan_restore(
         self, entry: str, saved: Mapping[str, Any], settings: Mapping[str, Settings | None], plan: RestorePlan
     ) -> None:
         """Plan to put the saved state back, and warn of what an older or another tool's checkpoint lacks."""
-        if len(saved) == len(self._holders) == 1:  # A lone adapter may have been renamed.
-            saved = dict(zip(self._holders, saved.values(), strict=True))
+        if len(saved) == len(self._pieces) == 1:  # A lone adapter may have been renamed.
+            saved = dict(zip(self._pieces, saved.values(), strict=True))
         lacking: set[str] = set()
-        for adapter, holders in self._holders.items():
-            for path, holder in holders.items():
+        for adapter, pieces in self._pieces.items():
+            for path, piece in pieces.items():
                 if plan.skips(entry, path):
                     continue
                 if path in saved.get(adapter, ()):
-                    plan.then(entry, partial(holder.put, plan.build(f"{entry}.{path}", saved[adapter][path])))
+                    plan.then(entry, partial(piece.put, plan.build(f"{entry}.{path}", saved[adapter][path])))
                     continue
-                lacking.add(holder.description)
-                if isinstance(holder, Allocation):
-                    plan.then(entry, partial(holder.put, holder.from_settings(settings.get(adapter) or {})))
+                lacking.add(piece.description)
+                if isinstance(piece, Allocation):
+                    plan.then(entry, partial(piece.put, piece.from_settings(settings.get(adapter) or {})))
         if lacking:
             plan.note(
                 f"{entry}: {plan.location} does not hold {listed(sorted(lacking))}, since PEFT or an older restpoint "
@@ -139,7 +138,7 @@ class MethodState:
             )
 
 
-def _holders_in(module: Any) -> Iterator[tuple[str, _Holder]]:
+def _pieces_in(module: Any) -> Iterator[tuple[str, _Piece]]:
     if not type(module).__module__.startswith("peft."):
         return
     # PEFT's wrappers pass unknown attributes on to the module inside, so `getattr` would find each one twice.
