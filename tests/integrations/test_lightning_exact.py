@@ -41,8 +41,9 @@ def assert_exact(jobs, settings, folder):
         {"saving": "epochs", "monitor": "train_loss_epoch", "data": "stream"},
         {"saving": "two", "monitor": "val_loss", "patience": 1},
         {"saving": "validations", "monitor": "mean_loss", "val_check_interval": 3, "accumulate_grad_batches": 2},
+        {"saving": "epochs", "patience": 1, "val_check_interval": 1},
     ],
-    ids=["fine-tuning", "plateau", "early stopping", "accumulating"],
+    ids=["fine-tuning", "plateau", "early stopping", "accumulating", "stopped inside an epoch"],
 )
 def test_chosen_jobs(jobs, settings, tmp_path):
     assert_exact(jobs, settings, tmp_path)

@@ -53,6 +53,8 @@ class FitPosition(msgspec.Struct):
     """The epoch in which the training loaders were last made."""
     used_up: list[bool] | None
     """Which of several loaders have come to their end in this epoch."""
+    cut_short: bool = False
+    """Whether the epoch has ended only because training has, so that a longer fit goes on inside it."""
 
 
 class FitLoop:
@@ -100,8 +102,6 @@ class FitLoop:
             pending = [one for one in trainer.callbacks[trainer.callbacks.index(self._saving) + 1 :] if one in pending]
         elif stage is not FitStage.EPOCH_END:
             pending = [one for one in pending if isinstance(one, ModelCheckpoint)]
-        if stage in (FitStage.EPOCH_END, FitStage.AFTER_EPOCH) and self._is_cut_short():
-            stage = FitStage.BETWEEN_BATCHES
         savers = [one for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)]
         last_saved = {one.state_key: (one._last_global_step_saved, one._defer_save_until_validation) for one in savers}
         if self._saving in savers:
@@ -115,6 +115,7 @@ class FitLoop:
             [one.state_key for one in stoppers if one.stopping_reason.value],
             self._loop._last_train_dl_reload_epoch,
             getattr(self._loop._combined_loader._iterator, "_consumed", None),
+            stage in (FitStage.EPOCH_END, FitStage.AFTER_EPOCH) and self._is_cut_short(),
         )
 
     def run_from(self, position: FitPosition, run: Callable[[], None], put_back: Callable[[], None]) -> None:
@@ -174,7 +175,6 @@ class FitLoop:
         return FitStage.BETWEEN_BATCHES
 
     def _is_cut_short(self) -> bool:
-        """Tell whether the epoch has ended only because training has, so that a longer run goes on inside it."""
         trainer = self._trainer
         return not self.is_out_of_batches and (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
 
@@ -200,6 +200,8 @@ class FitLoop:
         trainer, loop, batches, stage = self._trainer, self._loop, self._batches, position.stage
         logs, fetcher = trainer._logger_connector, loop._data_fetcher
         pending = [callback for callback in trainer.callbacks if callback.state_key in position.pending]
+        if position.cut_short and not batches.done:
+            stage = FitStage.BETWEEN_BATCHES
         if stage is FitStage.AFTER_EPOCH:
             self._count_epochs(ready=position.epoch + 1, done=position.epoch + 1)
             return
