@@ -63,7 +63,9 @@ def main():
     ]
     if unknown := [pattern for pattern in options.patterns if not any(matches(case, pattern) for case in cases)]:
         parser.error(f"No case matches {unknown[0]!r}.")
-    cases = [case for case in cases if any(matches(case, pattern) for pattern in options.patterns or ["*"])]
+    cases = list(
+        dict.fromkeys(case for pattern in options.patterns or ["*"] for case in cases if matches(case, pattern))
+    )
 
     git = ["git", "-C", ROOT, "describe", "--always", "--dirty", "--exclude=*"]
     commit = subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()

@@ -1,7 +1,7 @@
 """Train one subject, and compare what restpoint makes of it with what its own library does."""
 
-import copy
 import dis
+import json
 import random
 import traceback
 from collections.abc import Mapping
@@ -19,12 +19,18 @@ from zoo.results import Check, Outcome, Verdict
 OUTPUT_TOLERANCE = 1e-3
 """How far outputs may differ, as a share of the largest one. A merge changes the order of the arithmetic."""
 MERGE_TOLERANCE = 1e-4
-"""The same for a merged tensor. All other tensors must be equal bit for bit."""
+"""The same for a merged tensor."""
+EVALUATION_TOLERANCE = 1e-6
+"""The same for the weights that `optimizer.eval()` computes. All other tensors must be equal bit for bit."""
 FIRST_SEED, RESTART_SEED = 1, 2
 
 
 class Difference(Exception):
     """A result is not what it should be."""
+
+
+class Declined(Exception):
+    """restpoint went on, but said that it could not do what the check asks for."""
 
 
 class Trial:
@@ -36,8 +42,9 @@ class Trial:
         for step in range(1, subject.last_step + 1):
             subject.train_step(state, step)
             if step == subject.stop_step:
-                self.state_at_stop = copy.deepcopy(state_dicts(state))
+                self.at_stop = leaves({**state_dicts(state), "rng": torch.get_rng_state()})
                 self.rngs_at_stop = torch.get_rng_state(), np.random.get_state(), random.getstate()
+                torch.save(state_dicts(state), "stop.pt")
         self.unbroken = leaves(state_dicts(state))
         self.unbroken_outputs = subject.outputs(subject.trained_model(state))
         if not self.unbroken_outputs or not all(map(is_finite, [*self.unbroken_outputs, *state["model"].parameters()])):
@@ -68,7 +75,6 @@ class Trial:
         }[check]
 
     def resume_with_torch(self):
-        torch.save(self.state_at_stop, "stop.pt")
         state = self.start(RESTART_SEED)
         for name, saved in torch.load("stop.pt", weights_only=False).items():
             state[name].load_state_dict(saved)
@@ -117,15 +123,20 @@ class Trial:
 
     def resume(self):
         saved_step = self.checkpoint.step
-        without_save = leaves({**self.state_at_stop, "rng": self.rngs_at_stop[0]})
-        expect_equal(self.after_save, without_save, "Saving changed the state: ")
+        expect_equal(self.after_save, self.at_stop, "Saving changed the state: ")
         state, first_step = self.train_in_run(RESTART_SEED, self.subject.last_step)
         if first_step != saved_step + 1:
             raise Difference(f"The run went on with step {first_step}.")
         self.expect_unbroken(state)
 
     def export(self, folder, **options):
-        return self.checkpoint.export(folder, no_processor=True, **options)
+        location = self.checkpoint.export(folder, no_processor=True, **options)
+        provenance = json.loads(Path(folder, "restpoint.json").read_text())["contents"]["provenance"]
+        if provenance["source"]["evaluation"] is False:
+            raise Declined(
+                "The export warns that it cannot compute the evaluation weights, and has the training weights."
+            )
+        return location
 
     def export_with_hub_names(self):
         self.expect_loads(self.export("hub_names", hub_names=True))
@@ -149,7 +160,11 @@ class Trial:
     def expect_loads(self, folder):
         model = load_or_differ(self.subject.load_checkpoint, folder)
         found = leaves(model.state_dict())
-        expect_equal({name: found.get(name) for name in self.kept_tensors}, self.kept_tensors)
+        if self.subject.has_evaluation_weights:
+            for name, tensor in self.live.state_dict().items():
+                expect_close(name, model.state_dict()[name], tensor, EVALUATION_TOLERANCE)
+        else:
+            expect_equal({name: found.get(name) for name in self.kept_tensors}, self.kept_tensors)
         expect_close_outputs(self.subject.outputs(model), self.live_outputs)
 
 
@@ -177,7 +192,7 @@ def is_refusal(error):
         frame.f_globals["__name__"].startswith("restpoint.")
         and dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     )
-    return isinstance(error, restpoint.CheckpointError) or (
+    return isinstance(error, restpoint.CheckpointError | Declined) or (
         isinstance(error, ValueError | TypeError) and from_own_raise
     )
 

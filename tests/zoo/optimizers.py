@@ -105,7 +105,9 @@ def subject_for(optimizer_class):
 
     def tried(grouping, **options):
         subject = OptimizerSubject(partial(build_optimizer, optimizer_class, grouping), **options)
-        subject.train_step(subject.build_state(), 1)
+        state = subject.build_state()
+        subject.train_step(state, 1)
+        subject.has_evaluation_weights = hasattr(state["optimizer"], "eval")
         return subject
 
     return first_that_works(

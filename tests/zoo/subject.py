@@ -31,6 +31,7 @@ class Subject:
     stop_step, last_step = 1, 2
     inputs: Mapping
     notes: tuple[str, ...] = ()
+    has_evaluation_weights = False
 
     def build_model(self):
         """Return the model as the script has it before training."""
