@@ -41,7 +41,7 @@ def test_the_export_has_the_evaluation_weights(kind, mode, tmp_path, out):
     restpoint.save(tmp_path / "checkpoint", {"model": model, "optimizer": optimizer})
     export(tmp_path / "checkpoint", out)
     optimizer.eval()
-    torch.testing.assert_close(tensors_in(out), model.state_dict(), atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(tensors_in(out), model.state_dict(), atol=0, rtol=0)
     assert provenance(out)["source"]["evaluation"] is (True if mode == "train" else None)
 
 

@@ -86,6 +86,17 @@ def test_the_hub_is_pinned_and_only_what_ships_is_downloaded(hub, tmp_path, out)
     assert not any(file.is_symlink() for file in out.rglob("*"))
 
 
+def test_offline_a_file_of_the_base_that_is_not_in_the_cache_is_named(hub, weights_file, tmp_path, out, said):
+    repo = models.publish(models.gpt2(), tmp_path / "repo")
+    (repo / "modules.json").write_text("[]")
+    (repo / "model.safetensors").unlink()
+    export(weights_file, tmp_path / "online", base="org/name", without=["modules.json"])
+    constants.HF_HUB_OFFLINE = True
+    export(weights_file, out, base="org/name")
+    assert "(these could not be read): modules.json." in said()
+    assert read_files(out).keys() == read_files(tmp_path / "online").keys()
+
+
 def test_a_mount_without_rename_or_locks(weights_file, base, tmp_path, monkeypatch):
     out = tmp_path / "mount" / "out"
     out.parent.mkdir()

@@ -221,3 +221,14 @@ def test_a_state_dict_that_was_saved_as_plain_data_is_weights(base, tmp_path, ou
     for name, wanted in ((None, model), ("best", average)):
         export(tmp_path / "beside", out, weights=name, overwrite=True)
         assert_same_weights(loaded(out), wanted)
+
+
+def test_a_cast_spares_what_diffusers_keeps_in_float32(tmp_path, out):
+    from diffusers import WanTransformer3DModel
+
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 8}
+    stock = models.publish(WanTransformer3DModel(**sizes, num_layers=1), tmp_path / "stock", None)
+    export(stock, out, dtype="bfloat16")
+    wanted = WanTransformer3DModel.from_pretrained(stock, torch_dtype=torch.bfloat16)
+    assert_same_weights(tensors_in(out), wanted)
+    assert {tensor.dtype for tensor in tensors_in(out).values()} == {torch.bfloat16, torch.float32}

@@ -10,7 +10,7 @@ from restpoint._errors import MismatchError
 from restpoint._export.carrying import Carrier, Item, items_in
 from restpoint._export.file_kinds import is_adapter_file, is_model_card
 from restpoint._export.folder import CONFIG, ModelFolder
-from restpoint._export.left_out import Place, Reason
+from restpoint._export.left_out import Reason, Supplier
 from restpoint._export.options import ExportOptions
 from restpoint._export.package import Package, is_weight_file
 from restpoint._export.source import ExportSource
@@ -49,7 +49,7 @@ class _CheckpointAccount:
         self._package = package
         self._source = source
         self._options = options
-        self._carrier = Carrier(package, Place.SOURCE, source, options)
+        self._carrier = Carrier(package, Supplier.SOURCE, source, options)
         self._named = {source.entry.name, *used}
         self._sets = source.reader.weight_sets()
         self._keys = {name: _keys_of(entry) for name, entry in self._sets.items()}
@@ -65,9 +65,11 @@ class _CheckpointAccount:
         for name, choice in source.choices.items():
             if name in used:
                 extra = (key for key in choice.entry.value() or () if key != "n_averaged")
-                self._package.leave_out(Place.SOURCE, Reason.NOT_A_TENSOR, extra)
+                self._package.leave_out(Supplier.SOURCE, Reason.NOT_A_TENSOR, extra)
                 if self._options["merge"]:
-                    self._package.leave_out(Place.SOURCE, Reason.NOT_MERGED, choice.entry.details.get("adapters") or ())
+                    self._package.leave_out(
+                        Supplier.SOURCE, Reason.NOT_MERGED, choice.entry.details.get("adapters") or ()
+                    )
             elif not self._is_part(choice.entry):
                 self._carrier.leave(self._why_not_set(name), name)
         sets = {source.stored_name(name) for name in source.choices}
@@ -87,7 +89,7 @@ class _CheckpointAccount:
             for item in items_in(top.child(at), {} if traits_of(entry.layout).needs_base else entry.tensors):
                 key = join(at, item.name)
                 if is_own_base and item.bare_name in components(top):
-                    _settle_component(self._package, Place.SOURCE, item, replaced=False, options=self._options)
+                    _settle_component(self._package, Supplier.SOURCE, item, replaced=False, options=self._options)
                 elif key in parts:
                     self._carrier.offer(item._replace(model={}), None)
                 elif not _holds(key, [*read, f"{home}/"]):
@@ -142,7 +144,7 @@ class _CheckpointAccount:
 def _settle_base(
     package: Package, source: ExportSource, base: ModelFolder, trained: Collection[str], options: ExportOptions
 ) -> None:
-    carrier = Carrier(package, Place.BASE, source, options)
+    carrier = Carrier(package, Supplier.BASE, source, options)
     if source.is_adapter_alone(options):
         for item in items_in(base, {}):
             carrier.leave(Reason.ADAPTER_ALONE, item.name)
@@ -153,7 +155,7 @@ def _settle_base(
     for item in items_in(base, main.tensors or source.entry.tensors):
         if item.bare_name in parts:
             replaced = item.bare_name in trained and not options["merge"]
-            _settle_component(package, Place.BASE, item, replaced=replaced, options=options)
+            _settle_component(package, Supplier.BASE, item, replaced=replaced, options=options)
         elif item.name in weights:
             if not options["merge"]:  # A merge accounts for their tensors one by one.
                 carrier.leave(Reason.REPLACED, item.name)
@@ -181,7 +183,7 @@ def _why_not_modules(package: Package, base: ModelFolder) -> Reason | None:
     return Reason.NO_PLACE if own != (base.config() or {}).get("architectures") and "For" in str(own) else None
 
 
-def _settle_component(package: Package, place: Place, item: Item, *, replaced: bool, options: ExportOptions) -> None:
+def _settle_component(package: Package, place: Supplier, item: Item, *, replaced: bool, options: ExportOptions) -> None:
     """Name what the plan of a pipeline has passed over in one of its components."""
     part = item.folder.child(item.bare_name)
     if item.bare_name in options["bundle"] and item.bare_name not in options["bundle_into"]:

@@ -9,7 +9,7 @@ from restpoint._export.bundles import add_trained_weights, trained_copy
 from restpoint._export.configs import cleaned_unknown_file
 from restpoint._export.file_kinds import TEXT_LIMIT, why_not_file, why_not_folder
 from restpoint._export.folder import ModelFolder
-from restpoint._export.left_out import Place, Reason
+from restpoint._export.left_out import Reason, Supplier
 from restpoint._export.options import ExportOptions
 from restpoint._export.package import Package, is_weight_file
 from restpoint._export.processors import is_processor_file
@@ -50,7 +50,7 @@ def items_in(folder: ModelFolder, model: Mapping[str, AnyTensor]) -> list[Item]:
 class Carrier:
     """Adds the items of one place to a package, or records why it does not."""
 
-    def __init__(self, package: Package, place: Place, source: ExportSource, options: ExportOptions) -> None:
+    def __init__(self, package: Package, place: Supplier, source: ExportSource, options: ExportOptions) -> None:
         self._package = package
         self._place = place
         self._source = source
@@ -73,7 +73,7 @@ class Carrier:
         elif reason is None and item.name in self._package.texts:  # It was edited or cleaned on the way.
             return
         elif reason is None and (self._package.has(item.name) or name in options["bundle"] or is_processor_file(name)):
-            reason = Reason.OVERRULED if self._place is Place.SOURCE else Reason.REPLACED
+            reason = Reason.OVERRULED if self._place is Supplier.SOURCE else Reason.REPLACED
         if reason := reason or self._carry(item, item.name):
             self.leave(reason, shown or item.name)
 
@@ -121,7 +121,7 @@ class Carrier:
         """Find the tensors that the checkpoint has for the part in a sub-folder, if it has trained that part."""
         if path in self._source.encoder_modules:
             return self._source.encoder_modules[path]
-        if self._place is Place.BASE and (copy := trained_copy(name, folder, self._source)):
+        if self._place is Supplier.BASE and (copy := trained_copy(name, folder, self._source)):
             self._package.further_entries.add(copy.entry)
             return copy.tensors
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from restpoint._errors import CheckpointError, MismatchError
-from restpoint._export.left_out import Place, Reason
+from restpoint._export.left_out import Reason, Supplier
 from restpoint._export.package import Package, PackagedWeights
 from restpoint._export.spec import ModelSpec
 from restpoint._format.computed import AnyTensor
@@ -23,7 +23,7 @@ def use_hub_names(package: Package, weights: PackagedWeights, spec: ModelSpec, c
     places = skeleton.live_places(weights.tensors)
     stored = {live: name for name, live in places.items()}
     live = renamed(weights.tensors, places.get, spec.subject)
-    package.leave_out(Place.SOURCE, Reason.RECOMPUTED, (stored[name] for name in skeleton.unsaved if name in live))
+    package.leave_out(Supplier.SOURCE, Reason.RECOMPUTED, (stored[name] for name in skeleton.unsaved if name in live))
     rules = skeleton.saving_rules(_base_names(spec))
     saved = rules.apply({name: tensor for name, tensor in live.items() if name not in skeleton.unsaved})
     tensors: dict[str, AnyTensor] = {name: tensor for name, tensor in weights.tensors.items() if name not in places}

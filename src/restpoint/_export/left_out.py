@@ -10,7 +10,7 @@ from restpoint._log import listed, log
 NAMES_SHOWN = 20
 
 
-class Place(Enum):
+class Supplier(Enum):
     """Where a thing comes from. Each value is what the provenance says."""
 
     SOURCE = "the checkpoint"
@@ -52,9 +52,9 @@ class LeftOut:
     """Collects the names of tensors, entries, files and folders. A folder's name ends with a slash."""
 
     def __init__(self) -> None:
-        self._names: dict[tuple[Place, Reason], dict[str, None]] = {}
+        self._names: dict[tuple[Supplier, Reason], dict[str, None]] = {}
 
-    def add(self, place: Place, reason: Reason, names: Iterable[str]) -> None:
+    def add(self, place: Supplier, reason: Reason, names: Iterable[str]) -> None:
         for name in names:
             self._names.setdefault((place, reason), {})[name] = None
 

@@ -9,7 +9,7 @@ from restpoint._export.configs import cleaned, cleaned_file, with_dtype
 from restpoint._export.fit import fit
 from restpoint._export.folder import CONFIG, ModelFolder
 from restpoint._export.hub_names import use_hub_names, warn_of_live_names
-from restpoint._export.left_out import Place, Reason
+from restpoint._export.left_out import Reason, Supplier
 from restpoint._export.merging import adapters_to_merge, merged_spec
 from restpoint._export.options import ExportOptions, cast_dtype
 from restpoint._export.package import Package, PackagedModel, PackagedWeights
@@ -82,9 +82,9 @@ def add_model(package: Package, spec: ModelSpec, folder: str, options: ExportOpt
         raise mismatches.error(spec.subject, target, advice if has_own else "")
     if not tensors:
         raise CheckpointError(f"{spec.subject} has no tensors to export.")
-    package.leave_out(Place.BASE if spec.merged else Place.SOURCE, Reason.TIED, fitted.tied)
+    package.leave_out(Supplier.BASE if spec.merged else Supplier.SOURCE, Reason.TIED, fitted.tied)
     package.leave_out(
-        Place.BASE if spec.merged else Place.SOURCE, Reason.ASKED, (f"{path}.*" for path in spec.left_out)
+        Supplier.BASE if spec.merged else Supplier.SOURCE, Reason.ASKED, (f"{path}.*" for path in spec.left_out)
     )
     spare = spare_tensors(package, spec, fitted, stock)
     tensors |= spare
@@ -123,9 +123,9 @@ def _record_unused_configs(
 ) -> None:
     of_base = base.config() if base else None
     if source.unknown_config and (given or options["merge"] or (of_base and not source.config)):
-        package.leave_out(Place.SOURCE, Reason.REPLACED if given or options["merge"] else Reason.OVERRULED, [CONFIG])
+        package.leave_out(Supplier.SOURCE, Reason.REPLACED if given or options["merge"] else Reason.OVERRULED, [CONFIG])
     if of_base and (given or (source.config and not options["merge"])):
-        package.leave_out(Place.BASE, Reason.REPLACED, [CONFIG])
+        package.leave_out(Supplier.BASE, Reason.REPLACED, [CONFIG])
 
 
 def _processor_needs(spec: ModelSpec, bundles: Sequence[Bundle], options: ExportOptions) -> ProcessorNeeds:

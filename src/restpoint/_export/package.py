@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from restpoint._errors import CheckpointError
-from restpoint._export.left_out import LeftOut, Place, Reason
+from restpoint._export.left_out import LeftOut, Reason, Supplier
 from restpoint._format.blobs import Blob
 from restpoint._format.computed import AnyTensor, is_castable
 from restpoint._format.dtypes import DType
@@ -60,14 +60,14 @@ class Package:
     copies: dict[str, Blob] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
     left_out: LeftOut = field(default_factory=LeftOut)
-    carried: dict[Place, list[str]] = field(default_factory=dict)
+    carried: dict[Supplier, list[str]] = field(default_factory=dict)
     """The files and tensors that ship although restpoint does not know what they are for."""
     moved: set[str] = field(default_factory=set)
     """The checkpoint's files that ship in another folder, as a pipeline's tokenizer does."""
     further_entries: set[str] = field(default_factory=set)
     """The entries of the checkpoint whose tensors ship in a sub-folder, in the place of a stock part's."""
 
-    def leave_out(self, place: Place, reason: Reason, names: Iterable[str]) -> None:
+    def leave_out(self, place: Supplier, reason: Reason, names: Iterable[str]) -> None:
         """Record that these tensors, entries, files or folders do not ship."""
         self.left_out.add(place, reason, names)
 

@@ -5,6 +5,7 @@ Such an optimizer trains at a point y between its iterate z and their average x.
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,11 +29,11 @@ _NAME = re.compile("schedule_?free|^SPlus$", re.IGNORECASE)
 
 
 class _Move(NamedTuple):
-    """The move of one parameter to `end_weight * end + own_weight * parameter`."""
+    """The move of one parameter to `lerp(parameter, end, weight) * scale`."""
 
     end: StoredTensor
-    end_weight: float
-    own_weight: float
+    weight: float
+    scale: float = 1.0
 
 
 class _UnknownError(Exception):
@@ -132,11 +133,11 @@ def _moves_of(optimizer: StoredOptimizer, prefix: str) -> Iterator[tuple[str, _M
 def _move_of(kind: str, group: Mapping[str, Any], own: Mapping[str, Any]) -> _Move:
     momentum = group["betas"][0] if "betas" in group else group.get("momentum")
     if isinstance(own.get("x"), StoredTensor):
-        return _Move(own["x"], 1, 0)
+        return _Move(own["x"], 1.0)
     if isinstance(own.get("ema"), StoredTensor) and "ema_rate" in group and "step" in group:
-        return _Move(own["ema"], 1 / (1 - group["ema_rate"] ** group["step"]), 0)
+        return _Move(own["ema"], 1.0, 1 / (1 - group["ema_rate"] ** group["step"]))
     if isinstance(own.get("z"), StoredTensor) and isinstance(momentum, float) and momentum > 0:
-        return _Move(own["z"], 1 - 1 / momentum, 1 / momentum)
+        return _Move(own["z"], 1 - 1 / momentum)
     raise _UnknownError(f"restpoint does not know the state of {kind}")
 
 
@@ -182,10 +183,12 @@ def _names_in_file(entry: StoredEntry, live: str) -> list[str]:
 
 
 def _moved_chunk(tensor: StoredTensor, move: _Move, region: Region) -> StoredChunk:
-    def values() -> memoryview:
-        own, end = (np.atleast_1d(each.read(region)).astype(np.float64) for each in (tensor, move.end))
-        result = move.end_weight * end + move.own_weight * own
-        return result.astype(tensor.dtype.numpy).reshape(-1).view(np.uint8).data
+    # torch does the arithmetic, so that it rounds as it does for the optimizer.
+    from restpoint._torch.tensors import as_bits, from_bits
 
-    size = int(np.prod(region.shape)) * tensor.dtype.size
+    def values() -> memoryview:
+        own, end = (from_bits(each.read_bits(region), each.dtype) for each in (tensor, move.end))
+        return as_bits(own.lerp_(end.to(own.dtype), move.weight).mul_(move.scale)).reshape(-1).view(np.uint8).data
+
+    size = math.prod(region.shape) * tensor.dtype.size
     return StoredChunk(region, MemorySource(values, size).blob("evaluation weights"), 0)

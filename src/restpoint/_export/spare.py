@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from restpoint._errors import MismatchError
 from restpoint._export.fit import FittedTensors
-from restpoint._export.left_out import Place, Reason
+from restpoint._export.left_out import Reason, Supplier
 from restpoint._export.package import Package
 from restpoint._export.spec import ModelSpec
 from restpoint._format.computed import AnyTensor
@@ -30,11 +30,11 @@ def spare_tensors(
     own = {} if spec.merged else {name: spec.tensors[name] for name in fitted.spare}
     names = fitted.spare if spec.merged else _unplaced(fitted.outline, stock, spec.tensors)
     of_base = {name: spec.tensors[name] if spec.merged else stock[name] for name in names}
-    for place, tensors in ((Place.SOURCE, own), (Place.BASE, of_base)):
+    for place, tensors in ((Supplier.SOURCE, own), (Supplier.BASE, of_base)):
         package.leave_out(place, Reason.RECOMPUTED, _take(tensors, filter(_RECOMPUTED.search, tensors)))
     unfit = filter(_PRETRAINING_HEAD.search, of_base) if of_base and _is_same_model(spec, fitted.outline) else of_base
-    package.leave_out(Place.BASE, Reason.NO_PLACE, _take(of_base, unfit))
-    package.carried.setdefault(Place.BASE, []).extend(of_base)
+    package.leave_out(Supplier.BASE, Reason.NO_PLACE, _take(of_base, unfit))
+    package.carried.setdefault(Supplier.BASE, []).extend(of_base)
     return own | of_base
 
 
