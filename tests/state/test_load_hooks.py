@@ -43,9 +43,18 @@ class ResetsInExtraState(nn.Sequential):
         self[0].reset_parameters()
 
 
+class RebuildsItsBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.randn(3))
+
+    def _load_from_state_dict(self, state_dict, prefix, *_):
+        self.table = state_dict[f"{prefix}table"].clone()
+
+
 def stored_transposed():
     def turn(module, state_dict, prefix, *_):
-        state_dict[f"{prefix}weight"] = state_dict[f"{prefix}weight"].T
+        state_dict[f"{prefix}weight"] = state_dict[f"{prefix}weight"].T.contiguous()
 
     layer = nn.Linear(3, 3)
     layer.register_state_dict_post_hook(turn)
@@ -59,6 +68,7 @@ def stored_transposed():
         lambda: nn.Sequential(nn.Linear(2, 2), ResetsInHook(2, 2)),
         lambda: ResetsInLoad(2, 2),
         lambda: ResetsInExtraState(nn.Linear(2, 2)),
+        RebuildsItsBuffer,
         stored_transposed,
         lambda: nn.utils.spectral_norm(nn.Linear(3, 3)),
     ],
@@ -177,3 +187,23 @@ def test_a_module_that_swaps_or_converts_its_tensors_keeps_its_optimizer(tmp_pat
         return {"model": model, "optimizer": optim.AdamW(model.parameters())}
 
     assert resumes_exactly(tmp_path, build, train_step)
+
+
+def test_a_load_hook_finds_the_module_as_the_script_built_it(tmp_path):
+    def refuse_another_vocabulary(module, state_dict, prefix, *_):
+        if not torch.equal(state_dict[f"{prefix}weight"], module.weight):
+            raise ValueError("another vocabulary")
+
+    (fresh := nn.Embedding(3, 2)).register_load_state_dict_pre_hook(refuse_another_vocabulary)
+    with pytest.raises(MismatchError, match="another vocabulary"):
+        restpoint.save(tmp_path / "c", {"model": nn.Embedding(3, 2)}).restore({"model": fresh})
+
+
+@pytest.mark.parametrize("skip", [[], ["bias"]])
+def test_a_tensor_that_the_modules_own_code_leaves_out_is_filled_unless_it_is_skipped(tmp_path, said, skip):
+    saved, fresh = nn.Linear(2, 2), nn.Linear(2, 2)
+    fresh.register_load_state_dict_pre_hook(lambda module, state_dict, *_: state_dict.update(bias=module.bias))
+    wanted = copy_of(saved) | ({"bias": fresh.bias.detach().clone()} if skip else {})
+    restpoint.save(tmp_path / "c", {"model": saved}).restore({"model": fresh}, skip=skip)
+    assert same(copy_of(fresh), wanted)
+    assert ("left out bias, so restpoint filled that in" in said()) == (not skip)

@@ -1,11 +1,11 @@
 """Plans the restore of a whole module, so that it ends as its own `load_state_dict` would leave it.
 
-Tensors are filled in place, which needs no second copy of the model. Only code of the module's own could tell the
-difference, so the parts that have such code are then loaded from copies.
+Tensors are filled in place, which needs no second copy of the model. Code of the module's own could tell the
+difference, so the parts that have such code are loaded from copies instead.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,17 @@ from restpoint._state.load_hooks import LoadHooks, load_strictly
 from restpoint._state.plan import RestorePlan
 from restpoint._state.replacements import MOVED, REPLACED
 from restpoint._state.weights import BareNames
-from restpoint._torch.tensors import TORCH_DTYPES, holds_if_expanded, is_alias, is_expanded, is_sharded, unsavable
+from restpoint._torch.tensors import (
+    TORCH_DTYPES,
+    checksum_of,
+    holds_if_expanded,
+    identity,
+    is_alias,
+    is_expanded,
+    is_sharded,
+    local,
+    unsavable,
+)
 
 UNINITIALIZED = "uninitialized"
 """The detail that names the tensors of lazy layers which had not run yet, and so were not saved."""
@@ -40,6 +50,8 @@ class ModuleRestore:
         """What `load_state_dict` is called with."""
         self._new: set[str] = set()
         """The keys under which that has something else than a live tensor."""
+        self._copies: dict[Hashable, torch.Tensor] = {}
+        """By the identity of a live tensor, the tensor that is filled in its stead."""
 
     def plan(self, saved_extra: dict[str, Any], updates: Mapping[str, str]) -> None:
         """Add the fills, the load and what to expect of it to the plan."""
@@ -48,7 +60,9 @@ class ModuleRestore:
         self._plan_resized_buffers()
         self._plan_replaced_buffers(updates)
         self._plan_conversion(saved_extra)
+        first = len(self._plan.fills)
         self._plan.match(self._name, self._stored, self._live)
+        self._divert_fills(first)
         self._plan.then(self._name, self._load)
 
     def _skips(self, name: str) -> bool:
@@ -165,21 +179,48 @@ class ModuleRestore:
     def _now(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         return self._bare.split(self._module.state_dict())
 
+    def _divert_fills(self, first: int) -> None:
+        """Read into copies what the module's own code loads, so that it finds the module as the script built it."""
+        filled = {id(target) for _, target in self._plan.fills[first:]}
+        names = [name for name, live in self._live.items() if id(live) in filled and self._hooks.covers(name)]
+        if not (covered := {name: self._live[name] for name in names if _can_copy(self._live[name])}):
+            return
+        for live in covered.values():
+            self._copies[identity(live)] = torch.empty_like(live, device=_device_of_copy(live), requires_grad=False)
+        self._plan.divert(first, {id(live): self._copies[identity(live)] for live in covered.values()})
+        stored = {name: self._stored[name] for name in covered if name in self._stored}
+        self._plan.expect(self._name, lambda: expected_in(self._name, stored, self._now()[0], strict=True))
+
+    def _copy_of(self, live: torch.Tensor) -> torch.Tensor:
+        filled = self._copies.get(identity(live))
+        return live.detach().to(_device_of_copy(live), copy=True) if filled is None else filled
+
     def _load(self) -> None:
         # Where torch's own code does the loading, it copies each filled tensor onto itself, which is free.
         copies = {
-            key: (value, _copy_of(value))
+            key: self._copy_of(value)
             for key, value in self._given.items()
-            if key not in self._new and isinstance(value, torch.Tensor) and self._hooks.covers(self._bare[key])
+            if key not in self._new and self._hooks.covers(self._bare[key]) and _can_copy(value)
         }
-        load_strictly(self._module, _copy_of_dict(self._given, {key: copy for key, (_, copy) in copies.items()}))
-        for key, (live, copy) in copies.items():
-            owner, leaf = self._hooks.owner_of(self._bare[key])
-            # A module that loads with assign=True keeps the copy, while its optimizer and its ties have the original.
-            slots: Any = owner._parameters if isinstance(live, nn.Parameter) else owner._buffers
-            if (held := slots.get(leaf)) is not live and is_alias(held, copy):
-                live.detach().copy_(held.detach())
+        before = {key: checksum_of(self._given[key]) for key in copies}
+        load_strictly(self._module, _copy_of_dict(self._given, copies))
+        left_out = []
+        for key, copy in copies.items():
+            live, (owner, leaf) = self._given[key], self._hooks.owner_of(self._bare[key])
+            slots: Any = owner._parameters if leaf in owner._parameters else owner._buffers
+            if is_alias(slots.get(leaf), copy) and isinstance(live, nn.Parameter) == (leaf in owner._parameters):
+                # The module loaded with assign=True, while its optimizer and its ties hold the original.
                 slots[leaf] = live
+            elif is_alias(slots.get(leaf), live) and checksum_of(live) == before[key] != checksum_of(copy):
+                left_out.append(self._bare[key])
+            else:
+                continue
+            live.detach().copy_(copy)
+        if left_out:
+            self._plan.note(
+                f"The loading code of {self._name} left out {listed(left_out)}, so restpoint filled that in. "
+                "To keep the script's values, name them in skip."
+            )
 
 
 def _copy_of_dict(state_dict: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
@@ -188,9 +229,11 @@ def _copy_of_dict(state_dict: Mapping[str, Any], changes: Mapping[str, Any]) -> 
     return copy
 
 
-def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy a tensor. A parameter's copy goes to the host, since a device may have no room for a second model."""
-    if unsavable(tensor):
-        return tensor
-    to_host = isinstance(tensor, nn.Parameter) and not is_sharded(tensor)
-    return tensor.detach().to("cpu", copy=True) if to_host else tensor.detach().clone()
+def _can_copy(value: object) -> bool:
+    """Tell whether a value is a tensor that torch can load from a copy, as an expanded one is not."""
+    return isinstance(value, torch.Tensor) and not unsavable(value) and not is_expanded(local(value))
+
+
+def _device_of_copy(live: torch.Tensor) -> torch.device:
+    """Put a parameter's copy on the host, since a device may have no room for a second model."""
+    return torch.device("cpu") if isinstance(live, nn.Parameter) and not is_sharded(live) else live.device

@@ -209,6 +209,15 @@ class RestorePlan:
             if not self.is_taken(part):
                 insort(self._taken[part.device], _extent(part))
 
+    def divert(self, start: int, copies: Mapping[int, torch.Tensor]) -> None:
+        """Fill copies in place of the live tensors with these ids, from fill number `start` on. The entry loads them."""
+        self.fills[start:] = [(stored, copies.get(id(target), target)) for stored, target in self.fills[start:]]
+        self._filled = [expected for expected in self._filled if id(expected.live) not in copies]
+
+    def targets(self) -> Collection[Hashable]:
+        """Return the `identity` of each live tensor that gets stored values."""
+        return self._sources.keys()
+
     def is_filled_with(self, tensor: torch.Tensor, stored: StoredTensor) -> bool:
         """Tell whether the plan already gives a live tensor these very values."""
         source = self._sources.get(identity(tensor))

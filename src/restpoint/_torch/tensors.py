@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from restpoint._format.blobs import BLOCK, checksum
 from restpoint._format.dtypes import DTYPES, Array, DType
 from restpoint._format.tensors import Region, StoredTensor, tiles
 
@@ -138,6 +139,13 @@ def holds_if_expanded(tensor: torch.Tensor, stored: StoredTensor) -> bool:
     """Tell whether a stored tensor repeats itself along each axis on which this one is expanded, so that it fits."""
     shape = tuple(size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return holds(from_bits(stored.read_bits(Region.whole(shape)), stored.dtype).expand(stored.shape), stored)
+
+
+def checksum_of(tensor: torch.Tensor) -> list[str]:
+    """Hash this rank's part of a tensor, a block at a time."""
+    part = local(tensor)
+    ranges = ((start, min(part.nbytes, start + BLOCK)) for start in range(0, part.nbytes, BLOCK))
+    return [checksum(torch.cat(list(flat_bytes(part, *span))).cpu().numpy().data) for span in ranges]
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:

@@ -1,6 +1,6 @@
 """Describes a live model's frozen base, and checks during a restore that it is the recorded one."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -42,7 +42,7 @@ def live_base(
 
 def filled_by(plan: RestorePlan, split: Split) -> set[str]:
     """Name the base's tensors that a restore fills, through any entry."""
-    targets: set[Hashable] = {identity(target) for _, target in plan.fills}
+    targets = plan.targets()
 
     def is_filled(tensor: torch.Tensor) -> bool:
         return not unsavable(tensor) and identity(tensor) in targets
