@@ -155,7 +155,7 @@ def _prepare(
         saved = convert_entries(reader, live, plan, scope)
     for entry in entries.values() if plan.skip else ():  # What is skipped must not be filled through an alias.
         for tensor in entry.parameters().values() if entry.role == "weights" else ():
-            plan.reserve(tensor)
+            plan.reserved.add(tensor)
     for name, entry in live.items():
         if name in saved:
             if _family(saved[name].role) == _family(entry.role):

@@ -1,7 +1,5 @@
 """The plan of a restore, which is worked out in full before anything changes."""
 
-from bisect import bisect_left, insort
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -18,8 +16,9 @@ from restpoint._state.expectations import Converted, Expected
 from restpoint._state.skipping import means
 from restpoint._state.strides import recorded_strides
 from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
-from restpoint._torch.shards import LiveTensor, local_values
-from restpoint._torch.tensors import TORCH_DTYPES, identity, local, unsavable
+from restpoint._torch.reserved import ReservedMemory
+from restpoint._torch.shards import LiveTensor
+from restpoint._torch.tensors import TORCH_DTYPES, identity, unsavable
 
 if TYPE_CHECKING:
     from restpoint._state.entry import Entry
@@ -67,7 +66,8 @@ class RestorePlan:
         self.fills: list[Fill] = []
         self._actions: list[tuple[str, Callable[[], object]]] = []
         self._sources: dict[Hashable, tuple[str, StoredTensor]] = {}
-        self._taken: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
+        self.reserved = ReservedMemory()
+        """The memory through whose aliases no plain value may be filled."""
         self.built: dict[StoredTensor, torch.Tensor] = {}
         """The tensor that stands for each stored one in a built tree, so that tied ones come back tied."""
         self.casts: set[StoredTensor] = set()
@@ -168,7 +168,7 @@ class RestorePlan:
             self._sources[key] = label, stored
             self.fills.append((stored, target))
             self._filled.append(Expected(label, stored, target, strict))
-            self.reserve(target)
+            self.reserved.add(target)
         elif (first := self._sources[key])[1] is not stored and not same_bits(first[1], stored):
             self.mismatch(f"{first[0]} and {label} are one tensor here, but differ in the checkpoint")
         return None
@@ -203,14 +203,8 @@ class RestorePlan:
         """Declare that no live tensor takes these stored ones, as when they were only computed for a library's file."""
         self._passed_over.update(tensors)
 
-    def reserve(self, tensor: LiveTensor) -> None:
-        """Mark a tensor's memory as taken, so that no plain value is filled through an alias of it."""
-        for part in () if unsavable(tensor) else local_values(tensor):
-            if not self.is_taken(part):
-                insort(self._taken[part.device], _extent(part))
-
     def divert(self, start: int, copies: Mapping[int, torch.Tensor]) -> None:
-        """Fill copies in place of the live tensors with these ids, from fill number `start` on. The entry loads them."""
+        """From fill number `start` on, fill copies in place of the live tensors with these ids."""
         self.fills[start:] = [(stored, copies.get(id(target), target)) for stored, target in self.fills[start:]]
         self._filled = [expected for expected in self._filled if id(expected.live) not in copies]
 
@@ -222,13 +216,6 @@ class RestorePlan:
         """Tell whether the plan already gives a live tensor these very values."""
         source = self._sources.get(identity(tensor))
         return source is not None and same_bits(source[1], stored)
-
-    def is_taken(self, tensor: torch.Tensor) -> bool:
-        """Tell whether any of a tensor's memory is reserved."""
-        part = local(tensor)
-        (start, stop), taken = _extent(part), self._taken[part.device]
-        before = bisect_left(taken, (stop, 0))
-        return start < stop and before > 0 and taken[before - 1][1] > start
 
     def build(
         self,
@@ -305,12 +292,6 @@ class RestorePlan:
                 if (values[np.isfinite(values)] > limit).any():
                     return self.mismatch(f"{label} holds values that overflow {here}")
         return None
-
-
-def _extent(part: torch.Tensor) -> tuple[int, int]:
-    """Return the range of addresses that a local tensor's values span."""
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
-    return (part.data_ptr(), part.data_ptr() + reach * part.element_size()) if part.numel() else (0, 0)
 
 
 def _count(names: list[str]) -> str:

@@ -87,12 +87,12 @@ class ValueEntry(Entry):
             return False
         if plan.is_filled_with(live, stored):  # Another entry has it too, as a module has its buffer.
             return True
-        if stored in plan.built or plan.is_taken(live):  # A new script often starts with one tensor in two roles.
+        if stored in plan.built or plan.reserved.overlaps(live):  # A script may start with one tensor in two roles.
             return False
         if not is_sharded(live) and self._needs_own_memory(plan, label, how, stored, live):
             memory = plan.new_tensor(stored, live=live)
             plan.built[stored] = live
-            plan.reserve(live)
+            plan.reserved.add(live)
             plan.then(self.name, lambda: setattr(live, "data", memory))
         else:
             plan.fill(label, stored, live, strict=False)
