@@ -62,24 +62,34 @@ class Checkpoint:
         """The record of `Run(config=)`, or another tool's arguments or hyperparameters. None if it has none."""
         return copy.deepcopy(self._reader.config)
 
-    def restore(self, state: MutableMapping[str, Any], *, skip: Iterable[str] = ()) -> None:
+    def restore(self, state: MutableMapping[str, Any], *, skip: Iterable[str] = (), grow: Iterable[str] = ()) -> None:
         """Load the saved values into the objects of `state`, strictly. The global RNGs are left alone.
 
-        `skip` names entries or tensors to leave as they are. If `state` has sharded tensors, every rank must call this.
+        `skip` names entries or tensors to leave as they are, and `grow` tensors that may be larger than the saved
+        ones. If `state` has sharded tensors, every rank must call this.
         """
         from restpoint._binders import bind_state
         from restpoint._dist.join import local_group
         from restpoint._restore.restore import restore
-        from restpoint._state.terms import CallerTerms
+        from restpoint._state.terms import ON_LARGER, CallerTerms
 
         terms = CallerTerms(
             on_mismatch="Build the objects as they were saved, or pass the entries or tensors to leave as they are, "
             "as skip=[...].",
+            on_larger=ON_LARGER,
             on_weights_only="To load its weights, restore only the modules.",
         )
         with closing(bind_state(state, rng=False)) as app_state:
             entries, patterns = app_state.entries(), skip_patterns(skip)
-            restore(self._reader, entries, local_group(), scope="given", skip=patterns, terms=terms)
+            restore(
+                self._reader,
+                entries,
+                local_group(),
+                scope="given",
+                skip=patterns,
+                grow=skip_patterns(grow, "grow"),
+                terms=terms,
+            )
 
     def weights(self, entry: str | None = None) -> Mapping[str, "torch.Tensor"]:
         """Return a model's tensors by name. Each is read, and checked, when it is looked up."""
@@ -202,9 +212,9 @@ def reader_of(source: Checkpoint | Location) -> Reader:
     return source._reader if isinstance(source, Checkpoint) else open_reader(source)
 
 
-def skip_patterns(skip: Iterable[str]) -> tuple[str, ...]:
-    """Check a `skip` argument, which may be one pattern or several."""
+def skip_patterns(skip: Iterable[str], option: str = "skip") -> tuple[str, ...]:
+    """Check a `skip` or `grow` argument, which may be one pattern or several."""
     patterns = (skip,) if isinstance(skip, str) else tuple(skip)
     if not all(isinstance(pattern, str) and pattern for pattern in patterns):
-        raise TypeError(f"skip takes names of entries or tensors; got {patterns!r}.")
+        raise TypeError(f"{option} takes names of entries or tensors; got {patterns!r}.")
     return patterns

@@ -23,7 +23,19 @@ def test_the_public_members_are_these():
         *("config", "export", "location", "log", "metrics", "pin", "restore", "step", "unpin", "verify", "weights")
     ]
     assert list(inspect.signature(restpoint.Run).parameters) == [
-        *("location", "state", "every", "keep", "mirror", "init", "resume_from", "skip", "apply_edits", "config"),
+        *(
+            "location",
+            "state",
+            "every",
+            "keep",
+            "mirror",
+            "init",
+            "resume_from",
+            "skip",
+            "grow",
+            "apply_edits",
+            "config",
+        ),
         *("overlap", "trackers", "progress", "signals", "on_commit", "snapshot_memory", "timeout"),
     ]
 

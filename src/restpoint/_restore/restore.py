@@ -40,6 +40,7 @@ def restore(
     *,
     scope: Scope,
     skip: Iterable[str] = (),
+    grow: Iterable[str] = (),
     terms: CallerTerms = RUN_TERMS,
     guess_overrides: bool = True,
 ) -> RestorePlan:
@@ -49,9 +50,13 @@ def restore(
     """
     cast = scope == "weights"
     plan = RestorePlan(
-        reader.location, skip=skip, cast=cast, entries=entries, terms=terms, guess_overrides=guess_overrides
+        reader.location, skip=skip, grow=grow, cast=cast, entries=entries, terms=terms, guess_overrides=guess_overrides
     )
     _drive(plan, group, partial(_prepare, reader, entries, group, scope, plan), read_first=False)
+    if plan.growth.labels and group.is_rank0:
+        log.info(
+            "These have grown, and keep the script's values beyond the saved ones: %s.", listed(plan.growth.labels)
+        )
     return plan
 
 

@@ -24,11 +24,12 @@ from restpoint._stores import Location, Store, store_at
 
 
 class ResumeOptions(NamedTuple):
-    """Where a run starts. The first four fields are those of `Run`."""
+    """Where a run starts. The first five fields are those of `Run`."""
 
     init: Checkpoint | Location | None = None
     resume_from: Checkpoint | Location | None = None
     skip: tuple[str, ...] = ()
+    grow: tuple[str, ...] = ()
     apply_edits: bool = False
     go_back: bool = False
     """Go on from `resume_from` even if the run has checkpoints of its own, as the Trainer does."""
@@ -76,7 +77,16 @@ def resume(
     def restore_fully(reader: Reader, skip: Sequence[str]) -> None:
         earlier = group.channel().on_rank0(lambda: _recorded_settings(reader, store))
         guess = earlier is None and not options.apply_edits
-        restore(reader, entries, group, scope="everything", skip=skip, terms=options.terms, guess_overrides=guess)
+        restore(
+            reader,
+            entries,
+            group,
+            scope="everything",
+            skip=skip,
+            grow=options.grow,
+            terms=options.terms,
+            guess_overrides=guess,
+        )
         script.after_restore(earlier)
 
     source = options.resume_from if options.init is None else options.init
@@ -94,7 +104,7 @@ def resume(
         return ResumePoint(0, None, {}, script.digests)
     reader = group.channel().on_every_rank(partial(reader_of, source))
     if options.init is not None:
-        restore(reader, entries, group, scope="weights", skip=options.skip, terms=options.terms)
+        restore(reader, entries, group, scope="weights", skip=options.skip, grow=options.grow, terms=options.terms)
         if group.is_rank0:
             log.info("Starting from the weights of %s.", reader.location)
         return ResumePoint(0, None, {}, script.digests)

@@ -56,6 +56,7 @@ class Run:
     init: starting weights, used only while the run has no checkpoint.
     resume_from: a checkpoint to continue in full, used only while the run has none of its own.
     skip: entries or tensors that are not restored. Each pattern applies only to the first resume that uses it.
+    grow: tensors that may be larger than the saved ones, whose values fill their leading part.
     apply_edits: let the optimizer and scheduler settings that were edited since the last start take effect.
     config: the script's settings, such as its arguments. Each checkpoint records them, and they are never restored.
     overlap: copy weights and optimizer state during the next forward and backward pass.
@@ -80,6 +81,7 @@ class Run:
         init: Checkpoint | Location | None = None,
         resume_from: Checkpoint | Location | None = None,
         skip: Iterable[str] = (),
+        grow: Iterable[str] = (),
         apply_edits: bool = False,
         config: object = None,
         overlap: bool = False,
@@ -107,7 +109,7 @@ class Run:
         self._resume = partial(
             self._checkpointer.resume,
             self._app_state,
-            ResumeOptions(init, resume_from, skip_patterns(skip), apply_edits),
+            ResumeOptions(init, resume_from, skip_patterns(skip), skip_patterns(grow, "grow"), apply_edits),
             signals=signals,
             staging_memory=None if snapshot_memory is None else bytes_in("snapshot_memory", snapshot_memory),
             timeout=seconds_in("timeout", timeout),

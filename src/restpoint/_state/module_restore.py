@@ -55,6 +55,7 @@ class ModuleRestore:
 
     def plan(self, saved_extra: dict[str, Any], updates: Mapping[str, str]) -> None:
         """Add the fills, the load and what to expect of it to the plan."""
+        self._stored = self._plan.growth.apply(self._name, self._stored, self._live)
         self._plan_versions()
         self._plan_lazy_layers()
         self._plan_resized_buffers()

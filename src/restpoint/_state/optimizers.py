@@ -12,6 +12,7 @@ from restpoint._format.tensors import Shape, StoredTensor
 from restpoint._log import listed
 from restpoint._state.entry import Entry, EntryState, tree_state
 from restpoint._state.expectations import Expected, expected_in
+from restpoint._state.growing import grown_state
 from restpoint._state.objects import note_overrides
 from restpoint._state.optimizer_forms import (
     INNER,
@@ -123,6 +124,7 @@ class OptimizerEntry(Entry):
         saved_names = {name for group in saved_groups for name in group}
         fresh = {name for name in (*parameters, *saved_names) if plan.skips(*self._split(name, parameters))}
         fresh |= {name for name, p in parameters.items() if plan.fresh and _key_of(p) in plan.fresh}
+        stored, unfit = self._grow(stored, parameters, fresh, plan)
         try:
             order = match_groups(saved_groups, groups, fresh)
             self._require_positions(stored, live, groups, order, fresh, plan)
@@ -131,7 +133,7 @@ class OptimizerEntry(Entry):
                 plan.mismatch(f"{self.name}: {reason}")
             return None
         # What is left of the checkpoint for this optimizer, in the order of its own groups.
-        wanted = {**stored, "state": _without(stored["state"], fresh | (saved_names - parameters.keys()))}
+        wanted = {**stored, "state": _without(stored["state"], fresh | unfit | (saved_names - parameters.keys()))}
         wanted["param_groups"] = [
             {} if at is None else _without(stored["param_groups"][at], {"params"}) for at in order
         ]
@@ -151,6 +153,25 @@ class OptimizerEntry(Entry):
         plan.then(self.name, lambda: add_parameters(self.optimizer, groups, added))
         plan.then(self.name, lambda: self._load(built, parameters))
         return plan.expect(self.name, look)
+
+    def _grow(
+        self, stored: dict[str, Any], parameters: NamedGroup, fresh: set[str], plan: RestorePlan
+    ) -> tuple[dict[str, Any], set[str]]:
+        """Extend the moments of the parameters that have grown, and name those whose state must start fresh instead."""
+        shapes = plan.growth.saved_shapes
+        grown = {n: p for n, p in parameters.items() if shapes and _key_of(p) in shapes and n not in fresh}
+        if not grown:
+            return stored, set()
+        if WHOLE in stored or INNER in stored or MASTERS in stored:
+            plan.mismatch(f"{self.name} keeps state that cannot grow with {listed(grown)}; skip it as well")
+        states = {
+            name: grown_state(stored["state"][name], shapes[_key_of(parameter)], tuple(parameter.shape))
+            for name, parameter in grown.items()
+            if name in stored["state"]
+        }
+        if unfit := {name for name, state in states.items() if state is None}:
+            plan.note(f"{self.name} keeps more than moments for {listed(sorted(unfit))}, so that state starts fresh.")
+        return {**stored, "state": stored["state"] | states}, unfit
 
     def _addable(self, added: Mapping[str, bool]) -> NamedGroup:
         return {name: p for name, p in self._app_state.parameters().items() if name in added} if added else {}

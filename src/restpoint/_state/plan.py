@@ -13,6 +13,7 @@ from restpoint._format.tensors import Shape, StoredTensor, row_major, same_bits,
 from restpoint._log import listed
 from restpoint._state.building import Reuse, TreeBuilder, empty_for
 from restpoint._state.expectations import Converted, Expected
+from restpoint._state.growing import Growth, is_within
 from restpoint._state.skipping import means
 from restpoint._state.strides import recorded_strides
 from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
@@ -43,6 +44,7 @@ class RestorePlan:
         location: str,
         *,
         skip: Iterable[str] = (),
+        grow: Iterable[str] = (),
         cast: bool = False,
         entries: Iterable[str] = (),
         terms: CallerTerms = RUN_TERMS,
@@ -60,6 +62,7 @@ class RestorePlan:
         self.containers: set[int] = set()
         """The ids of the live dicts and lists that have been filled. One can stand in two entries."""
         self._entries = set(entries)
+        self.growth = Growth(grow, self._entries)
         self.skips_used: set[str] = set()
         self.problems: list[str] = []
         self.notes: list[str] = []
@@ -113,12 +116,14 @@ class RestorePlan:
         if entry.role != "weights" or len(self.problems) > problems:
             return
         used = {name: tensor for name, tensor in saved.tensors.items() if tensor not in self._passed_over}
+        self._used |= self.growth.originals
         if unused := [name for name, tensor in used.items() if tensor not in self._used]:
             self.mismatch(f"{entry.name}: {_count(unused)} in the checkpoint with no place here: {listed(unused)}")
 
         def look() -> Iterator[Expected]:
             held = entry.held()
-            return (Expected(f"{entry.name}.{name}", used[name], held[name]) for name in used if name in held)
+            for name in (name for name in used if name in held):
+                yield Expected(f"{entry.name}.{name}", self.growth.of(used[name], held[name]), held[name])
 
         self.expect(entry.name, look)
 
@@ -139,6 +144,7 @@ class RestorePlan:
 
     def match(self, entry: str, saved: Mapping[str, StoredTensor], live: Mapping[str, LiveTensor]) -> None:
         """Fill the live tensors from the saved ones of the same names. Each must be accounted for, on both sides."""
+        saved = self.growth.apply(entry, saved, live) if self.growth.patterns else saved
         skipped = {name for name in (*saved, *live) if self.skips(entry, name)} if self.skip else set()
         fresh = {identity(live[name]) for name in skipped if name in live and not unsavable(live[name])}
         self.fresh |= fresh
@@ -159,7 +165,8 @@ class RestorePlan:
         if cause := unsavable(target):
             return self.mismatch(f"{label} cannot be filled: {cause}")
         if stored.shape != target.shape:
-            return self.mismatch(f"{label} has shape {list(stored.shape)} in the checkpoint, {list(target.shape)} here")
+            shapes = f"{label} has shape {list(stored.shape)} in the checkpoint, {list(target.shape)} here"
+            return self.mismatch(shapes + self._on_growing(stored, target))
         if not self.accepts_dtype(label, stored, target):
             return None
         self._used.add(stored)
@@ -241,6 +248,8 @@ class RestorePlan:
             pattern for pattern in self.skip if pattern not in self.skips_used and pattern not in _ALWAYS_SKIPPABLE
         ]:
             self.mismatch(f"skip names {listed(map(repr, unused))}, but there is no such entry or tensor")
+        if self.growth.unused:
+            self.mismatch(f"grow names {listed(map(repr, sorted(self.growth.unused)))}, but there is no such tensor")
         if self.problems:
             lines = self.problems[:_MOST_PROBLEMS]
             if len(self.problems) > len(lines):
@@ -279,6 +288,11 @@ class RestorePlan:
                 f"{type(error).__name__}: {error}\n"
                 "The state is now partly restored; do not train on it. The checkpoint is unchanged."
             ) from error
+
+    def _on_growing(self, stored: StoredTensor, target: LiveTensor) -> str:
+        if self.growth.allows(target):
+            return "; grow cannot make a tensor smaller, or change its number of axes"
+        return self.terms.on_larger if is_within(stored.shape, tuple(target.shape)) else ""
 
     def _note_cast(self, label: str, stored: StoredTensor, target: LiveTensor, here: str) -> None:
         self.casts.add(stored)

@@ -22,6 +22,8 @@ class CallerTerms:
         "Build the objects as they were saved, or give Run the entries or tensors that should start fresh, "
         "as skip=[...]."
     )
+    on_larger: str = ""
+    """Follows the shapes of a tensor that has grown."""
     on_other_base: str = f"To use this base all the same, pass skip=[{BASE_CHECK!r}]."
     on_weights_only: str = "To start from its weights, give it to Run as init."
     setting: str = "{name}={value!r}"
@@ -32,4 +34,5 @@ class CallerTerms:
         return self.entry.format(name=entry)
 
 
-RUN_TERMS = CallerTerms()
+ON_LARGER = "; to keep the saved values in its leading part, name it in the option grow"
+RUN_TERMS = CallerTerms(on_larger=ON_LARGER)

@@ -198,3 +198,21 @@ def resume_under_ddp(location, how):
         dist.all_reduce(saved["model"].module.weight.data.div_(2))
     restpoint.save(location, saved).restore(fresh)
     return torch.equal(tensors(saved), tensors(fresh))
+
+
+def grown_embedding(location, rows, seed, grow):
+    """Train a sharded embedding for one step more, and return its weights and moments as it resumed, and after."""
+    torch.manual_seed(seed)
+    model = fully_shard(nn.Embedding(rows, 3))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def whole():
+        moment = optimizer.state[model.weight].get("exp_avg") if optimizer.state else None
+        return model.weight.full_tensor().tolist(), None if moment is None else moment.full_tensor().tolist()
+
+    with restpoint.Run(location, {"model": model, "optimizer": optimizer}, grow=grow, progress=False) as run:
+        resumed = whole()
+        model(torch.arange(rows)).square().sum().backward()
+        optimizer.step()
+        run.advance()
+    return resumed, whole()

@@ -41,6 +41,7 @@ _TERMS = CallerTerms(
     entry="the Trainer's {name}",
     setting="run_options={{{name!r}: {value!r}}}",
     on_mismatch="Build the model and the Trainer as they were when it was saved, or use another output_dir.",
+    on_larger="; to keep the saved values in its leading part, name it in run_options={'grow': [...]}",
     on_other_base="Load the base model that it was trained on, or use another output_dir.",
     on_weights_only="To start from its weights, load them into the model and use another output_dir.",
 )
