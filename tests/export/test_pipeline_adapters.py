@@ -90,6 +90,7 @@ def test_a_part_that_the_file_cannot_hold_gets_a_folder_and_can_be_left_out(stoc
     assert not (tmp_path / "fewer" / "text_encoder").exists()
 
 
+@pytest.mark.slow
 def test_new_tokens_ship_with_their_tokenizer_and_peft_merges_into_the_unet(stock, verified, tmp_path, out, caplog):
     live = DiffusionPipeline.from_pretrained(stock)
     unet = perturb(peft.get_peft_model(live.unet, peft.IA3Config(target_modules=["to_v"], feedforward_modules=[])))
@@ -165,6 +166,7 @@ STABILITY_NAMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("numbering", ["diffusers", "stability"])
 def test_a_kohya_file_merges_into_the_unet_and_the_text_encoder(numbering, stock, verified, tmp_path, out):
     control = DiffusionPipeline.from_pretrained(stock)

@@ -76,6 +76,21 @@ def test_a_checkpoint_without_the_config_gets_a_warning(base, tmp_path, out, cap
     assert "does not record the config" in caplog.text
 
 
+@pytest.mark.parametrize("writer", ["peft", "restpoint"])
+def test_an_adapter_alone_runs_on_its_base_as_that_was_trained(writer, verified, tmp_path, out, caplog):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama_base(tmp_path / "base", tie_word_embeddings=True))
+    model.resize_token_embeddings(66, mean_resizing=False)
+    config = peft.TrainableTokensConfig(token_indices=[64, 65], target_modules=["embed_tokens"])
+    model = perturb(peft.get_peft_model(model, config))
+    if writer == "peft":
+        model.save_pretrained(tmp_path / "adapter")
+    else:
+        restpoint.save(tmp_path / "adapter", {"model": model})
+    check = verified(tmp_path / "adapter", out)
+    assert check.outcome == "passed", check
+    assert ("other values of vocab_size than" in caplog.text) == (writer == "restpoint")
+
+
 GROWN = {
     "saved": {"modules_to_save": ["embed_tokens", "lm_head"]},
     "one saved": {"modules_to_save": ["embed_tokens"]},

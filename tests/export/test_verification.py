@@ -115,6 +115,7 @@ def test_an_adapter_alone_is_compared_on_its_base(base, verified, spoil, tmp_pat
         verified(tmp_path / "adapter", out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merged", [False, True])
 @pytest.mark.parametrize("kind", ["trainable", "lycoris", "ia3"])
 def test_other_kinds_of_adapter(kind, merged, verified, tmp_path, out):
@@ -144,10 +145,19 @@ MODELS = {
     "vit": lambda: transformers.ViTForImageClassification(
         transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=16)
     ),
+    "clip": lambda: transformers.CLIPModel(
+        transformers.CLIPConfig(text_config=models.text_sizes(), vision_config=models.llava().config.vision_config)
+    ),
+    "whisper": lambda: transformers.WhisperModel(
+        transformers.WhisperConfig(
+            vocab_size=64, pad_token_id=0, d_model=12, encoder_layers=1, decoder_layers=1, max_source_positions=4
+        )
+    ),
     "unet": models.unet,
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_models_with_other_inputs(kind, verified, tmp_path, out):
     MODELS[kind]().save_pretrained(tmp_path / "source")
@@ -156,6 +166,7 @@ def test_models_with_other_inputs(kind, verified, tmp_path, out):
     assert largest_difference(check) > 0
 
 
+@pytest.mark.slow
 def test_a_vision_tower_is_compared_too(verified, spoil, tmp_path, out):
     source = models.publish(models.llava(), tmp_path / "source", models.llava_processor)
     assert verified(source, tmp_path / "right").outcome == "passed"

@@ -78,7 +78,7 @@ def export(
     ] = None,
     config_only: Annotated[bool, _option("--config-only", None, "Write no weights.")] = False,
     overwrite: Annotated[bool, _option("--overwrite", None, "Replace an earlier export, and keep your files.")] = False,
-    verify: Annotated[bool, _option("--verify", None, "Make a smoke test before publishing: load and run it.")] = False,
+    verify: Annotated[bool, _option("--verify", None, "Run the export, and compare it with its source.")] = False,
     device: Annotated[
         str | None, _option("--device", "DEVICE", "The device for --verify. By default a GPU, if any.")
     ] = None,

@@ -17,6 +17,7 @@ from restpoint._export.package import Package, PackagedModel, PackagedWeights
 from restpoint._export.processors import add_processor
 from restpoint._export.provenance import Origin, Origins
 from restpoint._export.source import ExportSource
+from restpoint._export.trained_config import warn_of_other_settings
 from restpoint._format.computed import AnyTensor, is_castable
 from restpoint._format.layouts import Layout
 from restpoint._format.reader import StoredEntry
@@ -34,6 +35,7 @@ def plan_adapter(source: ExportSource, base: ModelFolder | None, options: Export
         fingerprint = check_fingerprint(source.entry, base) if base.has_weights else None
         origin = origin_of_base(base, bundled=False, fingerprint=fingerprint)
         log.info(f"The adapter is exported alone. {option('merge', True)} puts it into the base.")
+        warn_of_other_settings(source.entry, base)
     parts = _parts_to_ship(source, base, options)
     unused = set() if parts else {"without"}
     if refused := [option(name) for name in (*_WHOLE_MODEL_OPTIONS, *unused) if options.get(name)]:

@@ -12,12 +12,13 @@ from restpoint._format.tensors import StoredTensor
 from restpoint._hf.config import library_of
 from restpoint._hf.outline import embeddings_in
 from restpoint._hf.skeleton import Config, class_for_task, skeleton_of
-from restpoint._log import log, option
+from restpoint._log import listed, log, option
 
 _HEAD = re.compile(r"(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|token_embedding|embed_in|shared)\.weight")
 # These say how a model was loaded or trained, and not what it computes. The Trainer turns the cache off.
 _FROM_BASE = ("quantization_config", "use_cache", "gradient_checkpointing", "auto_map", "_name_or_path")
+_NEEDED_AT_LOADING = ("rope_parameters", "rope_scaling", "max_position_embeddings", "vocab_size", "eos_token_id")
 _SHAPELESS = re.compile(r"(_token_id|_version|dtype|sliding_window)$|^rope_")
 
 
@@ -67,6 +68,22 @@ def inferred_config(entry: StoredEntry, adapter: Adapter, stock: Config, base: M
     if "model_type" not in stock:
         return stock
     return _with_vocabulary(_with_head(stock, entry, adapter), adapter, base)
+
+
+def warn_of_other_settings(entry: StoredEntry, base: ModelFolder) -> None:
+    """Warn if an adapter that is exported alone was trained with settings that its base does not have."""
+    recorded, stock = details_of(entry).model_config, base.config()
+    if recorded is None or stock is None:
+        return
+    trained = _with_base_settings(recorded, stock)
+    stock = {"rope_scaling": None} | stock
+    if changed := [
+        key for key in _NEEDED_AT_LOADING if key in trained and stock.get(key, trained[key]) != trained[key]
+    ]:
+        log.warning(
+            f"{entry.name} was trained with other values of {listed(changed)} than its base has, and an adapter's "
+            f"files cannot hold them. Load the base with the same ones, or use {option('merge', True)}."
+        )
 
 
 def may_change_shapes(config: Config, stock: Config) -> bool:

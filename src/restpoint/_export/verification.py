@@ -26,7 +26,7 @@ from restpoint._export.select import renamed
 from restpoint._export.smoke_child.findings import ModelPair
 from restpoint._export.smoke_test import SmokeTest, run_folder
 from restpoint._export.source import ExportSource
-from restpoint._export.trained_config import config_for_loading
+from restpoint._export.trained_config import config_for_loading, warn_of_other_settings
 from restpoint._format.blobs import Blob, blob_at
 from restpoint._format.computed import is_castable
 from restpoint._format.layouts import Layout, traits_of
@@ -45,6 +45,8 @@ def verify_export(store: Store, source: ExportSource, plan: ExportPlan, options:
     log.info("Loading and running the export and its source in a fresh, offline process.")
     is_alone = source.is_adapter_alone(options)
     base = plan.base or (find_base(source.entry, options, needed=False) if is_alone else None)
+    if base is not None and plan.base is None:  # Otherwise the plan has done so.
+        warn_of_other_settings(source.entry, base)
     if base is not None and is_alone and (source.entry.layout == Layout.DIFFUSERS_LORA or plan.origins.components):
         base = enclosing_pipeline(base)
     with tempfile.TemporaryDirectory(prefix="restpoint-verify-") as path:

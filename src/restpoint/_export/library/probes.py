@@ -27,13 +27,19 @@ def made_up_call(loaded: LoadedModel) -> Call:
     """Make up an input from a model's config. Raises CannotLoadError for a kind of model that it cannot serve."""
     model, generator = loaded.model, torch.Generator().manual_seed(0)
     config, kind = model.config, getattr(model, "main_input_name", None)
-    size = getattr(config, "image_size", None)
     if kind == "input_ids":
         ids = _token_ids(loaded, generator)
-        return Call((), {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-    if kind == "pixel_values" and isinstance(size, int):
-        shape = (2, getattr(config, "num_channels", 3), size, size)
-        return Call((), {"pixel_values": torch.randn(shape, generator=generator)})
+        # CLIP and its like need a picture too. A model that generates would need a placeholder for it in the text.
+        vision = None if model.can_generate() else getattr(config, "vision_config", None)
+        return Call((), {"input_ids": ids, "attention_mask": torch.ones_like(ids), **_pictures(vision, generator)})
+    if kind == "pixel_values" and (pictures := _pictures(config, generator)):
+        return Call((), pictures)
+    if kind == "input_values":
+        return Call((), {kind: torch.randn(1, 4000, generator=generator)})
+    if kind == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        return Call(
+            (), {kind: torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions, generator=generator)}
+        )
     if type(model).__name__ in ("AutoencoderKL", "UNet2DModel", "UNet2DConditionModel"):
         side = 2 ** (len(config.block_out_channels) + 1)
         inputs = {"sample": torch.randn(1, config.in_channels, side, side, generator=generator)}
@@ -76,6 +82,12 @@ def magnitude(output: torch.Tensor) -> float:
     """Return the size of an output's largest value, apart from those that only mask a place."""
     sizes = output.abs()
     return float(torch.where(sizes < 1e8, sizes, 0).max())
+
+
+def _pictures(config: Any, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    if not isinstance(size := getattr(config, "image_size", None), int):
+        return {}
+    return {"pixel_values": torch.randn(2, getattr(config, "num_channels", 3), size, size, generator=generator)}
 
 
 def _token_ids(loaded: LoadedModel, generator: torch.Generator) -> torch.Tensor:
