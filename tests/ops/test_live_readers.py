@@ -73,6 +73,21 @@ def test_a_stripped_checkpoint_still_gives_its_weights(live, tmp_path):
         checkpoint.verify()
 
 
+@pytest.mark.parametrize("live", [Keep(last=2, full=1)], indirect=True)
+def test_a_checkpoint_that_is_deleted_while_we_ask_whether_it_was_stripped_is_gone(live, tmp_path, monkeypatch):
+    def size(store, key, real=LocalStore.size):
+        if key == "restpoint.thinned.json" and left:
+            left.pop()
+            live.save()
+        return real(store, key)
+
+    checkpoint, left = restpoint.open(tmp_path / "run"), [True]
+    live.save()
+    monkeypatch.setattr(LocalStore, "size", size)
+    with pytest.raises(NotFoundError, match="is gone"):
+        checkpoint.verify()
+
+
 def test_a_replaced_checkpoint_is_not_damaged(tmp_path):
     weights = restpoint.save(tmp_path / "one", new_state()).weights()
     shutil.rmtree(tmp_path / "one")

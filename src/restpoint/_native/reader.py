@@ -99,6 +99,8 @@ class NativeReader(Reader):
 
     def require_present(self, key: str = "") -> None:
         self.store.require_reachable(key)
+        # Before the manifest, since a delete takes the manifest first and this note afterwards.
+        was_stripped = not self.stripped and self.store.size(folders.STRIPPED) is not None
         try:
             summary = read_summary(blob_at(self.store, MANIFEST))
         except StorageError:
@@ -108,7 +110,6 @@ class NativeReader(Reader):
             return
         if summary != self.summary:
             raise GoneError.at(self.location, "was replaced")
-        was_stripped = not self.stripped and self.store.size(folders.STRIPPED) is not None
         if was_stripped and key != MANIFEST and (not key or key in self.state_files):
             raise GoneError.at(self.location, "has only its weights left: its run stripped its training state")
 
