@@ -81,6 +81,11 @@ def test_a_base_as_the_hub_has_it(weights_file, base, tmp_path, out, said):
     assert left_out(out, "the checkpoint") == {"lm_head.weight": Reason.TIED}
     assert all(name in said() for name in [*wanted, *ships])
     assert cli("verify", out).code == 0
+    unwanted = ["codec/", "presets/fast/settings.yaml"]
+    export(weights_file, out, base=stock, without=unwanted, overwrite=True)
+    assert read_files(out).keys() & ships.keys() == {"LICENSE", "spk_dict.pt", "presets/slow_config.json"}
+    assert [name for name, reason in left_out(out, "the base").items() if reason == Reason.ASKED] == unwanted
+    assert "no such module" in cli("export", weights_file, tmp_path / "x", "--base", stock, "--without", "codec/x").err
 
 
 def test_an_output_folder_ships_what_is_not_training_state_or_private(base, tmp_path, out, said):

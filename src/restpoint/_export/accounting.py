@@ -6,7 +6,7 @@ What restpoint does not know ships, since a loader may need it. The rest is reco
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from restpoint._errors import MismatchError
+from restpoint._errors import MismatchError, UsageError
 from restpoint._export.carrying import Carrier, Item, items_in
 from restpoint._export.file_kinds import is_adapter_file, is_model_card
 from restpoint._export.folder import CONFIG, ModelFolder
@@ -19,6 +19,7 @@ from restpoint._foreign.formats.pipeline import PIPELINE_INDEX, components
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
 from restpoint._hf.sentence_encoders import MODULES, is_encoder_file
+from restpoint._log import option
 from restpoint._stores import join
 
 
@@ -40,6 +41,8 @@ def account_for_the_rest(
     if base is not None and base is not source.top:
         _settle_base(package, source, base, trained, options)
     checkpoint.settle_entries()
+    if needed := [name for name in options["without"] if "/" in name and package.has(name)]:
+        raise UsageError(f"{option('without', needed[:1])} cannot leave out what the model needs to load.")
     if lost := source.encoder_modules.keys() - {model.folder for model in package.models} - {*options["without"]}:
         raise MismatchError(f"{MODULES} lists the folder {min(lost)}, whose files are missing. Nothing was written.")
 

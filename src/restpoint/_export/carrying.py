@@ -85,6 +85,8 @@ class Carrier:
 
     def _carry(self, item: Item, key: str) -> Reason | None:
         """Add an item as `key`, or return the reason not to."""
+        if key.rstrip("/") in self._options["without"]:
+            return Reason.ASKED
         if item.name.startswith("."):
             return Reason.HIDDEN
         try:
@@ -108,6 +110,8 @@ class Carrier:
         own, other = ({name: t.shape for name, t in tensors.items()} for tensors in (folder.tensors, item.model))
         if own and own == other:
             return Reason.OTHER_VERSION
+        if any(key + name in self._options["without"] for name in weights):
+            return Reason.ASKED  # The rest of the folder is of no use without them.
         if trained := self._trained(item.bare_name, folder, key.rstrip("/")):
             add_trained_weights(self._package, key.rstrip("/"), folder, trained)
         for inner in items_in(folder, folder.tensors):

@@ -71,6 +71,7 @@ def complete_options(given: ExportOptions) -> ExportOptions:
     for names in (options["without"], *options["bundle_keys"].values(), *options["bundle_into"].values()):
         if isinstance(names, str):
             raise TypeError(f"Give a list of names, not the string {names!r}.")
+    options["without"] = [name.rstrip("/") for name in options["without"]]  # As a folder is printed.
     if options["processor"] is not None and options["no_processor"]:
         raise UsageError(f"{option('processor')} and {option('no_processor', True)} contradict each other.")
     if options["config_only"] and options["verify"]:

@@ -21,7 +21,7 @@ from restpoint._export.provenance import Origins
 from restpoint._export.select import modules_called
 from restpoint._export.source import ExportSource
 from restpoint._foreign.formats.pipeline import components
-from restpoint._format.blobs import blob_at
+from restpoint._format.blobs import blob_at, is_safe_key
 from restpoint._format.tensors import StoredTensor
 from restpoint._hf.skeleton import Config
 from restpoint._log import listed, log, option
@@ -92,13 +92,19 @@ def plan_export(source: ExportSource, options: ExportOptions) -> ExportPlan:
 def _for_models(options: ExportOptions, source: ExportSource, base: ModelFolder | None) -> ExportOptions:
     """Take out of `without` the plain files and folders, which are no business of the code that plans the models."""
     folders = [folder for folder in (source.top, source.folder if source.top else None, base) if folder]
-    plain = {name for folder in folders for name in (*folder.files, *folder.folders)} | {*source.choices}
+    plain = {name for name in options["without"] if is_safe_key(name) and any(_holds(f, name) for f in folders)}
+    plain |= {*source.choices}
     parts = {*options["bundle"], *modules_called(source.entry.tensors, options["without"]), source.entry.name}
     if base is not None:
         parts |= {*(components(base) if base.is_pipeline else base.folders)}
     if (base is not None and base.is_pipeline) or source.is_adapter_alone(options):  # These ship several sets.
         parts |= {*source.choices}
     return options | {"without": [name for name in options["without"] if name in parts or name not in plain]}
+
+
+def _holds(folder: ModelFolder, key: str) -> bool:
+    at, _, name = key.rpartition("/")
+    return folder.has(key) or name in folder.list(at).folders
 
 
 def _base_of_model(source: ExportSource, options: ExportOptions) -> ModelFolder | None:
