@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from restpoint._collector import collector_paused
 from restpoint._dist.group import Channel, ProcessGroup
 from restpoint._errors import CheckpointError, DamagedError, GoneError, MismatchError, StorageError
 from restpoint._format.integrity import Depth
@@ -86,6 +87,7 @@ def carry_out(plan: RestorePlan) -> None:
     _drive(plan, ProcessGroup(), check, read_first=True)
 
 
+@collector_paused()
 def _drive(
     plan: RestorePlan, group: ProcessGroup, prepare: Callable[[ReadDigests], list[Span]], *, read_first: bool
 ) -> None:
