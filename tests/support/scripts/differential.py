@@ -159,7 +159,7 @@ def train(job, folder, bases, is_ours, kill):
     transformers.set_seed(0)
     quiet = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": "none", "logging_strategy": "no"}
     sizes = {"max_steps": STEPS, "per_device_train_batch_size": 2, "eval_steps": 2, "learning_rate": 0.01}
-    common = {"output_dir": str(folder), **quiet, **sizes, **job["arguments"]}
+    common = {"output_dir": str(folder), "per_device_eval_batch_size": 2, **quiet, **sizes, **job["arguments"]}
     if common["lr_scheduler_type"] == "reduce_lr_on_plateau":
         common |= {"metric_for_best_model": "loss", "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5}}
         if job["options"].get("loss") == "two sets":
