@@ -38,6 +38,7 @@ def parse_arguments():
         help="keep the results of earlier commits, and rerun the cases that had this outcome",
     )
     parser.add_argument("--failed", action="store_true", help="the same for refused, wrong and crashed")
+    parser.add_argument("--tables", action="store_true", help="run nothing, and print the tables of the results so far")
     parser.add_argument("--verbose", action="store_true", help="show what the cases print, and their tracebacks")
     return parser, parser.parse_args()
 
@@ -71,7 +72,7 @@ def main():
     commit = subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()
     results = {} if options.fresh else read_results(options.results)
     again = [Outcome[name.upper()] for name in options.rerun] + ([Outcome.REFUSED, *FAULTS] if options.failed else [])
-    waiting = [case for case in cases if is_due(results.get(case.id), commit, again)]
+    waiting = [case for case in cases if not options.tables and is_due(results.get(case.id), commit, again)]
     options.results.parent.mkdir(parents=True, exist_ok=True)
     import_what_cases_share()
     for number, result in enumerate(sweep(waiting, commit, options.verbose), 1):
@@ -79,8 +80,8 @@ def main():
         results[result.case] = result
         print(f"[{number}/{len(waiting)}] {progress_line(result)}", file=sys.stderr, flush=True)
 
-    chosen = [results[case.id] for case in cases]
-    print(tables(chosen))
+    chosen = [results[case.id] for case in cases if case.id in results]
+    print(tables(chosen, not_run=[case.family for case in cases if case.id not in results]))
     return int(any(result.has(*FAULTS) for result in chosen))
 
 

@@ -28,7 +28,8 @@ def progress_line(result):
     return result.case + ("".join(lines) or ": right")
 
 
-def tables(results):
+def tables(results, not_run):
+    """Format the results. `not_run` has the family of each case that has none yet."""
     by_family, by_check = defaultdict(list), {check.value: [] for check in Check}
     for result in results:
         by_family[result.case.partition("/")[0]].append(result)
@@ -54,6 +55,8 @@ def tables(results):
             ]
         ),
     }
+    if not_run:
+        sections = {"Not run": table(["Family", "Cases"], Counter(not_run).items()), **sections}
     return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items())
 
 
