@@ -17,7 +17,7 @@ image = (
     modal.Image.debian_slim()
     .uv_pip_install("torch", "diffusers", "accelerate")
     # restpoint is copied in as source, so its dependencies are installed by name.
-    .uv_pip_install("filelock", "ml_dtypes", "msgspec", "numpy", "psutil", "tqdm", "typer", "typing_extensions")
+    .uv_pip_install("ml_dtypes", "msgspec", "numpy", "psutil", "tqdm", "typer", "typing_extensions")
     .uv_pip_install("xxhash", "zlib-ng")
     .env({"HF_HOME": HUB_CACHE})
     .add_local_python_source("restpoint")

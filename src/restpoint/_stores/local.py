@@ -201,7 +201,7 @@ class LocalStore(Store):
                 shutil.rmtree(path)
 
     def acquire_lock(self, key: str, subject: str, *, also: Sequence[str] = ()) -> WriterLock:
-        from restpoint._stores.lock import lock_on_disk  # Readers are spared filelock's import time.
+        from restpoint._stores.lock import lock_on_disk  # Only writers need it, so readers start sooner.
 
         with reporting("write to", subject):
             return lock_on_disk(self, key, subject, also, self.mount)

@@ -11,7 +11,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-import filelock
 import msgspec
 
 from restpoint._errors import BusyError, DiskFullError, NotFoundError, StorageError
@@ -19,6 +18,7 @@ from restpoint._log import log
 from restpoint._stores import files, owners
 from restpoint._stores.base import Store, WriterLock
 from restpoint._stores.faults import FULL, UNSUPPORTED, passing_if_full, reporting
+from restpoint._stores.flock import LockedFile
 from restpoint._stores.mounts import Mount
 
 _SIGNATURE_LIMIT = 4096
@@ -94,8 +94,6 @@ class _LockGroup:
 class KernelLock:
     """A lock that the kernel drops when its owner dies.
 
-    filelock closes the descriptor in forked children, so loader workers that outlive the owner hold nothing.
-
     The lock is on a file and not on its name, and a network file system may grant it twice. So `check` sees that the
     name still leads to that file, and that no other process has signed it.
     """
@@ -122,20 +120,20 @@ class KernelLock:
     def release(self, *, remove: bool = False) -> None:
         with self._looking:
             if remove and self._lock.is_locked and not self._lost:
-                # Safe under the lock: filelock refuses a lock on a file that has lost its name.
+                # Safe under the lock: LockedFile refuses a lock on a file that has lost its name.
                 with suppress(OSError):  # A lock file that stays is only litter.
                     if os.path.samestat(os.stat(self._path), os.fstat(self._descriptor)):
                         os.unlink(self._path)
             self._lock.release()
 
-    def _acquire(self) -> filelock.BaseFileLock:
-        lock = filelock.FileLock(
-            self._path, thread_local=False, fallback_to_soft=False, preserve_lock_file=True, on_acquired=self._sign
-        )
+    def _acquire(self) -> LockedFile:
         waited: owners.Stopwatch | None = None
         while True:
-            with suppress(filelock.Timeout, BlockingIOError):
-                lock.acquire(blocking=False)
+            with suppress(BlockingIOError), ExitStack() as on_failure:
+                lock = LockedFile(self._path)
+                on_failure.callback(lock.release)
+                self._sign(lock.descriptor)
+                on_failure.pop_all()
                 return lock
             owner = None
             with suppress(OSError), open(self._path, "rb") as file:  # It may be gone already.
