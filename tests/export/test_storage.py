@@ -19,8 +19,8 @@ from support.cli import cli
 from support.comparing import assert_same_weights
 from support.exports import export, provenance
 from support.files import read_files
+from support.hub import hub_on_loopback
 from support.mounts import rclone_mount, take_features_away
-from support.proxy import Proxy
 
 COMMIT = "ab" * 20
 
@@ -46,30 +46,22 @@ def hub(tmp_path, monkeypatch):
             return 206, headers, data[int(span[1]) : int(span[2]) + 1]
         return 200, headers, data
 
-    with Proxy() as server:
-        server.rule = answer
-        settings = {
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "ENDPOINT": server.endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
+    with hub_on_loopback(answer):
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
         monkeypatch.chdir(tmp_path)
         yield lambda: read_files(tmp_path / "hub" / "models--org--name" / "snapshots" / COMMIT).keys()
 
 
 def test_the_hub_is_pinned_and_only_what_ships_is_downloaded(hub, tmp_path, out):
-    repo = models.publish(models.gpt2(n_positions=100_000), tmp_path / "repo", None)
+    wide = {"vocab_size": 100_000}  # Large enough that its file is not simply downloaded.
+    repo = models.publish(models.gpt2(**wide), tmp_path / "repo", None)
     models.tokenizer().save_pretrained(repo / "words")
     (repo / "tower").mkdir()
     save_file({"w": torch.ones(2, 2)}, repo / "tower" / "model.safetensors")
     for unneeded in ("pytorch_model.bin", "tf_model.h5", "README.md", "tower/pytorch_model.bin"):
         (repo / unneeded).write_text("not needed")
-    source = models.saved(models.gpt2(seed=1, n_positions=100_000), tmp_path / "last.pt")
+    source = models.saved(models.gpt2(seed=1, **wide), tmp_path / "last.pt")
     flags = ["--base", "org/name", "--revision", "main", "--processor", "org/name@main:words"]
     assert cli("export", source, out, *flags, "--bundle", "tower=org/name@main:tower").code == 0
     assert hub() <= {

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from restpoint import NotFoundError, StorageError
 from restpoint._stores import HubStore, Listing, LocalStore, hub_store, source_at
-from support.proxy import Proxy
+from support.hub import hub_on_loopback, set_offline
 
 COMMIT = "ab" * 20
 BIG = os.urandom(1 << 20) * 5
@@ -41,19 +41,14 @@ def answer(request, forward):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    set_offline(monkeypatch, False)
     monkeypatch.chdir(tmp_path)
     return lambda: sorted(file.name for file in tmp_path.glob("hub/*/snapshots/*/*"))
 
 
 @pytest.fixture
-def hub(cache, monkeypatch):
-    with Proxy() as server:
-        server.rule = answer
-        template = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+def hub(cache):
+    with hub_on_loopback(answer) as server:
         yield server
 
 
@@ -114,7 +109,7 @@ def test_offline_a_cache_that_another_library_filled_is_used(hub, monkeypatch):
     for key, text in {"refs/main": COMMIT, f"snapshots/{COMMIT}/config.json": "{}"}.items():
         (folder / key).parent.mkdir(parents=True)
         (folder / key).write_text(text)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline(monkeypatch, True)
     assert source_at("org/name").read("config.json") == b"{}"
     with pytest.raises(NotFoundError, match="HF_HUB_OFFLINE"):
         source_at("org/other")

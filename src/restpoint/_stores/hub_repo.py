@@ -5,7 +5,9 @@ import os
 import re
 import threading
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -65,17 +67,12 @@ class HubRepo:
         if self.files[key] <= max(_SMALL, len(buffer)) or sum(peeks) > _PEEK_BYTES or len(peeks) > _PEEK_REQUESTS:
             return False
         span = f"{start}-{start + len(buffer) - 1}"
-        with hub.get_session().stream(
-            "GET",
-            hub.hf_hub_url(self.id, key, revision=self.commit),
-            headers={**build_hf_headers(), "Range": f"bytes={span}", "Accept-Encoding": "identity"},
-            follow_redirects=True,
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-        ) as answer:
+        headers = {**build_hf_headers(), "Range": f"bytes={span}", "Accept-Encoding": "identity"}
+        with _get(hub.hf_hub_url(self.id, key, revision=self.commit), headers) as (answer, read):
             # On any other answer the download decides: it retries, and names the cause of a refusal.
             if answer.status_code != 206 or not answer.headers.get("content-range", "").startswith(f"bytes {span}/"):
                 return False
-            buffer[:] = answer.read()
+            buffer[:] = read()
         return True
 
     def _resolve(self) -> tuple[str, dict[str, int]]:
@@ -143,6 +140,22 @@ class HubRepo:
         if self._revision != self.commit:
             with suppress(StorageError):  # Another process may be writing the same note.
                 self._cache.publish(f"refs/{self._revision}", self.commit.encode(), replace=True)
+
+
+@contextmanager
+def _get(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Callable[[], bytes]]]:
+    """Send a GET, and give its answer with a function that reads the body.
+
+    huggingface_hub's session is one of httpx from 1.0 on, and one of requests before.
+    """
+    session: Any = hub.get_session()
+    options = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+    if callable(session.stream):
+        with session.stream("GET", url, follow_redirects=True, **options) as answer:
+            yield answer, answer.read
+    else:
+        with session.get(url, stream=True, **options) as answer:
+            yield answer, lambda: answer.content
 
 
 def _status(error: BaseException | None) -> int | None:
