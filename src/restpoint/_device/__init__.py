@@ -11,7 +11,16 @@ import torch
 from restpoint._device.base import CopyStream, Device, PinError
 from restpoint._device.cuda import CudaDevice
 
-__all__ = ["CopyStream", "Device", "PinError", "accelerators", "current_accelerator", "device_at", "devices_of"]
+__all__ = [
+    "CopyStream",
+    "Device",
+    "PinError",
+    "accelerator_kind",
+    "accelerators",
+    "current_accelerator",
+    "device_at",
+    "devices_of",
+]
 
 
 @cache
@@ -25,12 +34,20 @@ def devices_of(tensors: Iterable[torch.Tensor]) -> list[Device | None]:
     return list(map(_device_of, tensors))
 
 
+def accelerator_kind() -> torch.device | None:
+    """Return the kind of accelerator that torch was built for, if any. The machine need not have one."""
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:  # A CPU build of torch 2.6 raises, where later ones return None.
+        return None
+
+
 def accelerators(*, only_if_started: bool = False) -> list[Device]:
     """List the accelerators that this process can see, by index.
 
     With `only_if_started`, the list is empty unless the script has used one, since asking it anything would start it.
     """
-    if (kind := torch.accelerator.current_accelerator()) is None:
+    if (kind := accelerator_kind()) is None:
         return []
     module = torch.get_device_module(kind)
     if only_if_started and not getattr(module, "is_initialized", lambda: True)():

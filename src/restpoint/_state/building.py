@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from restpoint._device import accelerator_kind
 from restpoint._format.tensors import StoredTensor
 from restpoint._format.tree import Tagged, fields_of
 from restpoint._state.classes import KnownClasses
@@ -205,5 +206,5 @@ def _device_for(stored: StoredTensor, like: torch.Tensor | None, live: Any) -> t
         return live.device
     if like is not None and (stored.shape or stored.device != "cpu"):
         return like.device
-    accelerator = torch.accelerator.current_accelerator(check_available=True) if stored.device != "cpu" else None
+    accelerator = accelerator_kind() if stored.device != "cpu" and torch.accelerator.is_available() else None
     return accelerator or torch.device("cpu")

@@ -16,6 +16,7 @@ from restpoint._state.expectations import expected_in
 from restpoint._state.plan import RestorePlan
 from restpoint._state.settings import flat_settings
 from restpoint._torch.tensors import is_alias
+from restpoint._torch.versions import scheduler_state
 from restpoint._torch.wrappers import is_instance, unwrap
 from restpoint._trees import KeyPath, copy_containers, tree_map, value_at
 
@@ -45,13 +46,13 @@ class ObjectEntry(Entry):
 
     def settings(self) -> dict[str, object]:
         # A loader's state is a position, and asking for it may start its workers.
-        return {} if self.role == "data" else flat_settings(self.value.state_dict(), self.name)
+        return {} if self.role == "data" else flat_settings(self._state_dict(), self.name)
 
     def capture(self) -> EntryState:
-        return tree_state(self, self.value.state_dict(), {"class": type(self.value).__name__})
+        return tree_state(self, self._state_dict(), {"class": type(self.value).__name__})
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        live, stored = self.value.state_dict(), saved.value()
+        live, stored = self._state_dict(), saved.value()
         before = len(plan.problems)
         for problem in self._problems(saved, stored, live):
             plan.mismatch(f"{self.name}: {problem}")
@@ -71,12 +72,15 @@ class ObjectEntry(Entry):
         built = plan.build(self.name, stored, live, reuse=fill_parameter)
         plan.then(self.name, lambda: self._load(built, parameters))
         if self.role != "data":  # A loader's position moves when it is next iterated, not when it is loaded.
-            plan.expect(self.name, lambda: expected_in(self.name, stored, self.value.state_dict(), strict=False))
+            plan.expect(self.name, lambda: expected_in(self.name, stored, self._state_dict(), strict=False))
+
+    def _state_dict(self) -> Any:
+        return scheduler_state(self.value) if self.role == "scheduler" else self.value.state_dict()
 
     def _load(self, built: Any, parameters: Mapping[KeyPath, torch.Tensor]) -> None:
         """Load copies. An object that keeps the copy of a parameter gets the parameter back, for its optimizer."""
         self.value.load_state_dict(copy_containers(built) if parameters else built)
-        now = self.value.state_dict() if parameters else None
+        now = self._state_dict() if parameters else None
         dropped = {
             path: parameter
             for path, parameter in parameters.items()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from typing_extensions import Self
 
+from restpoint._device import accelerator_kind
 from restpoint._format.reader import RNG_ENTRY, StoredEntry
 from restpoint._state.entry import Entry, EntryState
 from restpoint._state.plan import RestorePlan
@@ -94,6 +95,6 @@ def _globals() -> dict[str, Any]:
 
 
 def _accelerator() -> tuple[str, Any]:
-    device = torch.accelerator.current_accelerator()
+    device = accelerator_kind()
     module = torch.get_device_module(device) if device is not None else None
     return (device.type if device is not None else ""), (module if hasattr(module, "get_rng_state") else None)

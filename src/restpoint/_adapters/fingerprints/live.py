@@ -19,6 +19,7 @@ from restpoint._adapters.fingerprints.record import (
 from restpoint._format.dtypes import DTYPES
 from restpoint._format.tensors import Region, Shape, tiles
 from restpoint._torch.tensors import FORMAT_DTYPES, is_sharded, local, local_region
+from restpoint._torch.versions import picked
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CPU_TILE = (1 << 15) - 1
@@ -51,11 +52,11 @@ def take_samples(tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
         device = tensor.device
         flat = tensor.reshape(-1) if tensor.is_contiguous() else tensor
         places = _sample_indices(tuple(flat.shape), device)
-        by_device.setdefault(device, {})[name] = _picked(flat, places)
+        by_device.setdefault(device, {})[name] = picked(flat, places).float()
     samples = {}
-    for picked in by_device.values():
-        data, start = torch.cat(list(picked.values())).cpu().numpy().tobytes(), 0
-        for name, values in picked.items():
+    for taken in by_device.values():
+        data, start = torch.cat(list(taken.values())).cpu().numpy().tobytes(), 0
+        for name, values in taken.items():
             samples[name] = data[start : (start := start + 4 * values.numel())]
     return samples
 
@@ -87,10 +88,6 @@ def _sample_indices(shape: Shape, device: torch.device) -> tuple[torch.Tensor, .
         return tuple(torch.from_numpy(axis).to(device) for axis in samples_in(Region.whole(shape), shape)[1])
 
 
-def _picked(tensor: torch.Tensor, places: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    return (tensor.index_select(0, places[0]) if len(places) == 1 else tensor[places]).float()
-
-
 def _sums(tensor: Any, code: str) -> torch.Tensor:
     """Return this rank's share of the digests, then of the samples' bits, as int32s that add up over the ranks."""
     shape, names = tuple(tensor.shape), precisions(code)
@@ -100,7 +97,7 @@ def _sums(tensor: Any, code: str) -> torch.Tensor:
     if not part.numel():
         return sums
     inside, places = samples_in(Region(corner, tuple(part.shape)), shape)
-    samples = _picked(part, tuple(torch.from_numpy(axis).to(device) for axis in places))
+    samples = picked(part, tuple(torch.from_numpy(axis).to(device) for axis in places)).float()
     sums[torch.from_numpy(len(names) + np.flatnonzero(inside)).to(device)] = samples.view(torch.int32)
     rows = torch.from_numpy(position_weights(Region(corner[:1], part.shape[:1]))[0]).to(device)
     by_row = torch.zeros((len(names), len(rows)), dtype=torch.int32, device=device)
