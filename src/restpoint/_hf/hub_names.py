@@ -3,20 +3,22 @@
 It is the way back from `names`, by the same rules of Transformers' own.
 """
 
-import importlib.util
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from restpoint._errors import CheckpointError
 from restpoint._format.computed import AnyTensor, ComputedTensor
 from restpoint._format.dtypes import Array
 from restpoint._format.tensors import Region, StoredTensor
 from restpoint._hf.names import Route, convert, meta_tensor
+from restpoint._hf.versions import converts_before_renaming, has_conversion_rules, name_saved_by_4
 from restpoint._torch.tensors import TORCH_DTYPES, as_bits, from_bits
 
 
@@ -40,7 +42,7 @@ class SavingRules:
         self._model = model
         self._renamings: list[Any] = []
         self._converters: list[Any] = []
-        if importlib.util.find_spec("transformers.core_model_loading") is None:  # Before version 5.
+        if not has_conversion_rules():
             return
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -51,7 +53,9 @@ class SavingRules:
             loading.rename_source_key(name, self._renamings, self._converters)
         # A prefix that the loader would remove is put back only if it is known to have been there.
         usual = [rule for rule in rules if not isinstance(rule, getattr(loading, "PrefixChange", ()))]
-        self._take([rule.reverse_transform() for rule in reversed([r for r in rules if r.was_used()] or usual)])
+        self._undone = [rule for rule in rules if getattr(rule, "_was_used", False)] or usual
+        in_order = reversed(self._undone) if converts_before_renaming() else self._undone
+        self._take([rule.reverse_transform() for rule in in_order])
 
     def changes(self, live_names: Iterable[str]) -> bool:
         """Tell whether any of these tensors is saved under another name, or converted."""
@@ -83,8 +87,22 @@ class SavingRules:
                 if viewed and isinstance(source, StoredTensor) and source.shape and result.numel():
                     compute = partial(_read_view, source, result)
                 tensor = ComputedTensor(source.dtype, tuple(result.shape), compute)
-                saved.append(HubTensor(self._renamed(name), tensor, origin))
+                saved.append(HubTensor(self._renamed(name) if converts_before_renaming() else name, tensor, origin))
+        if has_conversion_rules() and not converts_before_renaming():
+            self._require_same_as_library(tensors, saved)
         return saved
+
+    def _require_same_as_library(self, tensors: Mapping[str, AnyTensor], saved: list[HubTensor]) -> None:
+        """Compare with Transformers' own result, since its early 5.x releases differ in the order of their rules."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        with patch.object(self._model, "_weight_conversions", self._undone, create=True):
+            theirs = revert_weight_conversion(self._model, {name: meta_tensor(t) for name, t in tensors.items()})
+        if {name: tuple(t.shape) for name, t in theirs.items()} != {one.name: one.tensor.shape for one in saved}:
+            raise CheckpointError(
+                f"restpoint cannot tell how this version of Transformers saves a {type(self._model).__name__}. "
+                "Nothing was written. Export it with a newer Transformers."
+            )
 
     def _take(self, rules: list[Any]) -> None:
         from transformers import core_model_loading as loading
@@ -93,15 +111,15 @@ class SavingRules:
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
 
     def _routes(self, names: Iterable[str]) -> dict[str, Route]:
-        """Route each live name. A converted tensor gets its other renamings after the conversion."""
-        if not (self._renamings or self._converters):
-            return {name: Route(name) for name in names}
+        """Route each live name. A converted tensor may get its other renamings after the conversion."""
+        if not has_conversion_rules():
+            return {name: Route(name_saved_by_4(self._model, name)) for name in names}
         from transformers import core_model_loading as loading
 
         by_pattern = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
-        routes = {}
+        routes, first = {}, [] if converts_before_renaming() else self._renamings
         for name in sorted(names, key=loading.dot_natural_key):
-            target, pattern = loading.rename_source_key(name, [], self._converters)
+            target, pattern = loading.rename_source_key(name, first, self._converters)
             routes[name] = Route(target, by_pattern[pattern], pattern) if pattern else Route(self._renamed(name))
         return routes
 

@@ -12,6 +12,7 @@ import torch
 
 from restpoint._format.layouts import Layout
 from restpoint._hf.hub_names import SavingRules
+from restpoint._hf.versions import declared_ties
 from restpoint._log import log
 from restpoint._torch.tensors import identity
 from restpoint._torch.wrappers import bare_name, is_instance
@@ -49,7 +50,7 @@ class PretrainedFiles:
 
         Any other tied tensor must be stored under each of its names, or the library would leave it at random values.
         """
-        declared = {} if self._is_diffusers else getattr(self._model, "all_tied_weights_keys", None) or {}
+        declared = {} if self._is_diffusers else declared_ties(self._model) or {}
         return {
             name: source
             for name, source in declared.items()
@@ -62,8 +63,7 @@ class PretrainedFiles:
     @cached_property
     def details(self) -> dict[str, Any]:
         """What a manifest records of the model's conventions, so that an export need not import its library."""
-        ties = getattr(self._model, "all_tied_weights_keys", None)
-        if self._is_diffusers or ties is None:
+        if self._is_diffusers or (ties := declared_ties(self._model)) is None:
             return {}
         names = [bare_name(self._model, name) for name, _ in self._model.named_parameters()]
         try:

@@ -16,6 +16,7 @@ from restpoint._errors import CheckpointError, MismatchError
 from restpoint._format.blobs import MemorySource
 from restpoint._format.computed import AnyTensor
 from restpoint._format.tensors import Region, StoredChunk, StoredTensor
+from restpoint._hf.versions import has_conversion_rules, names_loaded_by_4
 from restpoint._log import listed
 from restpoint._torch.tensors import FORMAT_DTYPES, TORCH_DTYPES, read_tensor
 from restpoint._torch.wrappers import bare_name
@@ -70,16 +71,35 @@ def live_tensors(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, St
     return tensors
 
 
+def places_of(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, tuple[str, ...]]:
+    """Name the live tensors that each stored one goes into. Those that are converted together have the same ones."""
+    places: dict[str, tuple[str, ...]] = {}
+    groups: dict[str, dict[str, Route]] = {}
+    for name, route in _routes(model, stored).items():
+        if route.converter is None:
+            places[name] = (route.name,)
+        else:
+            groups.setdefault(route.name, {})[name] = route
+    for target, routes in groups.items():
+        places |= dict.fromkeys(routes, tuple(convert(model, target, routes, lambda name: meta_tensor(stored[name]))))
+    return places
+
+
 def _routes(model: Any, stored_names: Iterable[str]) -> dict[str, Route]:
     live = {bare_name(model, name): True for name in model.state_dict()}
     names = list(stored_names)
     if all(name in live for name in names):
         return {name: Route(name) for name in names}
-    try:
-        from transformers import core_model_loading as loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
-    except ImportError:  # Before version 5, it saved the live names.
-        return {name: Route(name) for name in names if name in live or not _is_ignored(model, name)}
+    if not has_conversion_rules():
+        loaded = names_loaded_by_4(model, names, live)
+        return {
+            stored: Route(name if name in live else stored)
+            for stored, name in loaded.items()
+            if name in live or stored in live or not _is_ignored(model, name)
+        }
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from restpoint._errors import MismatchError
 from restpoint._format.computed import AnyTensor
 from restpoint._format.tensors import Shape, StoredTensor
+from restpoint._hf.versions import OLDEST, declared_ties, keeps_tied_tensors_apart, transformers_version
 
 if TYPE_CHECKING:
     from restpoint._hf.hub_names import SavingRules
@@ -52,14 +53,14 @@ class Skeleton:
         self._config = config
         self.prefix = f"{name}." if (name := getattr(model, "base_model_prefix", "")) else ""
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        self.ties: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", None) or {})
+        self.ties: dict[str, str] = declared_ties(model) or {}
         optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
         self.required = [n for n in self.shapes if n not in self.ties and not any(re.search(p, n) for p in optional)]
 
     @property
     def always_ties(self) -> bool:
         """Whether no setting unties its embeddings. The loader of such a model keeps two that differ."""
-        return untied(self._config) == self._config
+        return keeps_tied_tensors_apart() and untied(self._config) == self._config
 
     def knows(self, names: Iterable[str]) -> bool:
         """Tell whether the library's loader finds a place for each of these stored names."""
@@ -183,6 +184,9 @@ def untied(config: Config) -> Config:
         if _transformers_class(config) is None:
             return result
         before, after = (_parsed(each).to_dict() for each in (config, result))
+        # In version 4 these share their inputs' embeddings anyway, and T5 scales its outputs by the setting.
+        if before.get("is_encoder_decoder") and not keeps_tied_tensors_apart():
+            return config
     same = all(before[key] == after.get(key) for key in before.keys() - {"tie_word_embeddings", "text_config"})
     return result if same else config
 
@@ -231,7 +235,7 @@ def _transformers_class(config: Config) -> Any:
         return None
     import transformers
 
-    known = config["model_type"] in transformers.CONFIG_MAPPING and int(transformers.__version__.split(".")[0]) >= 5
+    known = config["model_type"] in transformers.CONFIG_MAPPING and transformers_version() >= OLDEST
     return getattr(transformers, str(names[0]), None) if known else None
 
 
