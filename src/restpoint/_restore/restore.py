@@ -11,6 +11,7 @@ from restpoint._format.integrity import Depth
 from restpoint._format.reader import RNG_ENTRY, Reader, StoredEntry
 from restpoint._format.spans import Span, whole_file
 from restpoint._log import listed, log
+from restpoint._restore.across_versions import under_current_names
 from restpoint._restore.digests import ReadDigests
 from restpoint._restore.fill import fill, fill_from_copies, spans_for
 from restpoint._restore.pairing import Scope, pair_entries
@@ -155,7 +156,7 @@ def _prepare(
     if scope == "everything" and group.is_rank0:
         reader.integrity(Depth.FILES)
     if reader.traits.restores_directly:
-        saved = _saved_for(reader, live, group, scope, plan)
+        saved = under_current_names(reader, _saved_for(reader, live, group, scope, plan), live, plan)
     else:
         from restpoint._restore.convert import convert_entries
 
