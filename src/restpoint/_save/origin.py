@@ -10,7 +10,7 @@ from pathlib import Path
 from restpoint._format.manifest import Code
 from restpoint._version import __version__
 
-_LIBRARIES = ("torch", "numpy", "transformers", "diffusers", "peft", "accelerate", "lightning")
+_LIBRARIES = ("torch", "numpy", "transformers", "diffusers", "peft", "accelerate", "lightning", "pytorch_lightning")
 
 
 def versions() -> dict[str, str]:

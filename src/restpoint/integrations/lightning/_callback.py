@@ -9,9 +9,6 @@ from unittest.mock import patch
 import msgspec
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.apply_func import move_data_to_device
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import BaseFinetuning
 from torch.utils.data import DataLoader
 
 from restpoint._data import Resumable, resumable, stop_reading
@@ -22,12 +19,13 @@ from restpoint.integrations.lightning._fit_loop import FitLoop, FitPosition, Fit
 from restpoint.integrations.lightning._loader import FitLoader
 from restpoint.integrations.lightning._plugin import CheckpointIO, attach
 from restpoint.integrations.lightning._saves import PluginSaves
+from restpoint.integrations.lightning._versions import callbacks, move_data_to_device
 
 _GATHERED_GRADIENTS = 4 << 30
 """How many bytes of gradients rank 0 takes from all ranks together, for a save in the middle of an accumulation."""
 
 
-class ExactResume(Callback):  # type: ignore[misc]
+class ExactResume(callbacks.Callback):  # type: ignore[misc]
     """Makes a fit go on exactly where its checkpoint was taken, and lets `CheckpointIO` save asynchronously.
 
     It seeds the global generators for every batch and epoch, so that these draw the same numbers even after a
@@ -142,7 +140,7 @@ class ExactResume(Callback):  # type: ignore[misc]
                 callback._last_global_step_saved = trainer.global_step
         if flags := self._loaded.pop("flags", None):
             carried.set_flags(pl_module, flags)
-        elif any(isinstance(callback, BaseFinetuning) for callback in trainer.callbacks):
+        elif any(isinstance(callback, callbacks.BaseFinetuning) for callback in trainer.callbacks):
             # The callback has frozen again what it had thawed. Only a thawed parameter has an optimizer's state.
             for parameter in (parameter for optimizer in trainer.optimizers for parameter in optimizer.state):
                 parameter.requires_grad = True

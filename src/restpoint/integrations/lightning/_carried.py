@@ -8,12 +8,11 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torchmetrics import Metric
 
 from restpoint._torch.rng import get_rng_state, set_rng_state
 from restpoint._trees import tree_map
+from restpoint.integrations.lightning._versions import exceptions, logged_results
 
 _GLOBALS = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 _SUMS = ("value", "cumulated_batch_size", "_forward_cache")
@@ -117,9 +116,11 @@ def set_logged_state(trainer: Any, saved: dict[str, Any], hooks: ExitStack) -> N
             setattr(parts[name], key, value.to(device))
         parts[name]._update_count = state["count"]
     for key, one in saved["sums"].items():
-        meta = _Metadata(**one["settings"])
-        meta.sync = _Sync(trainer.strategy.reduce, one["syncs"] and trainer.world_size > 1, one["rank_zero_only"])
-        result = _ResultMetric(meta, is_tensor=bool(one["sums"]))
+        meta = logged_results._Metadata(**one["settings"])
+        meta.sync = logged_results._Sync(
+            trainer.strategy.reduce, one["syncs"] and trainer.world_size > 1, one["rank_zero_only"]
+        )
+        result = logged_results._ResultMetric(meta, is_tensor=bool(one["sums"]))
         for name, value in one["sums"].items():
             setattr(result, name, value.to(device))
         if not result.is_tensor:
@@ -138,7 +139,7 @@ def _tolerate_edits(results: Any, hooks: ExitStack) -> None:
     def log(fx: str, name: str, value: Any, **settings: Any) -> None:
         if (key := f"{fx}.{name}") in restored:
             restored.remove(key)
-            with suppress(MisconfigurationException):
+            with suppress(exceptions.MisconfigurationException):
                 return type(results).log(results, fx, name, value, **settings)  # type: ignore[no-any-return]
             del results[key]
         type(results).log(results, fx, name, value, **settings)

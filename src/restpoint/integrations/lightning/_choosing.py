@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from lightning.pytorch.callbacks import ModelCheckpoint
-
 from restpoint._errors import DamagedError, NotFoundError
 from restpoint._log import log
 from restpoint._native.pointer import read_pointer
@@ -15,6 +13,7 @@ from restpoint._native.scan import scan_run, step_in_name
 from restpoint._stores import store_at
 from restpoint.integrations.lightning._entries import notes_of, read_checkpoint
 from restpoint.integrations.lightning._loading import load_checkpoint
+from restpoint.integrations.lightning._versions import ModelCheckpoint
 
 
 def checkpoint_folders(trainer: Any) -> list[str]:

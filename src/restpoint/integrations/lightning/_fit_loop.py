@@ -14,12 +14,17 @@ from unittest.mock import patch
 
 import msgspec
 import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint, ProgressBar
-from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from restpoint._log import log
+from restpoint.integrations.lightning._versions import (
+    EarlyStops,
+    ModelCheckpoint,
+    call,
+    is_overridden,
+    is_save_deferred,
+    set_sampler_epoch,
+)
+from restpoint.integrations.lightning._versions import callbacks as stock
 
 _BATCH_END, _VALIDATION_END, _EPOCH_END = _SAVING_HOOKS = (
     "on_train_batch_end",
@@ -64,6 +69,7 @@ class FitLoop:
         self._trainer, self._loop, self._batches = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._saving: Any = None
         """The checkpoint callback whose hook is running."""
+        self._early_stops = EarlyStops(trainer, hooks)
         self._put_off: list[Callable[[], None]] = []
         # Lightning calls the module's hook after the checkpoint callbacks, and a resume has no batch to call it with.
         self._module_goes_first = is_overridden(_BATCH_END, trainer.lightning_module)
@@ -97,13 +103,13 @@ class FitLoop:
         trainer, stage = self._trainer, self._stage()
         if stage is None:
             return None
-        pending = [one for one in trainer.callbacks if isinstance(one, EarlyStopping | ModelCheckpoint)]
+        pending = [one for one in trainer.callbacks if isinstance(one, stock.EarlyStopping | ModelCheckpoint)]
         if self._saving is not None:
             pending = [one for one in trainer.callbacks[trainer.callbacks.index(self._saving) + 1 :] if one in pending]
         elif stage is not FitStage.EPOCH_END:
             pending = [one for one in pending if isinstance(one, ModelCheckpoint)]
         savers = [one for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)]
-        last_saved = {one.state_key: (one._last_global_step_saved, one._defer_save_until_validation) for one in savers}
+        last_saved = {one.state_key: (one._last_global_step_saved, is_save_deferred(one)) for one in savers}
         if self._saving in savers:
             last_saved[self._saving.state_key] = trainer.global_step, False
         stoppers = trainer.early_stopping_callbacks if trainer.should_stop else []
@@ -112,7 +118,7 @@ class FitLoop:
             self._loop.epoch_progress.current.started - 1,
             [one.state_key for one in pending],
             last_saved,
-            [one.state_key for one in stoppers if one.stopping_reason.value],
+            [one.state_key for one in stoppers if self._early_stops.has_asked(one)],
             self._loop._last_train_dl_reload_epoch,
             getattr(self._loop._combined_loader._iterator, "_consumed", None),
             stage in (FitStage.EPOCH_END, FitStage.AFTER_EPOCH) and self._is_cut_short(),
@@ -134,7 +140,7 @@ class FitLoop:
         if position.used_up and hasattr(loop._combined_loader._iterator, "_consumed"):
             loop._combined_loader._iterator._consumed = list(position.used_up)
         for loader in loop._combined_loader.flattened:
-            _set_sampler_epoch(loader, position.epoch)
+            set_sampler_epoch(loader, position.epoch)
         torch.set_grad_enabled(True)
         loop.on_run_start()
         self._restore_callbacks(position)
@@ -189,11 +195,12 @@ class FitLoop:
             if isinstance(callback, ModelCheckpoint):
                 saved = position.last_saved.get(callback.state_key, (trainer.global_step, False))
                 callback._last_global_step_saved, callback._defer_save_until_validation = saved
+        self._early_stops.seen.update(position.stopped_by)
         if any(callback.state_key in position.stopped_by for callback in trainer.early_stopping_callbacks):
             trainer.should_stop = True
             log.info("Early stopping ended this run at step %d. To go on, take out that callback.", trainer.global_step)
         for callback in trainer.callbacks:  # These keep nothing from the start of the epoch in their state.
-            if isinstance(callback, ProgressBar | GradientAccumulationScheduler):
+            if isinstance(callback, stock.ProgressBar | stock.GradientAccumulationScheduler):
                 callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
     def _finish_epoch(self, position: FitPosition) -> None:

@@ -4,7 +4,6 @@ import os
 from typing import Any, TypeVar, cast
 
 import torch
-from lightning.fabric import plugins
 
 from restpoint._errors import DamagedError, NotFoundError
 from restpoint._foreign.locate import open_reader
@@ -12,6 +11,7 @@ from restpoint._format.reader import Reader
 from restpoint._native.pointer import checkpoint_named_by, read_pointer
 from restpoint._stores import store_at
 from restpoint.integrations.lightning._entries import read_checkpoint
+from restpoint.integrations.lightning._versions import load_state, load_stock_file
 
 _Module = TypeVar("_Module")
 
@@ -29,10 +29,9 @@ def load_from_checkpoint(
 
     `settings` override the saved hyperparameters.
     """
-    from lightning.pytorch.core.saving import _load_state
 
     checkpoint = load_checkpoint(os.fspath(path), weights_only=True)
-    module: Any = _load_state(cls, checkpoint, strict=strict, **settings)
+    module: Any = load_state(cls, checkpoint, strict=strict, **settings)
     if isinstance(module, torch.nn.Module):
         module.to(map_location)
     return cast(_Module, module)
@@ -47,9 +46,7 @@ def load_checkpoint(path: str, weights_only: bool | None) -> dict[str, Any]:
     if size is None:
         reader, pointer = open_reader(path), None
     elif (pointer := read_pointer(store, key)) is None:
-        stock: dict[str, Any] = plugins.TorchCheckpointIO().load_checkpoint(
-            path, weights_only=weights_only is not False
-        )
+        stock: dict[str, Any] = load_stock_file(path, weights_only)
         return stock
     else:
         reader = checkpoint_named_by(store, key, pointer)

@@ -7,11 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.fabric import plugins
-from lightning.fabric.utilities.apply_func import move_data_to_device
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
-from lightning.pytorch.utilities import rank_zero_only
 
 from restpoint._dist.join import join_group
 from restpoint._format.run_config import record_of
@@ -22,6 +17,14 @@ from restpoint.integrations.lightning._choosing import FitStart, checkpoint_fold
 from restpoint.integrations.lightning._entries import bind_checkpoint, notes_of
 from restpoint.integrations.lightning._loading import load_checkpoint
 from restpoint.integrations.lightning._saves import PluginSaves
+from restpoint.integrations.lightning._versions import (
+    PACKAGE,
+    ModelCheckpoint,
+    checkpoint_connector,
+    move_data_to_device,
+    plugins,
+    rank_zero_only,
+)
 
 _Path = str | os.PathLike[str]
 _STEP_KEYS = ("global_step", "step", "iteration")
@@ -162,7 +165,7 @@ def attach(plugin: CheckpointIO, trainer: Any) -> PluginSaves:
     return plugin._saves
 
 
-_select_stock = _CheckpointConnector._select_ckpt_path
+_select_stock = checkpoint_connector._CheckpointConnector._select_ckpt_path
 
 
 def _select(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -185,7 +188,7 @@ def _select(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs:
 
 
 # Lightning settles on a checkpoint, or on none, before it calls any hook of a plugin or callback.
-_CheckpointConnector._select_ckpt_path = _select
+checkpoint_connector._CheckpointConnector._select_ckpt_path = _select
 
 
 def _fetch_from_mirror(saves: PluginSaves, trainer: Any) -> None:
@@ -212,7 +215,7 @@ def _uploads_checkpoints(logger: Any) -> bool:
         if hasattr(logger, switch):
             return bool(getattr(logger, switch))
     hook = type(logger).after_save_checkpoint
-    return not hook.__module__.startswith("lightning.")
+    return not hook.__module__.startswith(PACKAGE.partition(".")[0] + ".")
 
 
 def _is_ranked(callback: Any, path: str) -> bool:
