@@ -211,7 +211,7 @@ def test_the_mixin_on_another_subclass(hf, tmp_path):
 
 def test_a_hook_that_is_gone_is_named(hf, tmp_path, monkeypatch):
     monkeypatch.delattr(hf.transformers.Trainer, "_save_checkpoint")
-    with pytest.raises(restpoint.CheckpointError, match=r"_save_checkpoint.*tested with"):
+    with pytest.raises(restpoint.CheckpointError, match=r"_save_checkpoint.*works with 4.57"):
         hf.make(tmp_path)
 
 

@@ -105,6 +105,8 @@ def make(
         "disable_tqdm": True,
         "report_to": "none",
     }
+    if not hasattr(transformers.TrainingArguments, "train_sampling_strategy"):  # Its name in Transformers 4.
+        defaults["group_by_length"] = arguments.pop("train_sampling_strategy", None) == "group_by_length"
     args = transformers.TrainingArguments(str(folder), **defaults | arguments)
     torch.manual_seed(model_seed)
     data = {"train_dataset": dataset or Samples(kind), "eval_dataset": Samples(kind, 4, noisy=False)}

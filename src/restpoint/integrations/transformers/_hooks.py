@@ -1,6 +1,5 @@
-"""The Trainer mixin. This file and `_subclass.py` hold every use of the Trainer's private methods."""
+"""The Trainer mixin. This file, `_subclass.py` and `_versions.py` hold every use of the Trainer's private methods."""
 
-import inspect
 import math
 import numbers
 import os
@@ -35,54 +34,10 @@ from restpoint.integrations.transformers._subclass import (
     overrides,
     put_stand_in_beneath,
 )
-
-TESTED = "5.27"
-
-# Each method that is overridden or called, with the parameters that it must have.
-_HOOKS = {
-    "_inner_training_loop": ("resume_from_checkpoint", "trial"),
-    "set_initial_training_values": ("args", "dataloader"),
-    "_init_training_state": ("max_steps", "num_update_steps_per_epoch", "num_train_epochs", "trial"),
-    "_prepare_for_training": ("max_steps", "train_dataloader", "resume_from_checkpoint"),
-    "_run_epoch": ("epoch", "epochs_trained", "steps_trained_in_current_epoch", "resume_from_checkpoint"),
-    "get_resumed_dataloader": ("dataloader", "num_batches"),
-    "_maybe_log_save_evaluate": ("tr_loss", "grad_norm", "model", "trial", "epoch"),
-    "_evaluate": (),
-    "_save_checkpoint": ("model", "trial"),
-    "_save": ("output_dir", "state_dict"),
-    "_save_optimizer_and_scheduler": ("output_dir",),
-    "_save_scaler": ("output_dir",),
-    "_save_rng_state": ("output_dir",),
-    "_push_from_checkpoint": ("checkpoint_folder",),
-    "_finalize_training": (),
-    "_get_output_dir": ("trial",),
-    "_load_best_model": (),
-    "_load_callback_state": (),
-    "_load_from_checkpoint": (),
-    "_load_optimizer_and_scheduler": ("checkpoint",),
-    "_load_scaler": ("checkpoint",),
-    "_load_rng_state": ("checkpoint",),
-}
-
-if TYPE_CHECKING:
-    _Base = Any
-else:
-    _Base = object
+from restpoint.integrations.transformers._versions import VersionedLoop, require_known_trainer
 
 
-def _require_hooks() -> None:
-    def is_there(name: str) -> bool:
-        method = getattr(transformers.Trainer, name, None)
-        return method is not None and set(_HOOKS[name]) <= inspect.signature(method).parameters.keys()
-
-    if gone := [name for name in _HOOKS if not is_there(name)]:
-        raise CheckpointError(
-            f"In Transformers {transformers.__version__}, the Trainer has lost or changed {listed(gone, 20)}, which "
-            f"restpoint builds on. It is tested with {TESTED}: install that, or a newer restpoint."
-        )
-
-
-class TrainerMixin(_Base):  # type: ignore[misc]
+class TrainerMixin(VersionedLoop):  # type: ignore[misc]
     """Gives a Trainer subclass asynchronous saves and exact resumes.
 
     Put it first among the bases: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
@@ -111,7 +66,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         extra_state: MutableMapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        _require_hooks()
+        require_known_trainer()
         self.__options = RunOptions({} if run_options is None else run_options, "run_options", RUN_KEYWORDS)
         self.__extra_state = {} if extra_state is None else extra_state
         check_extra_state(self.__extra_state)
@@ -137,33 +92,29 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         finally:
             self.__checkpoints = None
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+    def _restpoint_take_loader(self, dataloader: Any) -> Any:
+        """Give the training loader a position, and return the loader for the loop to iterate."""
         self.__data: Resumable = resumable(dataloader)
         set_terms(self.__data, DataTerms(without_replay="set ignore_data_skip=True, which starts the epoch again"))
         self.__stack.callback(stop_reading, self.__data)
-        # A prepared loader now iterates its Resumable; a plain one is replaced by it.
-        self.__loader = self.__data if adopt(dataloader) is None else dataloader
-        values = super().set_initial_training_values(args, dataloader)
-        self.__batches_in_epoch = values[5]
         # Without a length, the Trainer takes an epoch to be all of max_steps, which the next start may raise.
         self.__has_length = transformers.trainer_utils.has_length(dataloader)
-        return values
+        # A prepared loader now iterates its Resumable; a plain one is replaced by it.
+        return self.__data if adopt(dataloader) is None else dataloader
 
-    def _init_training_state(
-        self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int, _: Any, trial: Any
+    def _restpoint_resume(
+        self, max_steps: int, num_train_epochs: int, batches_in_epoch: int, trial: Any
     ) -> tuple[int, int]:
-        """Resume, and return the position in the data. The restore needs the optimizer, so that is prepared early."""
-        super()._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, None, trial)
-        self.__prepared = super()._prepare_for_training(max_steps, self.__loader, None)
-        self.__until_first_epoch: ExitStack | None = self.__stack.enter_context(ExitStack())
+        """Resume, once the model and the optimizer are prepared. Return the epoch, and its batches that are done."""
+        self.__until_first_epoch = self.__stack.enter_context(ExitStack())
         self.__trial, self.__step_seen, self.__at_epoch_end = trial, 0, False
-        self.__resumed: LoopPosition | None = None
+        self._restpoint_resumed: LoopPosition | None = None
         self.__stopped_by: dict[str, int | None] | None = None
         self.__reported: set[str] = set()
         checkpoints = self.__open(self._get_output_dir(trial))
         if checkpoints is None or (reader := checkpoints.resumed_from) is None:
             return 0, 0
-        position = self.__resumed = read_position(reader) or LoopPosition()
+        position = self._restpoint_resumed = read_position(reader) or LoopPosition()
         if position.stopped_by == judges(self):
             self.__stopped_by = position.stopped_by
         self.state = checkpoints.saved_state()
@@ -187,29 +138,27 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             log.info("Step %d is already reached. There is nothing to train.", max_steps)
         else:
             position.ends_epoch &= position.cuts_epoch_short
-            return self.__position()
+            return self.__position(batches_in_epoch)
         return (min(self.__data.epoch, num_train_epochs - 1) if position.ends_epoch else num_train_epochs), 0
 
-    def _prepare_for_training(self, *_: Any, **__: Any) -> Any:
-        return self.__prepared
-
-    def _run_epoch(self, **arguments: Any) -> Any:
-        if self.__until_first_epoch is None:
-            return super()._run_epoch(**arguments)
+    def _restpoint_begin_training(self) -> None:
+        """Finish the resume, after the callbacks for the start of the first epoch and before its first batch."""
         self.__until_first_epoch.close()
-        self.__until_first_epoch = None
         if self.__checkpoints is not None:
             self.__checkpoints.state.companions.begin_training()
-        if self.__resumed is None:
-            return super()._run_epoch(**arguments)
-        restore_patience(self)  # Only now, since eval_on_start would count against it.
-        if self.__resumed.ends_epoch:
-            return self.__end_epoch(**arguments)
-        with patch.object(self, "_load_rng_state", lambda checkpoint: None):
-            return super()._run_epoch(**arguments | {"resume_from_checkpoint": "restored"})
+        if self._restpoint_resumed is not None:
+            restore_patience(self)  # Only now, since eval_on_start would count against it.
+            if self._restpoint_resumed.ends_epoch:
+                is_last = self.__stopped_by is not None or self.state.global_step >= self.state.max_steps
+                self.control.should_training_stop = is_last
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader
+    def _restpoint_end_training(self) -> None:
+        """Wait for the last save and let go of the run. A second call does nothing."""
+        if (checkpoints := self.__checkpoints) is not None:
+            self.__stack.close()
+            self.__checkpoints = None
+            self.state.best_model_checkpoint = checkpoints.find_best(self.state.best_model_checkpoint)
+            self.accelerator.wait_for_everyone()  # A rank that went on to train again would find rank 0's lock.
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: int, *args: Any, **kwargs: Any
@@ -228,7 +177,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__due |= checkpoints.end_step()
         # Without a checkpoint that records an early stop, the next start would train on.
         stop_is_unsaved = self.__stopped_by not in (None, checkpoints.saved_position.stopped_by)
-        stop_is_unsaved &= self.__resumed is None or self.__stopped_by is not self.__resumed.stopped_by
+        stop_is_unsaved &= (
+            self._restpoint_resumed is None or self.__stopped_by is not self._restpoint_resumed.stopped_by
+        )
         if (self.__due and not checkpoints.is_saved) or (stop_is_unsaved and self.args.save_strategy != "no"):
             self.__save(model, trial)
         checkpoints.stop_if_signalled()
@@ -251,17 +202,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             raise CheckpointError("A checkpoint was asked for outside train(), or with save_strategy='no'.")
         self.__is_wanted = True
         super()._save_checkpoint(model, trial)
-
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        checkpoints = self.__checkpoints
-        self.__stack.close()
-        self.__checkpoints = None
-        if checkpoints is not None:
-            self.state.best_model_checkpoint = checkpoints.find_best(self.state.best_model_checkpoint)
-            self.accelerator.wait_for_everyone()  # A rank that went on to train again would find rank 0's lock.
-        # With a limit of 1, the Trainer would remove every folder with a checkpoint's name but the best.
-        with patch.object(self.args, "save_total_limit", None):
-            return super()._finalize_training(*args, **kwargs)
 
     def _load_best_model(self) -> None:
         _api.open(self.state.best_model_checkpoint).restore({"model": self.model})
@@ -332,15 +272,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.args.push_to_hub:
             self._push_from_checkpoint(_api.open(checkpoints.folder).location)
 
-    def __end_epoch(
-        self, *, model: Any, epoch: int, trial: Any, ignore_keys_for_eval: Any, start_time: float, **_: Any
-    ) -> None:
-        """Do what followed the checkpoint in an epoch that has no step left to train."""
-        is_last = self.__stopped_by is not None or self.state.global_step >= self.state.max_steps
-        self.control.should_training_stop = is_last
-        self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
-        self._maybe_log_save_evaluate(self._tr_loss, None, model, trial, epoch, ignore_keys_for_eval, start_time)
-
     def __warn_of_losses(self, checkpoints: TrainerCheckpoints, location: str, position: LoopPosition) -> None:
         checkpoints.state.companions.warn_if_not_restored(location)
         if position.not_saved:
@@ -354,9 +285,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 location,
             )
 
-    def __position(self) -> tuple[int, int]:
+    def __position(self, total: int) -> tuple[int, int]:
         """Return the epoch, and the batches of it that the Trainer is to count as done."""
-        data, total = self.__data, self.__batches_in_epoch
+        data = self.__data
         if self.args.ignore_data_skip:
             data.load_state_dict(data.state_at(int(self.state.epoch), 0))
             return data.epoch, 0

@@ -1,7 +1,7 @@
 """Runs a Trainer subclass's own saving and loading methods, with restpoint in the place of the stock ones.
 
 `StockStandIn` goes between the subclass and `transformers.Trainer`, so it is what the subclass's `super()` reaches.
-This file and `_hooks.py` hold every use of the Trainer's private methods.
+This file, `_hooks.py` and `_versions.py` hold every use of the Trainer's private methods.
 """
 
 import math
@@ -38,6 +38,8 @@ class StockStandIn(transformers.Trainer):  # type: ignore[misc]
     _restpoint_loading = False
     _restpoint_request: Any = None
     _restpoint_shown: str | None = None
+    _restpoint_position_folder: str | None = None
+    """Where the loop of Transformers 4 reads its position."""
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint and resume_from_checkpoint != self._restpoint_shown:  # The subclass chose another.
@@ -45,7 +47,9 @@ class StockStandIn(transformers.Trainer):  # type: ignore[misc]
         return super().train(None, *args, **kwargs)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        return super()._inner_training_loop(*args, **kwargs | {"resume_from_checkpoint": None})
+        return super()._inner_training_loop(
+            *args, **kwargs | {"resume_from_checkpoint": self._restpoint_position_folder}
+        )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if (draft := self._restpoint_draft) is not None:
