@@ -11,6 +11,7 @@ NAMES = (
     "saving",
     "training",
     "restoring",
+    "small",
     "scale",
     "ranks",
     "loader",

@@ -1,5 +1,6 @@
 """A cold restore of GPT-2 124M with AdamW, beside the peers."""
 
+import time
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -11,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 import restpoint
 from benchmarks import peers
 from benchmarks.harness import MANY_ROUNDS, Figures, evict, interleave, ratio, ready_free_memory, scratch, table, timed
+from restpoint._format.blobs import Blob
+from restpoint._format.spans import load_spans, whole_file
 from restpoint._restore import digests, restore
 
 
@@ -43,22 +46,36 @@ def restores(state: dict, folder: Path) -> None:
         ):
             with_restpoint()
 
+    def bare_read() -> None:
+        """The disk's limit: the same reads into the same buffers, with no check and no copy."""
+        files = restpoint.open(ours.location)._reader.files.values()
+        load_spans(span for blob in files for span in whole_file(Blob(blob.source, blob.key, blob.size)))
+
     def cold(work) -> Figures:
         evict(folder)
         ready_free_memory()
-        return {"seconds": timed(work)}
+        start = time.process_time()
+        return {"seconds": timed(work), "CPU-seconds": time.process_time() - start}
 
     works = {
         "restpoint, every byte checked": with_restpoint,
         "restpoint, not read back": without_read_back,
+        "a bare read": bare_read,
         "safetensors": with_safetensors,
         "torch.load": with_torch,
         "DCP load": lambda: dcp.load(saved[peers.DcpSync].state_dicts(), checkpoint_id=saved[peers.DcpSync].path),
     }
     rows = interleave({name: partial(cold, work) for name, work in works.items()}, MANY_ROUNDS)
     table("Cold restore", rows)
-    ratio("to safetensors", rows["restpoint, every byte checked"]["seconds"], rows["safetensors"]["seconds"], 1)
     checked, unchecked = (rows[f"restpoint, {name}"]["seconds"] for name in ("every byte checked", "not read back"))
+    ratio(
+        "to the best peer",
+        checked,
+        min(rows[name]["seconds"] for name in ("safetensors", "torch.load", "DCP load")),
+        0.7,
+    )
+    ratio("to torch.load", checked, rows["torch.load"]["seconds"], 1)
+    ratio("to a bare read", checked, rows["a bare read"]["seconds"], 1.1)
     ratio("to a restore that is not read back", checked, unchecked, 1.1)
 
 

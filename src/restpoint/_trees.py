@@ -24,12 +24,13 @@ def tree_map(
 ) -> Any:
     """Build a tree of new containers of the same types, with `function(leaf, path)` in place of each leaf.
 
-    With `keys`, the keys of dicts are mapped too, under the path of their dict. `container` may exchange each new one.
+    With `keys`, the keys of dicts that are not text are mapped too, under the path of their dict. `container` may
+    exchange each new container.
     """
     if isinstance(tree, dict):
         mapped = defaultdict(tree.default_factory) if isinstance(tree, defaultdict) else type(tree)()
         for key, item in tree.items():
-            if keys:
+            if keys and type(key) is not str:
                 key = tree_map(function, key, keys=True, path=path)
             mapped[key] = tree_map(function, item, keys=keys, path=(*path, key), container=container)
         return container(mapped, path)

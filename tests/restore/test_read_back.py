@@ -91,6 +91,36 @@ def test_one_value_that_a_load_hook_changes_is_an_error_that_names_its_tensor(tm
         restpoint.save(tmp_path / "c", {"model": saved}).restore({"model": fresh})
 
 
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_a_tensor_that_lands_in_the_wrong_place_is_caught_though_only_torch_loads_it(tmp_path, monkeypatch, size):
+    def crossed(plan, entry, saved, live):
+        match(plan, entry, saved, dict(zip(live, reversed(live.values()), strict=True)))
+
+    saved, fresh = (nn.ParameterList(torch.randn(size) for _ in range(2)) for _ in range(2))
+    match, checkpoint = RestorePlan.match, restpoint.save(tmp_path / "c", {"model": saved})
+    monkeypatch.setattr(RestorePlan, "match", crossed)
+    with pytest.raises(MismatchError, match=rf"model\.0, model\.1 {NOT_AS_SAVED}"):
+        checkpoint.restore({"model": fresh})
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda t: t.view(torch.int32), lambda t: t.view(3, 2), lambda t: t.view(3, 2).T, torch._neg_view]
+)
+def test_the_same_bytes_as_other_values_are_caught(tmp_path, harm):
+    saved, fresh = with_buffer(torch.arange(1.0, 7).view(2, 3)), with_buffer(torch.zeros(2, 3))
+    fresh.register_load_state_dict_post_hook(lambda module, keys: setattr(module, "counts", harm(module.counts)))
+    with pytest.raises(MismatchError, match=rf"model\.counts {NOT_AS_SAVED}"):
+        restpoint.save(tmp_path / "c", {"model": saved}).restore({"model": fresh})
+
+
+def test_restored_tensors_can_still_be_offloaded_by_freeing_their_storage(tmp_path):
+    train(tmp_path, 1, tiny_state(width=20_000))
+    state = tiny_state(width=20_000)
+    restpoint.open(tmp_path).restore(state)
+    moments = [tensor for fields in state["optimizer"].state.values() for tensor in fields.values()]
+    assert all(tensor.untyped_storage().resizable() for tensor in (*state["model"].parameters(), *moments))
+
+
 class Average:
     def __init__(self, model):
         self.values = [parameter.data for parameter in model.parameters()]

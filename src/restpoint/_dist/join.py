@@ -1,5 +1,7 @@
 """Finds the process group that this process belongs to."""
 
+import os
+
 import torch.distributed as dist
 
 from restpoint._dist.group import TIMEOUT, ProcessGroup
@@ -19,4 +21,5 @@ def local_group() -> ProcessGroup:
     group = ProcessGroup()
     if dist.is_available() and dist.is_initialized():
         group.rank, group.size = dist.get_rank(), dist.get_world_size()
+        group.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or group.size
     return group

@@ -1,16 +1,15 @@
 """Element types, under their safetensors names."""
 
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
 
-@dataclass(frozen=True)
-class DType:
+class DType(msgspec.Struct, frozen=True):
     """An element type, with its safetensors code and its size in bytes."""
 
     code: str

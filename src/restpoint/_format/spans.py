@@ -1,8 +1,11 @@
 """Reads many byte ranges at once: in file order, each block once, on several threads, in bounded memory."""
 
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from operator import attrgetter
 from typing import NamedTuple
 
 from restpoint._format.blobs import Blob, aligned_buffer
@@ -12,6 +15,9 @@ from restpoint._threads import for_each
 _WINDOW = 4 << 20
 _REMOTE_WINDOW = 16 << 20
 _GAP = 64 << 10
+_STREAMS = min(16, max(8, os.cpu_count() or 0))
+"""How many reads are in flight. NFS, Lustre and buckets give each one only a part of what they can deliver."""
+_MISALIGNMENT = 64
 
 
 class Span(NamedTuple):
@@ -21,6 +27,8 @@ class Span(NamedTuple):
     start: int
     stop: int
     deliver: Callable[[memoryview], None]
+    shared: bool = False
+    """Whether other processes on this host read it too, so that the page cache saves them the trip to storage."""
 
 
 class _Window(NamedTuple):
@@ -44,15 +52,21 @@ def load_spans(
         blob, length = window.spans[0].blob, window.stop - window.start
         if allocate or (buffer := blob.borrow(window.start, length)) is None:
             if not hasattr(scratch, "buffer"):
-                scratch.buffer = (allocate or aligned_buffer)(room)
-            buffer = scratch.buffer[:length]
+                scratch.buffer = (allocate or aligned_buffer)(room + _MISALIGNMENT)
+            # A store bypasses the page cache only for a buffer that starts on a page.
+            buffer = scratch.buffer[_MISALIGNMENT * any(span.shared for span in window.spans) :][:length]
             blob.fetch(window.start, buffer)
-        for span in window.spans:
-            span.deliver(buffer[span.start - window.start : span.stop - window.start])
-        on_progress(sum(span.stop - span.start for span in window.spans))
+        first, count = window.start, 0
+        for _, start, stop, deliver, _ in window.spans:
+            deliver(buffer[start - first : stop - first])
+            count += stop - start
+        on_progress(count)
 
-    remote = any(window.spans[0].blob.remote for window in windows)
-    for_each(load, windows, threads=8 if remote else 4)
+    with ExitStack() as stack:
+        for source in {window.spans[0].blob.source for window in windows}:
+            if keeping_open := getattr(source, "keeping_files_open", None):
+                stack.enter_context(keeping_open())
+        for_each(load, windows, threads=_STREAMS)
 
 
 def whole_file(blob: Blob) -> Iterator[Span]:
@@ -69,7 +83,10 @@ def _windows(spans: Iterable[Span]) -> Iterator[_Window]:
     for blob, its_spans in by_blob.items():
         most = _REMOTE_WINDOW if blob.remote else _WINDOW
         current: _Window | None = None
-        for span in sorted(its_spans, key=lambda span: span.start):
+        for span in sorted(its_spans, key=attrgetter("start")):
+            if current and span.stop <= current.stop:
+                current.spans.append(span)
+                continue
             if span.stop > blob.size:
                 raise blob.damaged(f"is cut off: it has {blob.size:,} bytes, and needs at least {span.stop:,}")
             start, stop = blob.window(span.start, span.stop)

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple, overload
 
@@ -63,20 +62,25 @@ class LazyChunks(Sequence[StoredChunk]):
 
     def __init__(self, find: Callable[[], Sequence[StoredChunk]]) -> None:
         self._find = find
+        self._found: Sequence[StoredChunk] | None = None
 
-    @cached_property
     def _chunks(self) -> Sequence[StoredChunk]:
-        return self._find()
+        if self._found is None:
+            self._found = self._find()
+        return self._found
 
     def __len__(self) -> int:
-        return len(self._chunks)
+        return len(self._chunks())
+
+    def __iter__(self) -> Iterator[StoredChunk]:
+        return iter(self._chunks())
 
     @overload
     def __getitem__(self, index: int) -> StoredChunk: ...
     @overload
     def __getitem__(self, index: slice) -> Sequence[StoredChunk]: ...
     def __getitem__(self, index: int | slice) -> StoredChunk | Sequence[StoredChunk]:
-        return self._chunks[index]
+        return self._chunks()[index]
 
 
 @dataclass(frozen=True, eq=False)

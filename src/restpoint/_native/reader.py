@@ -245,7 +245,9 @@ class NativeReader(Reader):
         whole = Region.whole(record.shape)
         for chunk in read_chunks(self._blob, record):
             region = Region(chunk.offsets, chunk.shape)
-            fits = len(region.offsets) == len(region.shape) == len(whole.shape) and region.overlap(whole) == region
+            fits = (region == whole and all(whole.shape)) or (
+                len(region.offsets) == len(region.shape) == len(whole.shape) and region.overlap(whole) == region
+            )
             if not (fits and 0 <= chunk.file < len(self._blobs) and chunk.start >= 0):
                 raise self._blob.damaged(f"is not a valid manifest: a chunk of {record.name} lies out of bounds")
             chunks.append(StoredChunk(region, self._blobs[chunk.file], chunk.start))

@@ -1,7 +1,7 @@
 """Digests of the values that a restore reads, with which live tensors are checked afterwards without a second read."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from restpoint._format.blobs import checksum
 from restpoint._format.dtypes import Array
 from restpoint._format.tensors import Region, Sink, StoredChunk, StoredTensor, view_of
+from restpoint._torch.memory import bits_in_place, flat_memory
 from restpoint._torch.tensors import TORCH_DTYPES, as_bits, flat_parts, from_bits
 
 _Where = slice | tuple[slice, ...]
@@ -40,7 +41,7 @@ class Digest(NamedTuple):
 
 def readable(part: torch.Tensor) -> torch.Tensor | Array:
     """Return a tensor as an array of its bits where that needs no copy, since arrays are far quicker to slice."""
-    return as_bits(part) if part.is_cpu and not (part.is_conj() or part.is_neg()) else part
+    return bits_in_place(part) if part.is_cpu and not (part.is_conj() or part.is_neg()) else part
 
 
 class ReadDigests:
@@ -48,15 +49,25 @@ class ReadDigests:
 
     def __init__(self) -> None:
         self._by_region: dict[tuple[StoredTensor, Region, torch.dtype], list[Digest]] = defaultdict(list)
+        self.small: dict[StoredTensor, str] = {}
+        """The checksum of each small tensor that was read in one piece."""
 
     def of(self, stored: StoredTensor, region: Region, dtype: torch.dtype) -> list[Digest]:
+        if stored in self.small and region.shape == stored.shape and dtype is TORCH_DTYPES[stored.dtype]:
+            return [Digest((), slice(0, stored.count), self.small[stored])]
         return self._by_region[stored, region, dtype]
+
+    def proves_small(self, stored: StoredTensor, live: Any) -> bool:
+        """Tell whether a live value is a plain CPU tensor that has the dtype, shape and bytes of a small stored one."""
+        if (wanted := self.small.get(stored)) is None or (memory := flat_memory(live)) is None:
+            return False
+        return live.dtype is TORCH_DTYPES[stored.dtype] and live.shape == stored.shape and checksum(memory) == wanted
 
     def recording(
         self, sink: Sink, stored: StoredTensor, region: Region, chunk: StoredChunk, dtype: torch.dtype
     ) -> Sink:
         """Wrap the sink that takes a chunk's share of a region, so that it leaves digests here."""
-        return _RecordingSink(sink, self.of(stored, region, dtype), stored, region, chunk, dtype)
+        return _RecordingSink(sink, self._by_region[stored, region, dtype], stored, region, chunk, dtype)
 
 
 class _RecordingSink(Sink):

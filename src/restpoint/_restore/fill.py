@@ -1,18 +1,24 @@
 """Brings stored values into live tensors, a checked block at a time, with no second copy of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from typing import Any
 
 import torch
 
+from restpoint._device import Device, devices_of
+from restpoint._format.blobs import checksum
 from restpoint._format.dtypes import Array, DType
 from restpoint._format.spans import Span, load_spans
 from restpoint._format.tensors import ArraySink, Region, Sink, StoredTensor, chunk_spans, view_of
 from restpoint._progress import ProgressCallback
 from restpoint._restore.digests import ReadDigests
 from restpoint._state.plan import Fill
-from restpoint._torch.shards import local_parts, local_values
-from restpoint._torch.tensors import TORCH_DTYPES, as_bits, from_bits
+from restpoint._torch.memory import bits_in_place, flat_memory
+from restpoint._torch.shards import GlobalTensor, LiveTensor, local_parts, local_values
+from restpoint._torch.tensors import TORCH_DTYPES, from_bits, is_sharded
+
+_SMALL = 256 << 10
+"""Up to this many bytes, working out a tensor's regions takes longer than copying it."""
 
 
 class _TorchSink(Sink):
@@ -28,11 +34,45 @@ class _TorchSink(Sink):
         target[where].copy_(from_bits(bits, self._dtype))
 
 
-def spans_for(fills: Iterable[Fill], digests: ReadDigests) -> Iterator[Span]:
-    """Plan the reads that fill this rank's parts of the live tensors, however the stored ones were sharded."""
+def spans_for(fills: Iterable[Fill], digests: ReadDigests, *, beside_others: bool = False) -> Iterator[Span]:
+    """Plan the reads that fill this rank's parts of the live tensors, however the stored ones were sharded.
+
+    `beside_others` says that other ranks on this host are restoring too.
+    """
     for stored, target in fills:
+        shared = beside_others and _has_replicas(target)
+        if small := _small_span(stored, target, digests, shared):
+            yield small
+            continue
         for region, part in local_parts(target):
-            yield from _spans_into(part.detach(), region, stored, digests)
+            spans = _spans_into(part.detach(), region, stored, digests)
+            yield from (span._replace(shared=True) for span in spans) if shared else spans
+
+
+def _has_replicas(target: Any) -> bool:
+    if is_sharded(target):
+        return any(p.is_replicate() and n > 1 for p, n in zip(target.placements, target.device_mesh.shape, strict=True))
+    return not isinstance(target, GlobalTensor) or any(region.shape == target.shape for region in target.regions)
+
+
+def _small_span(stored: StoredTensor, target: LiveTensor, digests: ReadDigests, shared: bool) -> Span | None:
+    """Plan the one read of a small tensor that lies in its file as it does in memory. Return None for any other."""
+    memory = flat_memory(target)
+    if memory is None or len(memory) > _SMALL or target.dtype is not TORCH_DTYPES[stored.dtype]:
+        return None
+    if len(chunks := stored.chunks) != 1 or target.shape != stored.shape:
+        return None
+    region, blob, start, strides = chunks[0]
+    if region.shape != stored.shape or start % blob.block + len(memory) > blob.block:
+        return None
+    if strides is not None and strides != target.stride():
+        return None
+
+    def deliver(data: memoryview) -> None:
+        memory[:] = data
+        digests.small[stored] = checksum(data)
+
+    return Span(blob, start, start + len(memory), deliver, shared)
 
 
 def _spans_into(part: torch.Tensor, region: Region, stored: StoredTensor, digests: ReadDigests) -> Iterator[Span]:
@@ -40,7 +80,7 @@ def _spans_into(part: torch.Tensor, region: Region, stored: StoredTensor, digest
     for chunk in stored.chunks:
         if shared := chunk.region.overlap(region):
             inner = shared.within(region).slices
-            sink = ArraySink(view_of(as_bits(part), inner)) if plain else _TorchSink(part[inner], stored.dtype)
+            sink = ArraySink(view_of(bits_in_place(part), inner)) if plain else _TorchSink(part[inner], stored.dtype)
             yield from chunk_spans(
                 chunk, stored.dtype, shared, digests.recording(sink, stored, region, chunk, part.dtype)
             )
@@ -48,11 +88,10 @@ def _spans_into(part: torch.Tensor, region: Region, stored: StoredTensor, digest
 
 def fill(fills: Sequence[Fill], spans: Sequence[Span], on_progress: ProgressCallback) -> None:
     """Do the reads from `spans_for`, and wait until the values have reached their devices."""
-    devices = {part.device for _, target in fills for part in local_values(target) if not part.is_cpu}
+    devices = [*filter(None, set(devices_of(part for _, target in fills for part in local_values(target))))]
     # The reading threads copy on each device's default stream, which need not be the caller's.
     _synchronize(devices)
-    gpu = next((device for device in devices if device.type == "cuda"), None)
-    load_spans(spans, on_progress=on_progress, allocate=None if gpu is None else partial(_pinned_buffer, gpu))
+    load_spans(spans, on_progress=on_progress, allocate=devices[0].host_buffer if devices else None)
     _synchronize(devices)
 
 
@@ -65,11 +104,6 @@ def fill_from_copies(fills: Sequence[Fill], digests: ReadDigests) -> None:
         part.copy_(copy)
 
 
-def _pinned_buffer(gpu: torch.device, size: int) -> memoryview:
-    with torch.cuda.device(gpu):  # A new thread starts on device 0, and would open a context there.
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
-
-
-def _synchronize(devices: Iterable[torch.device]) -> None:
+def _synchronize(devices: Iterable[Device]) -> None:
     for device in devices:
-        torch.accelerator.synchronize(device)
+        device.synchronize()

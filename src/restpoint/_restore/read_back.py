@@ -33,11 +33,12 @@ def read_back(plan: RestorePlan, digests: ReadDigests, on_progress: ProgressCall
     """Raise MismatchError if a module or an optimizer does not hold a saved tensor. Note any other difference."""
     tensors: dict[tuple[StoredTensor, Hashable], Expected] = {}
     changed = []
-    for item in plan.expectations():
+    for item in list(plan.expectations()):  # All objects are asked first, since asking one may change another.
         if isinstance(item, Converted):
             _note_conversion(item, digests, plan)
         elif isinstance(item.saved, StoredTensor):
-            tensors.setdefault((item.saved, id(item.live) if _is_opaque(item.live) else identity(item.live)), item)
+            if not digests.proves_small(item.saved, item.live):
+                tensors.setdefault((item.saved, id(item.live) if _is_opaque(item.live) else identity(item.live)), item)
         elif not _same_value(item.saved, item.live):
             changed.append(item.label)
     wrong: list[str] = []

@@ -171,7 +171,7 @@ def _prepare(
             else:
                 plan.mismatch(f"{name} is {entry.role} here, but {saved[name].role} in the checkpoint")
     plan.check()
-    spans = list(spans_for(plan.fills, digests))
+    spans = list(spans_for(plan.fills, digests, beside_others=group.local_size > 1))
     if reader.traits.checksummed:
         for blob in {span.blob for span in spans} if scope != "everything" else ():
             blob.check_size(blob.source.size(blob.key))
@@ -230,7 +230,7 @@ def _entries_for(reader: Reader, group: ProcessGroup, plan: RestorePlan) -> dict
     """Return the saved entries that this rank takes, and note what a change in the number of ranks loses."""
     before = reader.ranks
     if before == group.size:
-        return dict(reader.entries_of_rank(group.rank))
+        return dict(reader.entries_of_rank(group.rank) if group.rank else reader.entries)
     saved = dict(reader.entries)
     # Two ranks that took the same generator would draw the same numbers.
     mine = reader.entries_of_rank(group.rank) if group.rank < before else {}

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 Reuse = Callable[[KeyPath, StoredTensor, torch.Tensor], bool]
 """Given a path, the stored tensor and the live one there, it plans to fill the live one and says so, or declines."""
+_PLAIN = (dict, list, type(None))
 
 
 class TreeBuilder:
@@ -60,8 +61,9 @@ class TreeBuilder:
         return ".".join((self._label, *map(str, path)))
 
     def _container(self, built: Any, path: KeyPath) -> Any:
-        live = value_at(self._live, path)
-        fits = type(built) in (dict, list) and isinstance(live, Mapping) == isinstance(built, dict)
+        if type(built) not in (dict, list) or type(live := value_at(self._live, path)) in _PLAIN:
+            return built
+        fits = isinstance(live, Mapping) == isinstance(built, dict)
         return type(live)(built) if fits and is_omegaconf(live) else built
 
     def _leaf(self, leaf: Any, path: KeyPath) -> Any:

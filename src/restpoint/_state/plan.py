@@ -268,7 +268,7 @@ class RestorePlan:
 
     def release(self) -> None:
         """Let go of all tensors. The plan and its actions refer to each other, and would outlive the restore."""
-        for held in (self.fills, self.built, self._actions, self._expectations, self._filled):
+        for held in (self.fills, self.built, self._actions, self._expectations, self._filled, self.reserved):
             held.clear()
 
     def _run(self, actions: Iterable[tuple[str, Callable[[], object]]]) -> None:

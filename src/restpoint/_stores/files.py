@@ -4,8 +4,8 @@ import ctypes
 import errno
 import fcntl
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from restpoint._stores.faults import UNSUPPORTED
 
@@ -44,6 +44,11 @@ class File:
                 continue
             data, position = data[count:], position + count
 
+    def close(self) -> None:
+        """Close a file that was only read, so that a failure here loses nothing."""
+        with suppress(OSError):
+            os.close(self._fd)
+
     def read_into(self, position: int, buffer: memoryview) -> int:
         while True:
             direct = self._choose_direct(position, buffer)
@@ -75,9 +80,59 @@ class File:
         return self._direct
 
     def _give_up_direct(self, error: OSError) -> None:
-        if not self._direct or error.errno not in UNSUPPORTED:
+        # EFAULT is how the kernel refuses memory that it cannot pin, as some drivers' page-locked memory is.
+        if not self._direct or error.errno not in (*UNSUPPORTED, errno.EFAULT):
             raise error
         self._can_direct = False
+
+
+class OpenFiles:
+    """Reads ranges of files. Within `kept`, each read leaves its descriptor for the next, whichever thread makes it."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[str, File]] = []
+        self._keepers: list[None] = []
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        self._keepers.append(None)
+        try:
+            yield
+        finally:
+            self._keepers.pop()
+            self._close_unless_kept()
+
+    def read_into(self, path: str, start: int, buffer: memoryview) -> int:
+        """Fill the buffer from `start`, and return the count; less only where the file ends."""
+        if (file := self._take(path)) is not None:
+            with suppress(OSError):  # On NFS, a deleted file's descriptor goes stale. Only a new open says why.
+                return self._read(path, file, start, buffer)
+        return self._read(path, File(path, os.O_RDONLY), start, buffer)
+
+    def _take(self, path: str) -> File | None:
+        with suppress(IndexError):
+            its_path, file = self._idle.pop()
+            if its_path == path:
+                return file
+            file.close()
+        return None
+
+    def _read(self, path: str, file: File, start: int, buffer: memoryview) -> int:
+        done = 0
+        try:
+            while done < len(buffer) and (count := file.read_into(start + done, buffer[done:])):
+                done += count
+        except BaseException:
+            file.close()
+            raise
+        self._idle.append((path, file))
+        self._close_unless_kept()
+        return done
+
+    def _close_unless_kept(self) -> None:
+        with suppress(IndexError):
+            while not self._keepers:
+                self._idle.pop()[1].close()
 
 
 def _aligned(buffer: memoryview) -> bool:

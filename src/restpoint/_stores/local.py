@@ -7,7 +7,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 from typing_extensions import Self
 
@@ -15,7 +15,7 @@ from restpoint._errors import BrokenLinkError, NotFoundError
 from restpoint._stores import files, moves
 from restpoint._stores.base import FolderMoves, Listing, Store, WriterLock
 from restpoint._stores.faults import UNSUPPORTED, passing_through, reporting
-from restpoint._stores.files import File
+from restpoint._stores.files import File, OpenFiles
 from restpoint._stores.mounts import Mount, mount_of
 
 
@@ -25,6 +25,7 @@ class LocalStore(Store):
     def __init__(self, path: str) -> None:
         self.location = os.path.abspath(os.path.expanduser(path))
         self._mount: Mount | None = None
+        self._open_files = OpenFiles()
 
     @property
     def mount(self) -> Mount:
@@ -49,7 +50,7 @@ class LocalStore(Store):
     def _at(self, path: str) -> Self:
         """Make a store of the same kind and settings, at another root."""
         other = copy.copy(self)
-        other.location, other._mount = path, None
+        other.location, other._mount, other._open_files = path, None, OpenFiles()
         return other
 
     def exists(self) -> bool:
@@ -103,11 +104,12 @@ class LocalStore(Store):
 
     def read_into(self, key: str, start: int, buffer: memoryview) -> int:
         path = self.locate(key)
-        done = 0
-        with reporting("read", path), File(path, os.O_RDONLY) as file:
-            while done < len(buffer) and (count := file.read_into(start + done, buffer[done:])):
-                done += count
-        return done
+        with reporting("read", path):
+            return self._open_files.read_into(path, start, buffer)
+
+    def keeping_files_open(self) -> AbstractContextManager[None]:
+        """Let `read_into` reuse its descriptors within this block. On NFS, each open is a trip to the server."""
+        return self._open_files.kept()
 
     def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         path = self.locate(key)

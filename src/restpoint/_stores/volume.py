@@ -4,7 +4,7 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
 
 from restpoint._errors import StorageError
@@ -68,6 +68,9 @@ class VolumeStore(LocalStore):
     def read_into(self, key: str, start: int, buffer: memoryview) -> int:
         with _gate(fcntl.LOCK_SH):
             return super().read_into(key, start, buffer)
+
+    def keeping_files_open(self) -> AbstractContextManager[None]:
+        return nullcontext()  # A commit or a reload may come between two reads.
 
     def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
         with _gate(fcntl.LOCK_SH):

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 
+from restpoint._torch.memory import extent
 from restpoint._torch.shards import LiveTensor, local_values
 from restpoint._torch.tensors import local, unsavable
 
@@ -14,19 +15,24 @@ class ReservedMemory:
 
     def __init__(self) -> None:
         self._ranges: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
+        self._waiting: list[LiveTensor] = []
 
     def add(self, tensor: LiveTensor) -> None:
-        for part in () if unsavable(tensor) else local_values(tensor):
-            if not self.overlaps(part):
-                insort(self._ranges[part.device], _extent(part))
+        self._waiting.append(tensor)  # Most restores never ask.
 
     def overlaps(self, tensor: torch.Tensor) -> bool:
-        part = local(tensor)
-        (start, stop), ranges = _extent(part), self._ranges[part.device]
+        for added in self._waiting:
+            for part in () if unsavable(added) else local_values(added):
+                if not self._overlaps(part):
+                    insort(self._ranges[part.device], extent(part))
+        self._waiting.clear()
+        return self._overlaps(local(tensor))
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._ranges.clear()
+
+    def _overlaps(self, part: torch.Tensor) -> bool:
+        (start, stop), ranges = extent(part), self._ranges[part.device]
         before = bisect_left(ranges, (stop, 0))
         return start < stop and before > 0 and ranges[before - 1][1] > start
-
-
-def _extent(part: torch.Tensor) -> tuple[int, int]:
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
-    return (part.data_ptr(), part.data_ptr() + reach * part.element_size()) if part.numel() else (0, 0)
