@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from restpoint._adapters.heads.api import claim, load_head, save_head
     from restpoint._api import Checkpoint, checkpoints, follow, open, save
     from restpoint._data import resumable
+    from restpoint._functions import copy, diff, prune
     from restpoint._native.retention import Keep
     from restpoint._run.run import Run
 
@@ -36,10 +37,13 @@ __all__ = [
     "StorageError",
     "checkpoints",
     "claim",
+    "copy",
+    "diff",
     "follow",
     "load_head",
     "memory",
     "open",
+    "prune",
     "resumable",
     "save",
     "save_head",
@@ -53,9 +57,12 @@ _HOMES = {
     "Run": "_run.run",
     "checkpoints": "_api",
     "claim": "_adapters.heads.api",
+    "copy": "_functions",
+    "diff": "_functions",
     "follow": "_api",
     "load_head": "_adapters.heads.api",
     "open": "_api",
+    "prune": "_functions",
     "resumable": "_data",
     "save": "_api",
     "save_head": "_adapters.heads.api",

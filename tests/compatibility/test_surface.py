@@ -8,8 +8,8 @@ import restpoint
 def test_the_public_names_are_these():
     assert sorted(restpoint.__all__) == [
         *("BusyError", "Checkpoint", "CheckpointError", "DamagedError", "Keep", "MismatchError", "NotFoundError"),
-        *("Preempted", "Run", "StorageError", "checkpoints", "claim", "follow", "load_head", "memory", "open"),
-        *("resumable", "save", "save_head", "trainable"),
+        *("Preempted", "Run", "StorageError", "checkpoints", "claim", "copy", "diff", "follow", "load_head"),
+        *("memory", "open", "prune", "resumable", "save", "save_head", "trainable"),
     ]
     assert all(getattr(restpoint, name) for name in restpoint.__all__)
 
