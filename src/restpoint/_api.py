@@ -14,7 +14,7 @@ from restpoint._format.reader import Check, Reader
 from restpoint._format.tensors import StoredTensor
 from restpoint._native import pins
 from restpoint._quantities import seconds_in
-from restpoint._stores import Location, store_at
+from restpoint._stores import Location, source_at, store_at
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +29,7 @@ class Checkpoint:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
+        self._opened_as: tuple[Location, int | str | None] = (reader.location, None)
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.location!r}, step={self.step})"
@@ -129,9 +130,9 @@ class Checkpoint:
 
     def export(self, destination: Location, **options: Unpack["ExportOptions"]) -> str:
         """Write a self-contained model folder, and return its location. The options are `restpoint export`'s flags."""
-        from restpoint._export import export
+        from restpoint._export import Selection, export
 
-        return export(self._reader, destination, **options).location
+        return export(self._reader, destination, selection=Selection(*self._opened_as), **options).location
 
 
 class _LazyWeights(Mapping[str, "torch.Tensor"]):
@@ -161,7 +162,10 @@ def open(location: Location, *, step: int | str | None = None) -> Checkpoint:
 
     `step` chooses another one of a run: a number, "latest", "lowest:METRIC", "highest:METRIC" or "pinned:NAME".
     """
-    return Checkpoint(open_reader(location, step=step))
+    store = source_at(location)
+    checkpoint = Checkpoint(open_reader(store, step=step))
+    checkpoint._opened_as = (store, step)
+    return checkpoint
 
 
 def checkpoints(location: Location) -> list[Checkpoint]:

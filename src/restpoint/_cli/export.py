@@ -49,6 +49,15 @@ def export(
         str, _option("--max-shard-size", "SIZE", "The largest file of weights. By default 5GB.")
     ] = "5GB",
     merge: Annotated[bool, _option("--merge", None, "Merge an adapter or a head into its base.")] = False,
+    average: Annotated[
+        int | None, _option("--average", "N", "Export the mean of the N checkpoints that --step ranks first.")
+    ] = None,
+    average_with: Annotated[
+        list[str] | None, _option("--average-with", "SOURCE", "Export the mean of the source and this one. Repeatable.")
+    ] = None,
+    average_weights: Annotated[
+        str | None, _option("--average-weights", "W,W", "Each checkpoint's weight in the mean, in their order.")
+    ] = None,
     hub_names: Annotated[
         bool, _option("--hub-names", None, "Ship the tensor names and shapes that save_pretrained writes.")
     ] = False,
@@ -96,6 +105,8 @@ def export(
 
     for text in (*(rename or ()), *(edits or ())):
         _require_utf8(text)
+    if average is not None and average_with:
+        raise UsageError("--average chooses among a run's checkpoints, and --average-with names others. Give one.")
     keys = _pairs("--bundle-keys", "NAME=KEY,KEY", bundle_keys)
     try:
         exported = export(
@@ -111,6 +122,8 @@ def export(
             dtype=dtype,
             max_shard_size=max_shard_size,
             merge=merge,
+            average=average_with or average,
+            average_weights=_numbers(average_weights),
             hub_names=hub_names,
             processor=processor,
             no_processor=no_processor,
@@ -151,6 +164,14 @@ def _require_utf8(text: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise UsageError(f"{text} is not valid text, so it cannot be written into an export.") from None
+
+
+def _numbers(text: str | None) -> list[float] | None:
+    """Parse --average-weights."""
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise UsageError(f"--average-weights takes numbers with commas between them, not {text}.") from None
 
 
 def _pairs(flag: str, form: str, texts: Iterable[str] | None) -> dict[str, str]:

@@ -8,13 +8,14 @@ from typing import Any
 from typing_extensions import Unpack
 
 from restpoint._errors import CheckpointError
+from restpoint._export.average.combining import combine
+from restpoint._export.average.members import Selection, members_of
+from restpoint._export.average.planning import PlannedMember, average_record, plan_members
 from restpoint._export.destination import ExportDestination, refuse_overlap
 from restpoint._export.options import ExportOptions, complete_options, shard_limit
-from restpoint._export.plan import ExportPlan, plan_export
+from restpoint._export.plan import ExportPlan
 from restpoint._export.provenance import provenance
-from restpoint._export.sentence_encoders import split_sentence_encoder
 from restpoint._export.smoke_test import SmokeTest
-from restpoint._export.source import select_source
 from restpoint._export.verification import verify_export
 from restpoint._export.write import Files
 from restpoint._format.integrity import Depth
@@ -55,30 +56,39 @@ class FailedSmokeTestError(CheckpointError):
 
 
 def export(
-    reader: Reader, destination: Location, *, progress: ProgressFactory | None = None, **given: Unpack[ExportOptions]
+    reader: Reader,
+    destination: Location,
+    *,
+    selection: Selection | None = None,
+    progress: ProgressFactory | None = None,
+    **given: Unpack[ExportOptions],
 ) -> Exported:
     """Export a checkpoint. A caller that passes `progress` shows the result itself; for others it is logged."""
     options = complete_options(given)
     target = store_at(destination)
     name = CONFIG_ONLY if options["config_only"] else MANIFEST
     place = ExportDestination(target, overwrite=options["overwrite"], manifest=name)
-    refuse_overlap(target, reader.places())
+    chosen = members_of(reader, selection, options)
+    refuse_overlap(target, [place for member in chosen for place in member.reader.places()])
     place.check()  # Before anything is downloaded. It is done again under the lock.
     reader.integrity(Depth.FINISHED)
 
-    source = split_sentence_encoder(select_source(reader, options), options)
-    plan = plan_export(source, options)
-    refuse_overlap(target, _read_by(plan))
-    files = Files(plan.package, shard_limit(options))
+    members = plan_members(chosen, options)
+    source, plan = members[0].source, members[0].plan
+    refuse_overlap(target, [store for member in members for store in _read_by(member.plan)])
     record = provenance(source, plan.origins, plan.package.left_out, options)
+    if len(members) > 1:
+        combine(members)
+        record["average"] = average_record(members)
+    files = Files(plan.package, shard_limit(options))
 
     with place.writing([*files.parts, name]) as transaction:
         with (progress or byte_bar)("Exporting", files.size) as on_progress, closing(Background()) as checker:
-            checked = checker.submit(partial(reader.integrity, Depth.CHECKSUMS, tensors=plan.tensors))
+            checked = checker.submit(partial(_check_sums, members))
             files.write(transaction, on_progress, before_configs=checked.result)
         if files.not_finite:
             log.warning(f"The export holds NaN or Inf, in {listed(sorted(files.not_finite))}.")
-        smoke_test = verify_export(transaction.store, source, plan, options) if options["verify"] else None
+        smoke_test = verify_export(transaction.store, members) if options["verify"] else None
         if smoke_test and any(check.outcome == "failed" for check in smoke_test.checks):
             raise FailedSmokeTestError(target.location, smoke_test)
         contents = files.contents(transaction.store, record)
@@ -98,7 +108,16 @@ def describe(exported: Exported) -> str:
         return f"Wrote {len(exported.files) - 1} files and no weights to {exported.location}. It is not a whole export."
     what = f"{source['weights']}{' (EMA)' if source['ema'] else ''}"
     step = "" if source["step"] is None else f" of step {source['step']:,}"
+    if average := exported.provenance.get("average"):
+        steps = [member["step"] for member in average]
+        what = f"the average of {what}"
+        step = f" in {len(steps)} checkpoints" if None in steps else f" at steps {listed(steps, 20)}"
     return f"Exported {what}{step} to {exported.location}: {summary.tensors:,} tensors, {size_text(summary.bytes)}."
+
+
+def _check_sums(members: list[PlannedMember]) -> None:
+    for member in members:
+        member.source.reader.integrity(Depth.CHECKSUMS, tensors=member.plan.tensors)
 
 
 def _read_by(plan: ExportPlan) -> list[Store]:

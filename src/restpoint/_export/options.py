@@ -38,6 +38,8 @@ class ExportOptions(TypedDict, total=False):
     dtype: Annotated["str | torch.dtype | None", _Default(None, recorded=True)]
     max_shard_size: Annotated[int | str, _Default(SHARD_LIMIT, recorded=True)]
     merge: Annotated[bool, _Default(False, recorded=True)]
+    average: Annotated[int | Sequence[LocationSpec] | None, _Default(None)]
+    average_weights: Annotated[Sequence[float] | None, _Default(None)]
     hub_names: Annotated[bool, _Default(False, recorded=True)]
     processor: Annotated[LocationSpec | None, _Default(None)]
     no_processor: Annotated[bool, _Default(False, recorded=True)]

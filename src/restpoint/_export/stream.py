@@ -11,6 +11,7 @@ from restpoint._errors import CheckpointError
 from restpoint._export.package import PackagedWeights
 from restpoint._format.computed import AnyTensor, ComputedTensor
 from restpoint._format.dtypes import DTYPES, Array, DType, all_finite
+from restpoint._format.means import MeanTensor, read_means
 from restpoint._format.spans import Span, load_spans
 from restpoint._format.tensorfile import lay_out
 from restpoint._format.tensors import Region, StoredTensor, tiles
@@ -69,9 +70,12 @@ def _fill(batch: list[_Tile], computed: dict[ComputedTensor, Array], not_finite:
             spans += tile.tensor.spans_into(stored, tile.region)
         arrays.append((stored, target))
     load_spans(spans)
+    means = iter(read_means([(tile.tensor, tile.region) for tile in batch if isinstance(tile.tensor, MeanTensor)]))
     for tile, (stored, target) in zip(batch, arrays, strict=True):
         values = None
-        if isinstance(tile.tensor, ComputedTensor):
+        if isinstance(tile.tensor, MeanTensor):
+            values = next(means)
+        elif isinstance(tile.tensor, ComputedTensor):
             if tile.tensor not in computed:
                 computed[tile.tensor] = tile.tensor.compute()
             values = np.asarray(computed[tile.tensor][tile.region.slices])
@@ -85,7 +89,7 @@ def _fill(batch: list[_Tile], computed: dict[ComputedTensor, Array], not_finite:
         if not all_finite(target, tile.dtype):
             if values is not None:
                 _refuse_overflow(tile, values, target.view(tile.dtype.numpy))
-            is_buffer = isinstance(tile.tensor, StoredTensor) and tile.tensor.buffer
+            is_buffer = isinstance(tile.tensor, StoredTensor | MeanTensor) and tile.tensor.buffer
             if not (is_buffer and all_finite(target, tile.dtype, allow_infinity=True)):
                 not_finite.add(tile.name)
 

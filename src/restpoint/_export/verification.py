@@ -5,14 +5,17 @@ The source's side is built from the checkpoint and the base alone. It takes noth
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
+
+import msgspec
 
 from restpoint._adapters.details import details_of
 from restpoint._adapters.files import adapter_files
 from restpoint._adapters.names import LIVE
 from restpoint._adapters.parts import Adapter
 from restpoint._errors import CheckpointError
+from restpoint._export.average.planning import PlannedMember, newest_of
 from restpoint._export.bases import enclosing_pipeline, find_base
 from restpoint._export.components import adapted_components
 from restpoint._export.configs import edited
@@ -40,8 +43,9 @@ from restpoint._stores import LocalStore, Store
 _COARSEST_FIRST = ("bfloat16", "float16")
 
 
-def verify_export(store: Store, source: ExportSource, plan: ExportPlan, options: ExportOptions) -> SmokeTest:
-    """Smoke-test the folder that was written, and compare each trained model in it with its source."""
+def verify_export(store: Store, members: Sequence[PlannedMember]) -> SmokeTest:
+    """Smoke-test the folder that was written, and compare each trained model in it with its source, or their mean."""
+    source, plan, options, _ = members[0]
     log.info("Loading and running the export and its source in a fresh, offline process.")
     is_alone = source.is_adapter_alone(options)
     base = plan.base or (find_base(source.entry, options, needed=False) if is_alone else None)
@@ -52,16 +56,35 @@ def verify_export(store: Store, source: ExportSource, plan: ExportPlan, options:
     with tempfile.TemporaryDirectory(prefix="restpoint-verify-") as path:
         scratch = Scratch(path)
         folder = ModelFolder(LocalStore(scratch.copy_of(store)))
-        comparer = _Comparer(scratch, folder, source, plan._replace(base=base), options, is_alone)
+        pairs = []
+        for member in members:
+            # A bare file of weights is loaded with the config that ships.
+            is_bare = member is not members[0] and member.source.config is None and not (options["merge"] or is_alone)
+            own = member.plan._replace(base=base, given=plan.given or (source.config if is_bare else None))
+            pairs.append(list(_Comparer(scratch, folder, member.source, own, member.options, is_alone).comparisons()))
         return run_folder(
             folder.store,
             base=base.store if base and is_alone else None,
             device=options["device"],
             trust_remote_code=options["trust_remote_code"],
             details={model.folder: model.details for model in plan.package.models},
-            comparisons=list(comparer.comparisons()),
+            comparisons=[_with_mean_source(pair, pairs, members) for pair in pairs[0]] if members[1:] else pairs[0],
             scratch=scratch,
         )
+
+
+def _with_mean_source(pair: ModelPair, pairs: list[list[ModelPair]], members: Sequence[PlannedMember]) -> ModelPair:
+    """Make a comparison's source the mean of that component in all members, whose comparisons are `pairs`."""
+    total = sum(member.weight for member in members)
+    newest = [member is newest_of(members) for member in reversed(members)].index(True)
+    terms = []
+    for own, member in zip(reversed(pairs), reversed(members), strict=True):
+        found = next((each for each in own if each.component == pair.component), None)
+        if found is None or found.source is None:
+            cause = found.obstacle if found else "it has no weights of its own for this part"
+            return ModelPair(pair.component, obstacle=f"of {member.location}, {cause}")
+        terms.append((found.source, member.weight / total))
+    return msgspec.structs.replace(pair, source=Recipe(terms[-1][0].folder, average=terms, newest=newest))
 
 
 class _Comparer:

@@ -16,6 +16,12 @@ Step = int | str | None
 """A step's number, "latest", "lowest:METRIC", "highest:METRIC" or "pinned:NAME". None means the latest."""
 
 
+def metric_rule(step: Step) -> tuple[str, MetricDirection] | None:
+    """Give the metric and the direction of a step such as "lowest:loss", or None for any other step."""
+    rule = re.fullmatch(r"(lowest|highest):(.+)", step) if isinstance(step, str) else None
+    return (rule[2], "lowest" if rule[1] == "lowest" else "highest") if rule else None
+
+
 @dataclass
 class Found:
     """What lies at a location: a run, or one checkpoint."""
@@ -46,8 +52,8 @@ class Found:
             return self._newest()
         if isinstance(step, int) and not isinstance(step, bool):
             return self._at(step)
-        if isinstance(step, str) and (rule := re.fullmatch(r"(lowest|highest):(.+)", step)):
-            return self._best(rule[2], "lowest" if rule[1] == "lowest" else "highest")
+        if rule := metric_rule(step):
+            return self._best(*rule)
         if isinstance(step, str) and step.startswith("pinned:"):
             return self._pinned(step.removeprefix("pinned:"))
         raise UsageError(

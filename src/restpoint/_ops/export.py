@@ -19,6 +19,7 @@ def export(
     """Open a checkpoint, or the one of a run that `step` chooses, and write it as a folder that is ready to ship."""
 
     def attempt() -> _export.Exported:
-        return _export.export(open_reader(source, step=step), destination, progress=progress, **options)
+        reader, selection = open_reader(source, step=step), _export.Selection(source, step)
+        return _export.export(reader, destination, selection=selection, progress=progress, **options)
 
     return moving_on(attempt, source, step=step)

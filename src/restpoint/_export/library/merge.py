@@ -86,7 +86,7 @@ def _merge(loaded: LoadedModel, calls: list[Call], agreement: float) -> Any:
     if not hasattr(loaded.wrapper.base_model, "merge_and_unload"):
         raise CannotLoadError("it adds inputs or layers to the model, and PEFT has no merge for it")
     expected = outputs_of(loaded, calls) if calls else {}
-    _untie(loaded.model)
+    untie(loaded.model)
     merged = LoadedModel(loaded.wrapper.merge_and_unload())
     for name, output in (outputs_of(merged, calls) if calls else {}).items():
         if (moved := distance(output, expected[name])) > agreement * magnitude(expected[name]):
@@ -106,7 +106,7 @@ def _probes(loaded: LoadedModel) -> list[Call]:
     return calls
 
 
-def _untie(model: nn.Module) -> None:
+def untie(model: nn.Module) -> None:
     """Give each layer its own copy of a tied weight. PEFT would merge one layer's adapter into both."""
     seen = set()
     for module in model.modules():

@@ -59,6 +59,10 @@ class Recipe(msgspec.Struct):
     trained: str | None = None
     """A safetensors file with tensors that replace the folder's."""
     adapter: AdapterRecipe | None = None
+    average: "list[tuple[Recipe, float]]" = []
+    """If given, the model is the mean of these, by their shares. The last one gives it its config."""
+    newest: int = 0
+    """Which of `average` gives it its integer buffers."""
 
 
 class Scratch:

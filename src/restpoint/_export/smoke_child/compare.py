@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from restpoint._export.library.average import load_average
 from restpoint._export.library.load import LoadedModel, load, with_sentence_encoder
 from restpoint._export.library.probes import Call, Outputs, distance, made_up_call, magnitude, outputs_of
 from restpoint._export.library.recipe import GENERATION_CONFIG, CannotLoadError, Recipe
@@ -84,7 +85,7 @@ def _reference(comparison: ModelPair, request: SmokeRequest, recorded: Sequence[
     if comparison.source is None or comparison.export is None:
         raise CannotLoadError(comparison.obstacle)
     gc.collect()
-    if (needed := 5 * comparison.parameters) > available_memory():
+    if (needed := (13 if comparison.source.average else 5) * comparison.parameters) > available_memory():
         raise CannotLoadError(f"loading it in float32 takes about {size_text(needed)} of memory, which is not free")
     has_modules = Path(comparison.source.folder, MODULES).is_file()
     is_encoder = has_modules and is_installed("sentence_transformers")
@@ -118,6 +119,8 @@ def _reference(comparison: ModelPair, request: SmokeRequest, recorded: Sequence[
 
 
 def _loaded(recipe: Recipe, request: SmokeRequest, kind: type | None, *, is_encoder: bool) -> LoadedModel:
+    if recipe.average:
+        return load_average(recipe, lambda one: _loaded(one, request, kind, is_encoder=is_encoder))
     loaded = load(recipe, torch.float32, kind=kind, trust_remote_code=request.trust_remote_code)
     if is_encoder:
         with_sentence_encoder(loaded, recipe.folder, trust_remote_code=request.trust_remote_code)
