@@ -19,6 +19,7 @@ NAMES = (
     "frameworks",
     "inspection",
     "export",
+    "averaging",
     "cloud",
     "mirror",
     "report",
