@@ -15,6 +15,7 @@ from benchmarks.harness import MANY_ROUNDS, Figures, evict, interleave, ratio, r
 from restpoint._format.blobs import Blob
 from restpoint._format.spans import load_spans, whole_file
 from restpoint._restore import digests, restore
+from restpoint._restore.read_back import read_back
 
 
 def restores(state: dict, folder: Path) -> None:
@@ -54,8 +55,10 @@ def restores(state: dict, folder: Path) -> None:
     def cold(work) -> Figures:
         evict(folder)
         ready_free_memory()
-        start = time.process_time()
-        return {"seconds": timed(work), "CPU-seconds": time.process_time() - start}
+        spent, start = [], time.process_time()
+        with mock.patch.object(restore, "read_back", lambda *given: spent.append(timed(partial(read_back, *given)))):
+            seconds = timed(work)
+        return {"seconds": seconds, "CPU-seconds": time.process_time() - start, "read-back, s": sum(spent)}
 
     works = {
         "restpoint, every byte checked": with_restpoint,
