@@ -1,5 +1,6 @@
 """Threads for storage work. All are daemons, so that a second Ctrl-C need not wait for a disk that hangs."""
 
+import os
 import queue
 import threading
 from collections import deque
@@ -37,6 +38,13 @@ class Background:
         while (work := self._jobs.get()) is not None:
             _run_job(*work)
             del work  # A job may hold large buffers, which must not live until the next one comes.
+
+
+def cores_per_rank(local_ranks: int) -> int:
+    """Count the cores that fall to this process: its share of the host's, unless it is bound to fewer."""
+    cores = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    return max(1, min(allowed, cores // local_ranks))
 
 
 def on_thread(job: Callable[[], _T]) -> Future[_T]:

@@ -8,7 +8,7 @@ import pytest
 import restpoint
 from restpoint import Keep, StorageError
 from support.comparing import same, stored_state
-from support.faults import Faults
+from support.faults import Faults, write_small_files_in_parallel
 from support.files import read_files
 from support.runs import names, steps
 from support.scripts import writers
@@ -46,6 +46,8 @@ def third_step(location, faults, keep=KEEP, **options):
 def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, caplog, reference, fatal, overlap):
     folder, expected = reference
     newest_seen = set()
+    if overlap:
+        write_small_files_in_parallel(monkeypatch)
     for first in itertools.count(1):
         caplog.clear()
         location = shutil.copytree(folder / "start", tmp_path / str(first))

@@ -3,7 +3,17 @@
 import pytest
 
 from support import parts, processes
-from support.scripts.power_cuts import Copying, Exporting, ExportingInPlace, Heads, Pruning, Saving, Training, cut_power
+from support.scripts.power_cuts import (
+    Copying,
+    Exporting,
+    ExportingInPlace,
+    Heads,
+    Pruning,
+    Saving,
+    SavingInParallel,
+    Training,
+    cut_power,
+)
 
 pytestmark = pytest.mark.parts
 
@@ -20,7 +30,9 @@ def cut(folder, scenario, commit_journal, without_fsync_of=None):
 
 
 @pytest.mark.parametrize("commit_journal", [False, True], ids=["at once", "after a journal commit"])
-@pytest.mark.parametrize("scenario", [Training, Pruning, Heads, Saving, Exporting, ExportingInPlace, Copying])
+@pytest.mark.parametrize(
+    "scenario", [Training, Pruning, Heads, Saving, SavingInParallel, Exporting, ExportingInPlace, Copying]
+)
 def test_what_was_reported_durable_is_whole_and_work_goes_on(tmp_path, scenario, commit_journal):
     outcomes, failure = cut(tmp_path, scenario, commit_journal)
     assert failure is None
@@ -29,7 +41,12 @@ def test_what_was_reported_durable_is_whole_and_work_goes_on(tmp_path, scenario,
 
 @pytest.mark.parametrize(
     ("scenario", "commit_journal", "without_fsync_of"),
-    [(Training, True, "files"), (Saving, True, "files"), (Exporting, True, "files"), (Heads, False, "folders")],
+    [
+        (Training, True, "files"),
+        (SavingInParallel, True, "files"),
+        (Exporting, True, "files"),
+        (Heads, False, "folders"),
+    ],
 )
 def test_the_cuts_show_an_fsync_that_is_taken_out(tmp_path, scenario, commit_journal, without_fsync_of):
     _, failure = cut(tmp_path, scenario, commit_journal, without_fsync_of)

@@ -7,9 +7,9 @@ import torch
 
 import restpoint
 from restpoint._save import staging
+from restpoint._save.copier import Copier
 from restpoint._save.overlap import OverlapGuard
 from restpoint._save.saver import Saver
-from restpoint._save.snapshot import Snapshot
 from restpoint._stores import LocalStore
 from support.comparing import copy_of, same, stored_state
 from support.runs import names, steps
@@ -31,7 +31,7 @@ def gate_on(monkeypatch, owner, name, only=lambda *args, **options: True):
 
 
 def slow_copy(monkeypatch):
-    return gate_on(monkeypatch, Snapshot, "copy", lambda *_, last: threading.current_thread().name == "restpoint")
+    return gate_on(monkeypatch, Copier, "copy", lambda *_, **__: threading.current_thread().name == "restpoint")
 
 
 def test_training_may_change_anything_while_the_writer_is_at_work(tmp_path, monkeypatch):
@@ -172,7 +172,7 @@ def test_a_failure_while_streaming_does_not_hang(tmp_path, monkeypatch):
         next(iter(pieces))
         raise restpoint.StorageError("The disk is full.")
 
-    monkeypatch.setattr(LocalStore, "write", full)
+    monkeypatch.setattr(LocalStore, "write_staged", full)
     with (
         pytest.raises(restpoint.StorageError, match="full"),
         restpoint.Run(tmp_path, {"t": torch.ones(9 << 20)}, snapshot_memory=1) as run,

@@ -7,6 +7,12 @@ import os
 CALLS = ("open", "write", "fsync", "close", "replace", "rename", "link", "unlink", "rmdir", "mkdir", "scandir")
 
 
+def write_small_files_in_parallel(monkeypatch):
+    """Send a tiny state's files the way of large ones: out of order, on several streams."""
+    for name, value in {"LEAST_SIZE": 0, "_UNIT": 512, "_STREAMS": 2}.items():
+        monkeypatch.setattr(f"restpoint._stores.parallel_write.{name}", value)
+
+
 class Faults:
     """Fails call number `first` on a path below `root`; with `fatal`, all from there on, as if the process had died."""
 

@@ -136,9 +136,10 @@ class Checkpointer:
         if agreed.failed:
             self._raise_failures_on_every_rank()
         self._coordinator.check_lock(confirm=False)
-        if self.step == self.first_step + 1:
-            with self.costs.stalling():  # Only now does the optimizer have its state.
+        with self.costs.stalling():
+            if self.step == self.first_step + 1:  # Only now does the optimizer have its state.
                 self._saver.prewarm(app_state)
+            self._saver.pin_ahead()
         return agreed
 
     def forget_stop(self) -> None:
@@ -286,10 +287,13 @@ class Checkpointer:
         self._pending.append(self._saver.background.submit(task))
 
     def _publish_metrics(self, *, flush: bool = False) -> None:
+        if not self.is_rank0:  # Reading the values would wait for the device, and only rank 0 uses them.
+            self._metrics.discard()
+            return
         rows, step = self._metrics.take(), self.step
-        if rows and self.is_rank0:
+        if rows:
             self._submit(lambda: self._coordinator.record(rows, step))
-        if self._display is not None and self.is_rank0:
+        if self._display is not None:
             self._display.show(rows, step, flush=flush)
 
     def _failed_tasks(self) -> list[Future[None]]:

@@ -27,6 +27,9 @@ class MetricsBuffer:
         """Tell whether it is time to empty the buffer again."""
         return time.monotonic() >= self._next
 
+    def discard(self) -> None:
+        self._rows.clear()
+
     def take(self) -> Rows:
         """Empty the buffer, and return its metrics as plain numbers by step."""
         rows, self._rows = dict(sorted(self._rows.items())), defaultdict(dict)

@@ -4,18 +4,20 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
-import msgspec
 import torch
 
 from restpoint._collector import collector_paused
+from restpoint._device import Device, devices_of
 from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import BLOCK
 from restpoint._format.manifest import DATA_PARALLEL, EntryRecord, Summary
 from restpoint._format.run_config import RunConfig
 from restpoint._log import listed, log, size_text
+from restpoint._save.copier import Copier, CopyHistory
 from restpoint._save.names import place_processors, values_key
 from restpoint._save.overlap import OverlapGuard
 from restpoint._save.plan import PlannedTensor, SavePlan
@@ -25,7 +27,7 @@ from restpoint._save.staging import StagingBuffer
 from restpoint._save.writer import Save, SaveResult, SaveTarget
 from restpoint._state.app_state import AppState
 from restpoint._state.entry import EntryState
-from restpoint._threads import Background
+from restpoint._threads import Background, cores_per_rank
 from restpoint._torch.shards import GlobalTensor, LiveTensor
 
 
@@ -49,14 +51,21 @@ class _Captured:
 class Saver:
     """Copies a state into the staging buffer, and has a background thread write and commit it."""
 
-    def __init__(self, group: ProcessGroup, *, memory: int | None = None) -> None:
-        """`memory` is the staging buffer's budget. With `ProcessGroup()` it saves alone, even among ranks."""
+    def __init__(self, group: ProcessGroup, *, memory: int | None = None, checked: set[Device] | None = None) -> None:
+        """With `ProcessGroup()` it saves alone, even among ranks.
+
+        `memory` is the staging buffer's budget. `checked` has the devices whose first save need not be compared with
+        a plain copy, and gains those that pass.
+        """
         self.background = Background()
         self.guard = OverlapGuard()
         self._group = group
         self.channel = group.channel()
         """The channel for exchanges on the training thread."""
         self._staging = StagingBuffer(memory, group.local_size)
+        self._cores = cores_per_rank(group.local_size)
+        self._copies = CopyHistory(checked)
+        self._pin_for: Device | None = None
         self._cached: tuple[object, SavePlan] | None = None
         self._snapshot: Snapshot | None = None
         self._pending: Future[SaveResult] | None = None
@@ -74,8 +83,15 @@ class Saver:
             refuse_pipeline_stages(captured.states)
         plan, sources = captured.plan, captured.sources(captured.plan.items)
         expected = sum(optimizer.expected_bytes() for optimizer in app_state.optimizers()) // self._group.size
-        device = next((source.device for source in sources if source.is_cuda), None)
-        self._staging.warm(len(plan.blocks) * BLOCK + expected, pin=device)
+        devices = [device for device in dict.fromkeys(devices_of(sources)) if device is not None]
+        self._pin_for = next((device for device in devices if device.has_fast_path), None)
+        self._copies.layout(Snapshot(self._staging, plan, self._cores), from_devices=bool(devices))
+        self._staging.warm(len(plan.blocks) * BLOCK + expected)
+
+    def pin_ahead(self) -> None:
+        """Pin as much of the staging buffer as `prewarm` has faulted in, so that the first save need not."""
+        if self._pin_for is not None and self._pin_for.has_fast_path and not self.busy:
+            self._staging.pin_what_is_warm(self._pin_for)
 
     def save(
         self,
@@ -94,9 +110,10 @@ class Saver:
         plan, sources = captured.plan, captured.sources(captured.plan.items)
         if overlap:  # Detached, a source that is copied later keeps its memory even if the parameter gets other data.
             sources = [source.detach() for source in sources]
-        snapshot = self._snapshot = Snapshot(self._staging, plan, sources)
-        live = captured.live(plan.items) if overlap and not snapshot.streams else []
-        later = self._deferred(app_state, live) if live else []
+        snapshot = self._snapshot = Snapshot(self._staging, plan, self._cores)
+        copier = Copier(snapshot, sources, self._copies)
+        live = captured.live(plan.items) if overlap else []
+        later = copier.that_can_wait(self._deferred(app_state, live)) if overlap else []
         if snapshot.streams and not self._said_streaming:
             self._said_streaming = True
             log.warning(
@@ -116,15 +133,15 @@ class Saver:
             return result
 
         if later:
-            snapshot.copy(sorted(set(range(len(sources))) - set(later)), last=False)
+            copier.copy(sorted(set(range(len(sources))) - set(later)), last=False)
             self.guard.watch([live[index] for index in later], lambda number: plan.items[later[number]].label)
-            save.copy_later(later, self.guard)
+            save.copy_later(partial(copier.copy, later), self.guard)
             save.stall = time.perf_counter() - started
             self._pending = self.background.submit(finish)
             return
         self._pending = self.background.submit(finish)
         try:
-            snapshot.copy(range(len(sources)), last=True)
+            copier.copy()
         except CheckpointError:
             self.wait()  # The writer gave up while the state was streaming; its error has the whole story.
             raise
@@ -153,10 +170,12 @@ class Saver:
             self._snapshot.abandon(CheckpointError("The save was interrupted."))
 
     def close(self, timeout: float | None = None) -> None:
-        """Free the staging buffer and end the background thread, once the work before that is done."""
+        """End the background thread once its work is done, and then free the staging buffer."""
         self.guard.close()
-        self.background.submit(self._staging.close)
+        idle = self.background.submit(lambda: None)
         self.background.close(timeout)
+        if idle.done():  # Unpinning is a call to the device, so it is not left to a thread that may wake at any time.
+            self._staging.close()
 
     @collector_paused()
     def _capture(self, app_state: AppState, *, preview: bool = False) -> _Captured:
@@ -192,10 +211,7 @@ class Saver:
         optimizers = (entry.optimizer for entry in app_state.optimizers())
         optimizer_owned = self.guard.optimizer_owned(optimizers) - app_state.mutated_in_forward()
         owners = (tensor.owner if isinstance(tensor, GlobalTensor) else tensor for tensor in live)
-        # Only CUDA has streams that let a copy run beside the next pass.
-        return [
-            i for i, t in enumerate(owners) if t is not None and id(t) in optimizer_owned and (t.is_cpu or t.is_cuda)
-        ]
+        return [index for index, owner in enumerate(owners) if owner is not None and id(owner) in optimizer_owned]
 
     def _describe(self, save: Save, captured: _Captured, app_state: AppState) -> None:
         """Give the save this rank's entry records and small files."""
@@ -218,7 +234,7 @@ class Saver:
                 if state.role == "weights" and state.name in app_state.synchronized():
                     record.details = {DATA_PARALLEL: True}
             save.entries.append(record)
-        save.tree_files = {key: msgspec.json.encode(content) for key, content in trees.items()}
+        save.trees = trees
         if rank is None:
             save.late_files |= save.plan.indexes
 

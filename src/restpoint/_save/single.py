@@ -3,6 +3,7 @@
 import uuid
 from contextlib import ExitStack, closing
 
+from restpoint._device import Device
 from restpoint._dist.group import ProcessGroup
 from restpoint._dist.join import join_group
 from restpoint._errors import CheckpointError
@@ -14,6 +15,9 @@ from restpoint._native.transaction import FolderTransaction
 from restpoint._save.saver import Saver
 from restpoint._state.app_state import AppState
 from restpoint._stores import Store
+
+_CHECKED: set[Device] = set()
+"""These saves belong to no run, so it is the first in the process that is compared with a plain copy."""
 
 
 class _SingleTarget:
@@ -51,7 +55,7 @@ def save_alone(store: Store, app_state: AppState) -> None:
         group = stack.enter_context(closing(join_group()))
         # The stack unwinds backwards, so the lock goes only once the background thread has stopped writing under it.
         held = stack.enter_context(ExitStack())
-        saver = stack.enter_context(closing(Saver(group)))
+        saver = stack.enter_context(closing(Saver(group, checked=_CHECKED)))
         saver.validate(app_state)
         folder = _SingleTarget(store)
         group.channel().on_rank0(lambda: folder.lock(held))

@@ -7,8 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
+from restpoint._device import Device, PinError
 from restpoint._format.blobs import BLOCK, aligned_buffer
 from restpoint._log import log
 
@@ -18,23 +17,45 @@ _POPULATE_WRITE = 23  # madvise, since Linux 5.14: fault pages in without changi
 
 
 class _Extent:
-    """One allocation, of `EXTENT_BLOCKS` slots."""
+    """One allocation, of `EXTENT_BLOCKS` slots. It is pinned as one range, since no copy may span two."""
 
     def __init__(self) -> None:
         self.view = aligned_buffer(EXTENT_BLOCKS * BLOCK)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
-        self.tensor = torch.frombuffer(self.view, dtype=torch.uint8)
-        self.pinned: dict[int, torch.device] = {}
+        self.pinned_slots = 0
+
+    def pin(self, device: Device, slots: int) -> None:
+        self.unpin()
+        _PINNED[self] = device  # First, in case an interrupt comes just as the driver has done it.
+        try:
+            device.pin(self.address, slots * BLOCK)
+        except PinError:
+            del _PINNED[self]
+            raise
+        self.pinned_slots = slots
+
+    def unpin(self) -> None:
+        if self in _PINNED:
+            self.pinned_slots = 0
+            _PINNED[self].unpin(self.address)
+            del _PINNED[self]
+
+
+_PINNED: dict[_Extent, Device] = {}
+"""Keeps pinned memory mapped. Else its address could be used again, while the driver still copied to the old pages."""
 
 
 class StagingBuffer:
-    """Host memory in slots of one block each. It grows an extent at a time, and a slot is free until it is touched."""
+    """Host memory in slots of one block each. It grows an extent at a time, and a slot is free until it is touched.
+
+    Pinning is left to the training thread. Beside training, it would break a graph capture and hold up kernels.
+    """
 
     def __init__(self, budget: int | None, local_ranks: int) -> None:
         self._budget = budget
         self._local_ranks = local_ranks
         self._extents: list[_Extent] = []
-        self._slots = 0
+        self._slots = self._warm_slots = self._pinned_slots = 0
         self._warming: threading.Thread | None = None
         self._closed = False
         self._can_pin = True
@@ -51,23 +72,22 @@ class StagingBuffer:
                 self._extents.append(_Extent())
         return min(blocks, self._slots)
 
-    def warm(self, size: int, *, pin: torch.device | None) -> None:
-        """Fault in, and pin, room for a snapshot while training runs, so that the first save stalls like any other."""
+    def warm(self, size: int) -> None:
+        """Fault in room for a snapshot while training runs, so that the first save stalls like any other."""
         slots = self.grant(-(-size // BLOCK))
         earlier = self._warming
 
         def work() -> None:
             if earlier is not None:
                 earlier.join()
-            for slot in range(slots):
+            for slot in range(self._warm_slots, slots):
                 if self._closed:
                     return
                 if sys.platform == "linux":  # An older kernel refuses, and the first save then takes the faults.
                     ctypes.CDLL(None).madvise(
                         ctypes.c_void_p(self.address(slot)), ctypes.c_size_t(BLOCK), _POPULATE_WRITE
                     )
-                if pin is not None:
-                    self._pin(slot, pin)
+                self._warm_slots = slot + 1
 
         self._warming = threading.Thread(target=work, name="restpoint-warm", daemon=True)
         self._warming.start()
@@ -75,6 +95,37 @@ class StagingBuffer:
     def wait_until_warm(self) -> None:
         if self._warming is not None:
             self._warming.join()
+
+    def pin_what_is_warm(self, device: Device) -> None:
+        """Pin the slots that have been faulted in, which is much quicker than pinning untouched ones."""
+        if self._can_pin and self._warm_slots > self._pinned_slots and not device.is_capturing():
+            self.pin(device, self._warm_slots)
+
+    def pin(self, device: Device, slots: int) -> None:
+        """Pin the first slots, as far as the driver allows. No copy may be under way."""
+        while self._can_pin and self._pinned_slots < slots:
+            number = self._pinned_slots // EXTENT_BLOCKS
+            stop = min(slots, (number + 1) * EXTENT_BLOCKS)
+            try:
+                self._extents[number].pin(device, stop - number * EXTENT_BLOCKS)
+                self._pinned_slots = stop
+            except PinError as error:
+                self._can_pin = False
+                log.warning("Could not pin the staging buffer for %s (%s). Saves will stall for longer.", device, error)
+
+    def is_pinned(self, slots: range) -> bool:
+        """Tell whether these slots, which lie in one extent, are all pinned."""
+        return (slots.stop - 1) % EXTENT_BLOCKS < self._extents[slots.start // EXTENT_BLOCKS].pinned_slots
+
+    def unpin(self) -> None:
+        """Unpin everything, for good. No copy may be under way."""
+        self._can_pin = False
+        for extent in self._extents:
+            try:
+                extent.unpin()
+            except PinError as error:
+                log.warning("Could not unpin the staging buffer (%s). It is freed when this process ends.", error)
+                return
 
     def address(self, slot: int) -> int:
         return self._extents[slot // EXTENT_BLOCKS].address + slot % EXTENT_BLOCKS * BLOCK
@@ -84,30 +135,11 @@ class StagingBuffer:
         start = slot % EXTENT_BLOCKS * BLOCK
         return self._extents[slot // EXTENT_BLOCKS].view[start : start + size]
 
-    def tensor(self, slot: int) -> torch.Tensor:
-        start = slot % EXTENT_BLOCKS * BLOCK
-        return self._extents[slot // EXTENT_BLOCKS].tensor[start : start + BLOCK]
-
     def close(self) -> None:
         self._closed = True
         self.wait_until_warm()
-        for extent in self._extents:
-            for address, device in extent.pinned.items():
-                with torch.cuda.device(device):  # A new thread starts on device 0, and would open a context there.
-                    torch.cuda.cudart().cudaHostUnregister(address)
+        self.unpin()
         self._extents, self._slots = [], 0
-
-    def _pin(self, slot: int, device: torch.device) -> None:
-        """Pin one slot for CUDA. torch's pinned allocator is not used, since it rounds sizes up to a power of two."""
-        pinned, address = self._extents[slot // EXTENT_BLOCKS].pinned, self.address(slot)
-        if self._can_pin and address not in pinned:
-            with torch.cuda.device(device):
-                status = int(torch.cuda.cudart().cudaHostRegister(address, BLOCK, 1))  # 1: for every device
-            if status == 0:
-                pinned[address] = device
-            else:
-                self._can_pin = False
-                log.warning("Could not pin the staging buffer (CUDA error %d). Saves will stall for longer.", status)
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -1,9 +1,11 @@
 """The background half of a save: reserve a folder, write this rank's files, and commit once all ranks have."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import msgspec
 
 from restpoint._dist.group import Channel, ProcessGroup
 from restpoint._errors import BusyError, StorageError
@@ -60,7 +62,8 @@ class Save:
     ) -> None:
         self.plan = plan
         self.entries: list[EntryRecord] = []
-        self.tree_files: dict[str, bytes] = {}
+        self.trees: Mapping[str, Any] = {}
+        """The content of each JSON file of values, by its key."""
         self.config: RunConfig | None = None
         self.late_files: dict[str, bytes] = {}
         """Configs, indexes and tokenizer files, which rank 0 writes once all ranks have written their weights."""
@@ -71,14 +74,14 @@ class Save:
         self._summary = summary
         self._snapshot = snapshot
         self._started = started
-        self._later: tuple[Sequence[int], OverlapGuard] | None = None
+        self._later: tuple[Callable[[], None], OverlapGuard] | None = None
         self._helpers: list[Future[object]] = []
         self._transaction: FolderTransaction | None = None
         """Only rank 0 has one."""
 
-    def copy_later(self, sources: Sequence[int], guard: OverlapGuard) -> None:
-        """Leave these tensors for the background to copy, while the guard keeps the optimizer from changing them."""
-        self._later = sources, guard
+    def copy_later(self, copy: Callable[[], None], guard: OverlapGuard) -> None:
+        """Leave the rest of the copy to the background, while the guard holds the optimizer back."""
+        self._later = copy, guard
 
     def write(self) -> SaveResult:
         """Write this rank's files, and return once rank 0 has committed the checkpoint."""
@@ -98,20 +101,21 @@ class Save:
         if self._later is not None:
             self._help(self._copy_rest)
         inspection = self._help(snapshot.inspect)
-        keys = [*(file.key for file in files), *self.tree_files, *self.late_files]
+        tree_files = {key: msgspec.json.encode(content) for key, content in self.trees.items()}
+        keys = [*(file.key for file in files), *tree_files, *self.late_files]
         name = self._channel.gather_broadcast(keys, self._reserve)
         folder = self._folder(name)
 
         def write_file(file: TensorFilePlan) -> None:
-            folder.write(
-                file.key, file.size, snapshot.chunks(file, self._channel.heartbeat), transient=snapshot.streams
-            )
+            chunks = snapshot.chunks(file, self._channel.heartbeat)
+            folder.write_staged(file.key, file.size, chunks, transient=snapshot.streams)
 
-        if folder.remote:  # Signing an upload hashes it.
-            snapshot.await_copy()
-        small = self._help(lambda: _write_small(folder, self.tree_files)) if folder.remote else None
+        # Even a disk takes memory bandwidth from a copy that training waits for. Signing an upload also hashes it.
+        if folder.remote or self._later is None:
+            snapshot.yield_to_copy()
+        small = self._help(lambda: _write_small(folder, tree_files)) if folder.remote else None
         for_each(write_file, files, threads=2 if folder.remote and not snapshot.streams else 1)
-        written = small.result() if small else _write_small(folder, self.tree_files)
+        written = small.result() if small else _write_small(folder, tree_files)
         findings = inspection.result()
         if self._later is not None:
             self._helpers[0].result()
@@ -130,19 +134,16 @@ class Save:
 
     def _copy_rest(self) -> None:
         assert self._later is not None
-        sources, guard = self._later
+        copy, guard = self._later
         try:
-            self._snapshot.copy(sources, last=True)
+            copy()
         finally:
             guard.copy_ended()
 
     def _help(self, job: Callable[[], _T]) -> Future[_T]:
         def guarded() -> _T:
-            try:
+            with self._snapshot.abandoned_on_error():
                 return job()
-            except BaseException as error:
-                self._snapshot.abandon(error)
-                raise
 
         future = on_thread(guarded)
         self._helpers.append(future)  # type: ignore[arg-type]

@@ -107,6 +107,13 @@ class Store(ABC):
         An exception from `chunks` passes through unchanged.
         """
 
+    def write_staged(self, key: str, size: int, chunks: Iterable[memoryview], *, transient: bool = False) -> None:
+        """Do as `write` does, for chunks that are whole blocks but for the last, and in any order that is quicker.
+
+        A crash may then leave a file of the full size that lacks its start.
+        """
+        self.write(key, size, chunks, transient=transient)
+
     @abstractmethod
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
         """Write a small file that is durable on return, and appears whole where the storage can do that.

@@ -49,6 +49,13 @@ class File:
         with suppress(OSError):
             os.close(self._fd)
 
+    def write_at(self, position: int, data: memoryview) -> None:
+        os.lseek(self._fd, position, os.SEEK_SET)
+        self.write(data, position)
+
+    def allocate(self, size: int) -> None:
+        os.posix_fallocate(self._fd, 0, size)
+
     def read_into(self, position: int, buffer: memoryview) -> int:
         while True:
             direct = self._choose_direct(position, buffer)
@@ -139,17 +146,21 @@ def _aligned(buffer: memoryview) -> bool:
     return not buffer.readonly and ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % PAGE == 0
 
 
-def write_file(path: str, chunks: Iterable[bytes | memoryview], *, new: bool = False) -> None:
-    """Write in order from the first byte, and fsync. With `new`, raises FileExistsError rather than overwrite."""
+def create(path: str, *, new: bool = False) -> File:
+    """Open an empty file for writing. With `new`, raises FileExistsError rather than overwrite."""
     flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if new else os.O_TRUNC)
     try:
-        file = File(path, flags)
+        return File(path, flags)
     except OSError as error:
         if new or error.errno not in UNSUPPORTED or not os.path.lexists(path):
             raise
         os.unlink(path)  # mountpoint-s3 overwrites nothing by default.
-        file = File(path, flags)
-    with file:
+        return File(path, flags)
+
+
+def write_file(path: str, chunks: Iterable[bytes | memoryview], *, new: bool = False) -> None:
+    """Write in order from the first byte, and fsync. `new` is as for `create`."""
+    with create(path, new=new) as file:
         position = 0
         for chunk in chunks:
             file.write(memoryview(chunk), position)

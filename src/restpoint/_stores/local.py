@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, suppress
 from typing_extensions import Self
 
 from restpoint._errors import BrokenLinkError, NotFoundError
-from restpoint._stores import files, moves
+from restpoint._stores import files, moves, parallel_write
 from restpoint._stores.base import FolderMoves, Listing, Store, WriterLock
 from restpoint._stores.faults import UNSUPPORTED, passing_through, reporting
 from restpoint._stores.files import File, OpenFiles
@@ -116,6 +116,16 @@ class LocalStore(Store):
         with reporting("write", path):
             files.make_folder(os.path.dirname(path))
             files.write_file(path, passing_through(chunks))
+
+    def write_staged(self, key: str, size: int, chunks: Iterable[memoryview], *, transient: bool = False) -> None:
+        if size < parallel_write.LEAST_SIZE or not self.mount.posix:
+            return self.write(key, size, chunks, transient=transient)
+        path, allocate = self.locate(key), self.mount.extends_one_write_at_a_time
+        with reporting("write", path):
+            files.make_folder(os.path.dirname(path))
+            return parallel_write.write_file(
+                path, size, passing_through(chunks), transient=transient, allocate=allocate
+            )
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
         path = self.locate(key)

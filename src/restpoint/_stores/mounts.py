@@ -30,6 +30,11 @@ class Mount(NamedTuple):
         return self.kind in _HOST_ONLY_FLOCK
 
     @property
+    def extends_one_write_at_a_time(self) -> bool:
+        """Whether writes to one file wait for each other unless it has its blocks, which are cheap to allocate."""
+        return self.kind in ("ext4", "xfs")
+
+    @property
     def locks_outlive_hosts(self) -> bool:
         """Whether the server keeps the locks of a host that has died, until that host's lease runs out."""
         return self.kind in ("nfs", "nfs4")

@@ -18,6 +18,7 @@ from safetensors.torch import load
 import restpoint
 from support.cli import cli
 from support.exports import failing_at
+from support.faults import write_small_files_in_parallel
 from support.scripts import storage as jobs
 
 SIZE, CHUNK = 8 << 20, 64 << 10
@@ -237,6 +238,15 @@ class Saving:
             self.work(point, lambda number: None)
         assert (done := cli("verify", saved)).code == 0, done
         assert jobs.same(dict(restpoint.open(saved).weights()), jobs.unbroken(0))
+
+
+class SavingInParallel(Saving):
+    """The same, with files that are allocated first and written on several streams."""
+
+    def work(self, point, report):
+        with pytest.MonkeyPatch.context() as patch:
+            write_small_files_in_parallel(patch)
+            super().work(point, report)
 
 
 def cut_power(results, folder, mkfs, scenario, **faults):

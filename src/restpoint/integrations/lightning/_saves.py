@@ -45,7 +45,6 @@ class PluginSaves:
         self.hyperparameters: Mapping[str, Any] = {}
         """The module's, which a folder takes as its config when it is opened."""
         self._saver: Saver | None = None
-        self._is_warm = False
         self._directories: dict[str, AliasDirectory] = {}
         self.mirror: Location | None = options.values.get("mirror")
         self._mirrored: str | None = None
@@ -65,9 +64,6 @@ class PluginSaves:
         if key in store.list().folders:
             raise CheckpointError(f"{path} is a folder, and stays as it is. Give the checkpoint a file's name.")
         directory = self._open(store, step)
-        if self._saver is not None and not self._is_warm:  # This pins the staging buffer, for copies from a GPU.
-            self._saver.prewarm(app_state)
-            self._is_warm = True
         self.latest = LatestSave(path, max(step, 0), directory)
         directory.checkpointer.step = self.latest.step
         directory.checkpointer.save(app_state, metrics=metrics)
@@ -110,7 +106,7 @@ class PluginSaves:
         with ExitStack() as stack:
             if self._saver is not None:
                 stack.enter_context(closing(self._saver))
-                self._saver, self._is_warm = None, False
+                self._saver = None
             for directory in directories.values():
                 stack.push(_closer(directory))
 
