@@ -1,6 +1,7 @@
 """Fails the Nth call to the operating system below one folder, on every thread."""
 
 import errno
+import fcntl
 import itertools
 import os
 
@@ -11,6 +12,12 @@ def write_small_files_in_parallel(monkeypatch):
     """Send a tiny state's files the way of large ones: out of order, on several streams."""
     for name, value in {"LEAST_SIZE": 0, "_UNIT": 512, "_STREAMS": 2}.items():
         monkeypatch.setattr(f"restpoint._stores.parallel_write.{name}", value)
+
+
+def _changes_nothing(name, target, path):
+    if name == "close" and os.path.isfile(path):
+        return fcntl.fcntl(target, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+    return name == "mkdir" and os.path.isdir(path)
 
 
 class Faults:
@@ -24,7 +31,7 @@ class Faults:
         def faulty(name, real):
             def call(target, *args, **options):
                 path = os.path.realpath(f"/proc/self/fd/{target}") if isinstance(target, int) else os.fspath(target)
-                if self.armed and path.startswith(str(root)) and not (name == "mkdir" and os.path.isdir(path)):
+                if self.armed and path.startswith(str(root)) and not _changes_nothing(name, target, path):
                     number = next(count)
                     if number == first or (fatal and number > first):
                         self.hit = self.hit or (name, path.removesuffix(" (deleted)"))
