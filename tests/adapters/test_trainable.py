@@ -225,3 +225,10 @@ def test_ranks_resume_exactly_and_one_process_loads_the_result(tmp_path, kind, e
     else:
         restpoint.load_head(tmp_path / "broken.safetensors", other := Classifier())
     assert torch.equal(behaviour(other), behaviour(model))
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_layer_without_outputs_is_no_placeholder(tmp_path):
+    layers = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 0, bias=False)])
+    weights = restpoint.save(tmp_path / "c", {"model": trainable(layers)}).weights()
+    assert weights["1.weight"].shape == (0, 2)

@@ -63,6 +63,17 @@ def test_a_prefix_that_the_base_has_is_put_back(tmp_path, out, said):
     assert WARNING in said()
 
 
+def test_legacy_names_that_the_base_has_are_put_back_as_save_pretrained_does(tmp_path, out):
+    sizes = {key: value for key, value in models.text_sizes().items() if key != "num_key_value_heads"}
+    stock = models.publish(transformers.BertModel(transformers.BertConfig(**sizes)), tmp_path / "base")
+    legacy = {name.replace("LayerNorm.weight", "LayerNorm.gamma"): t for name, t in tensors_in(stock).items()}
+    save_file(legacy, stock / "model.safetensors", {"format": "pt"})
+    model = loaded(stock)
+    restpoint.save(tmp_path / "checkpoint", {"model": model})
+    export(tmp_path / "checkpoint", out, hub_names=True, no_processor=True)
+    assert_same_weights(tensors_in(out), tensors_in(models.publish(model, tmp_path / "stock")))
+
+
 def test_names_that_need_no_change_stay_without_a_word(weights_file, base, tmp_path, out, said):
     for hub_names in (False, True):
         export(weights_file, out, base=base, hub_names=hub_names, overwrite=True)

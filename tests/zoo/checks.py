@@ -51,10 +51,7 @@ class Trial:
             raise FloatingPointError("Training does not give finite weights and outputs.")
 
         # Loads and exports start from the checkpoint at the stop, so that a faulty resume does not spoil them too.
-        state = self.start(FIRST_SEED)
-        for step in range(1, subject.stop_step + 1):
-            subject.train_step(state, step)
-        self.live = subject.trained_model(state)
+        self.live = self.model_at_stop()
         self.live_outputs = subject.outputs(self.live)
         self.live_tensors = leaves(self.live.state_dict())
 
@@ -62,6 +59,12 @@ class Trial:
         for seed_with in (torch.manual_seed, np.random.seed, random.seed):
             seed_with(seed)
         return self.subject.build_state()
+
+    def model_at_stop(self):
+        state = self.start(FIRST_SEED)
+        for step in range(1, self.subject.stop_step + 1):
+            self.subject.train_step(state, step)
+        return self.subject.trained_model(state)
 
     def control_and_test(self, check):
         """Return the two functions of a check. Each raises if its result is not right."""
@@ -148,9 +151,18 @@ class Trial:
         model = load_or_differ(self.subject.load_merged, folder)
         expect_close_outputs(self.subject.outputs(model), self.live_outputs)
         if "library_merged" in vars(self):
-            found = model.state_dict()
-            for name, tensor in self.library_merged.state_dict().items():
-                expect_close(name, found.get(name), tensor, MERGE_TOLERANCE)
+            try:
+                expect_same_merge(model, self.library_merged)
+            except Difference:
+                expect_same_merge(model, self.merged_untied())
+
+    def merged_untied(self):
+        """The library adds a layer's update to all that share its weight, which a miniature's outputs may not show."""
+        model = self.model_at_stop()
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                setattr(module, name, torch.nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
+        return self.subject.merge(model)
 
     def expect_unbroken(self, state):
         expect_equal(leaves(state_dicts(state)), self.unbroken)
@@ -232,6 +244,12 @@ def leaves(value, path=""):
     else:
         return {path: repr(value) if isinstance(value, bool | int | float | str | None) else type(value)}
     return {inner: leaf for key, part in parts for inner, leaf in leaves(part, f"{path}/{key}").items()}
+
+
+def expect_same_merge(model, wanted):
+    found = model.state_dict()
+    for name, tensor in wanted.state_dict().items():
+        expect_close(name, found.get(name), tensor, MERGE_TOLERANCE)
 
 
 def stored_shapes(folder):

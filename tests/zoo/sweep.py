@@ -14,6 +14,7 @@ import traceback
 from pathlib import Path
 
 import psutil
+import torch
 
 from zoo.checks import Trial, describe, judge
 from zoo.results import Outcome, Result, Verdict
@@ -104,6 +105,7 @@ def child_main(cases, commit, folder, sender, verbose):
     memory = psutil.Process().memory_info().vms + EXTRA_MEMORY
     for limit, most in {resource.RLIMIT_AS: memory, resource.RLIMIT_CPU: CPU_SECONDS, resource.RLIMIT_CORE: 0}.items():
         resource.setrlimit(limit, (most, most))
+    torch.seed = lambda: int(torch.randint(1 << 31, ()))  # Reformer seeds each layer's dropout from the system.
     if not verbose:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

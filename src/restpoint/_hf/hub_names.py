@@ -47,12 +47,13 @@ class SavingRules:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        rules = get_model_conversion_mapping(model, add_legacy=False)
+        rules = get_model_conversion_mapping(model)
         self._take(rules)
         for name in sorted(loaded_from, key=loading.dot_natural_key):
             loading.rename_source_key(name, self._renamings, self._converters)
-        # A prefix that the loader would remove is put back only if it is known to have been there.
-        usual = [rule for rule in rules if not isinstance(rule, getattr(loading, "PrefixChange", ()))]
+        # A legacy name, or a prefix that the loader would remove, is put back only if it is known to have been there.
+        current = get_model_conversion_mapping(model, add_legacy=False)
+        usual = [rule for rule in current if not isinstance(rule, getattr(loading, "PrefixChange", ()))]
         self._undone = [rule for rule in rules if getattr(rule, "_was_used", False)] or usual
         in_order = reversed(self._undone) if converts_before_renaming() else self._undone
         self._take([rule.reverse_transform() for rule in in_order])

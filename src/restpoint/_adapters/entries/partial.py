@@ -216,7 +216,7 @@ class PartialEntry(Entry):
         for name, tensor in tensors.items():
             if cause := unsavable(tensor):
                 raise TypeError(f"{self._subject} cannot be saved at {self.label(name)}: {cause}.")
-            if not tensor.numel() and name not in buffers:
+            if tensor.shape == (0,) and name not in buffers:
                 raise CheckpointError(
                     f"{self._subject} cannot be saved: {self.label(name)} is empty, with shape "
                     f"{list(tensor.shape)}, as a sharding engine leaves a parameter. Nothing was written. "
