@@ -6,6 +6,9 @@ from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Importing bitsandbytes would download this kernel and run it. A folder without it makes it use its own code.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.path.dirname(__file__)}"
 
 pytest.register_assert_rewrite("support")
 pytest_plugins = ["support.fixtures"]
