@@ -3,7 +3,7 @@ VENV := .venv
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test test-slow test-zoo lint demo bench
+.PHONY: test test-slow test-zoo test-early test-oldest lint demo bench
 
 test: $(READY)
 	$(VENV)/bin/pytest -n 2 --dist loadfile -m "not slow"
@@ -13,6 +13,12 @@ test-slow: $(READY)
 
 test-zoo: $(READY)
 	PYTHONPATH=tests $(VENV)/bin/python -m zoo $(ARGS)
+
+test-early: $(READY)
+	bash .ci/early
+
+test-oldest:
+	bash .ci/oldest $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

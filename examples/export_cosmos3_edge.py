@@ -59,7 +59,7 @@ def make_miniature(folder):
         "trainer": {"iteration": 500},
     }
     for name, state in parts.items():
-        dcp.save(state, checkpoint_id=folder / "run/checkpoints/iter_000000500" / name, no_dist=True)
+        dcp.save(state, checkpoint_id=folder / "run/checkpoints/iter_000000500" / name)
     write("run/checkpoints/latest_checkpoint.txt", "iter_000000500\n")
     vlm = {"model_instance": {"config": {"include_visual": True}}}
     write("run/model_config.json", {"model_type": "cosmos3_omni", "model": {"config": {"vlm_config": vlm}}})

@@ -8,6 +8,7 @@ import restpoint
 from restpoint._adapters.details import details_of
 from restpoint._foreign.locate import open_reader
 from support.adapters import Classifier, gpt2, lora, lora_config, lycoris, unet
+from support.versions import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -31,6 +32,7 @@ def test_each_save_records_the_configs_as_they_are_then(tmp_path, adapt):
     assert not list(tmp_path.rglob("config.json"))
 
 
+@needs("transformers", "5")
 def test_infinity_is_recorded_as_transformers_reads_it(tmp_path):
     model = lora()
     model.config.limits = [0.0, math.inf]

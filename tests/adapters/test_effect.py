@@ -24,6 +24,7 @@ from support.adapters import (
     lycoris,
     unet,
 )
+from support.versions import needs, require
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -69,6 +70,8 @@ OTHERS = {
 
 @pytest.mark.parametrize("kind", MERGEABLE | OTHERS)
 def test_untrained_fails_and_trained_passes(tmp_path, kind):
+    if kind == "lycoris ia3":
+        require("lycoris-lora", "4")
     model, network = (MERGEABLE | OTHERS)[kind]()
     check = judged(tmp_path / "before", network or model).check
     assert (check.outcome, check.detail[:9]) == ("failed", "no effect")
@@ -248,6 +251,7 @@ GROUPED = {
 @pytest.mark.parametrize("groups", [2, 8])
 @pytest.mark.parametrize("kind", GROUPED)
 def test_other_algorithms_merge_into_a_grouped_convolution(tmp_path, kind, groups):
+    require(*(("peft", "0.22") if kind.startswith("peft") else ("lycoris-lora", "4")))
     adapted, merged = grouped(groups), grouped(groups)
     assert judged(tmp_path, randomised(GROUPED[kind](adapted))).outcome is EffectOutcome.EFFECTIVE
     adapter, update = only_update(tmp_path)
@@ -290,6 +294,7 @@ def test_a_run_reads_its_adapter_back_once_and_goes_on_if_that_fails(tmp_path, s
     assert said().count(f"({type(fault).__name__}: {fault}). The checkpoint is saved") == bool(fault)
 
 
+@needs("peft", "0.22")
 def test_block_diagonal_lora_is_not_checked(tmp_path):
     blocks = peft.BdLoraConfig(target_modules_bd_a=[], target_modules_bd_b=["0"], nblocks=2)
     base = torch.nn.Sequential(torch.nn.Linear(8, 8))

@@ -18,6 +18,7 @@ from support.adapters import (
     same,
     tensors_of,
 )
+from support.versions import needs
 
 
 def finetune_lycoris(location, steps, *args, unfreeze=lambda base: None, **settings):
@@ -36,9 +37,9 @@ def finetune_lycoris(location, steps, *args, unfreeze=lambda base: None, **setti
         ("loha", {"use_tucker": True}),
         ("locon", {}),
         ("glora", {}),
-        ("ia3", {}),
+        pytest.param("ia3", {}, marks=needs("lycoris-lora", "4")),
         ("diag-oft", {}),
-        ("full", {}),
+        pytest.param("full", {}, marks=needs("lycoris-lora", "4")),
         ("boft", {"linear_dim": 4}),
     ],
     ids=str,

@@ -216,10 +216,12 @@ def test_an_adapter_injected_into_a_diffusers_model(tmp_path, dora):
     finetune_peft(tmp_path / "b", unet_with_lora(use_dora=dora), 2)
     assert same(tensors_of(finetune_peft(tmp_path / "b", unet_with_lora(use_dora=dora), 4)), tensors_of(unbroken))
     checkpoint, by_model, by_pipeline = tmp_path / "b/checkpoint-4", unet(), unet()
-    by_model.load_lora_adapter(checkpoint, prefix="unet", use_safetensors=True)
+    by_model.load_lora_adapter(checkpoint, prefix="unet", weight_name="pytorch_lora_weights.safetensors")
     assert torch.equal(behaviour(by_model), behaviour(unbroken))
     if not dora:
-        tensors, alphas, metadata = Loader.lora_state_dict(checkpoint, return_lora_metadata=True)
+        tensors, alphas, metadata = Loader.lora_state_dict(
+            checkpoint, weight_name="pytorch_lora_weights.safetensors", return_lora_metadata=True
+        )
         Loader.load_lora_into_unet(tensors, alphas, by_pipeline, metadata=metadata)
         assert torch.equal(behaviour(by_pipeline), behaviour(unbroken))
     with pytest.raises(MismatchError, match="lora_alpha is 6"):

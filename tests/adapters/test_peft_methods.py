@@ -13,6 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 import restpoint
 from restpoint import MismatchError
 from support.adapters import adam, same, tensors_of
+from support.versions import needs, require
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -106,6 +107,8 @@ STATEFUL = {
 
 @pytest.mark.parametrize("method", STATEFUL)
 def test_a_resumed_run_ends_where_training_without_restpoint_does_and_peft_loads_it(tmp_path, said, method):
+    if method in ("adamss", "velora", "monteclora", "pvera"):
+        require("peft", "0.22")
     config = STATEFUL[method]
     unbroken = train(None, adapted(config()), 5)
     train(tmp_path, adapted(config()), 3)
@@ -250,6 +253,7 @@ def test_lists_of_names_compare_as_sets_and_lists_of_tokens_do_not(tmp_path):
         restored(tmp_path / "tokens", adapted(lora(trainable_token_indices=[2, 1])))
 
 
+@needs("peft", "0.22")
 def test_psoft_is_refused_on_other_frozen_factors(tmp_path):
     restpoint.save(tmp_path, {"model": adapted(peft.PsoftConfig(r=2, **ATTENTION))})
     with pytest.raises(MismatchError, match="ab_svd_init"):

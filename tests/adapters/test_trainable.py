@@ -19,6 +19,7 @@ from support.adapters import (
     tensors_of,
 )
 from support.scripts.adapters import train_on_ranks
+from support.versions import FSDP2_ON_CPUS, require
 
 HEAD = {"head.0.weight", "head.0.bias", "head.2.weight", "head.2.bias"}
 STATISTICS = {"encoder.1.running_mean", "encoder.1.running_var", "encoder.1.num_batches_tracked"}
@@ -208,6 +209,8 @@ def test_nothing_to_save_and_empty_placeholders_are_refused(tmp_path):
     [("head", "ddp"), ("head", "fsdp"), *(pytest.param("lora", e, marks=pytest.mark.slow) for e in ("ddp", "fsdp"))],
 )
 def test_ranks_resume_exactly_and_one_process_loads_the_result(tmp_path, kind, engine):
+    if engine == "fsdp":
+        require(*FSDP2_ON_CPUS)
     for name, stop in (("unbroken", None), ("broken", 2), ("broken", None)):
         (tmp_path / f"{name}-{stop}").mkdir()
         ranks = [processes.start(train_on_ranks, n, 2, tmp_path, kind, engine, name, stop) for n in (0, 1)]

@@ -15,6 +15,7 @@ from restpoint._adapters.fingerprints.base import check_stored_base, recorded_ba
 from restpoint._foreign.locate import open_reader
 from support.adapters import Classifier, after_steps, behaviour, gpt2, lora
 from support.models import mixtral
+from support.versions import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -48,6 +49,7 @@ def test_weights_that_the_adapter_changed_are_not_held_against_the_files(tmp_pat
     assert "another base: 1 of" in check.detail
 
 
+@needs("peft", "0.22")
 def test_kasa_changes_its_base_too(tmp_path):
     config = peft.LoraConfig(r=2, target_modules=["encoder.0"], kasa_config=peft.KasaConfig())
     restpoint.save(tmp_path / "c", {"model": peft.get_peft_model(Classifier(), config)})
@@ -93,6 +95,7 @@ def nomic_bert():
 
 
 @pytest.mark.parametrize(("build", "part"), [(mixtral, "experts.1.w3"), (nomic_bert, "Wqkv")], ids=["joined", "split"])
+@needs("transformers", "5.27")
 def test_tensors_that_transformers_converts_are_compared_as_it_loads_them(tmp_path, build, part):
     base = build()
     base.save_pretrained(tmp_path / "base")

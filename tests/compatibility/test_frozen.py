@@ -54,7 +54,7 @@ def test_format_1_opens_verifies_and_resumes(tmp_path):
             assert next(state["data"].forever()).tolist() == [4, 5]
             step(state)
     assert state["model"][0].weight.eq(-1 - 1.5 / 2 - 1.75 / 4).all()
-    assert [folder.name for folder in location.glob("[!.]*/")] == ["checkpoint-3"]
+    assert [folder.name for folder in location.glob("[!.]*") if folder.is_dir()] == ["checkpoint-3"]
 
 
 def test_format_1_of_two_ranks_opens_and_restores():

@@ -8,6 +8,7 @@ import torch
 import restpoint
 from compatibility import scenarios
 from compatibility.scenarios import FIRST_SEED, FROZEN_STEP, LAST_STEP, OTHER_SEED, SCRIPTS
+from support.versions import needs
 
 # Rounding differs between CPUs by less than 1e-7. Losing any one entry of the state moves a weight by over 1e-4.
 TOLERANCE = 1e-5
@@ -26,7 +27,11 @@ def assert_same_weights(model, other):
     torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+# Under Transformers 4, the same script trains to other weights even without a break.
+NAMES = [pytest.param(name, marks=needs("transformers", "5")) if name == "transformers" else name for name in SCRIPTS]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_a_run_goes_on_to_the_unbroken_result(released, name):
     expected = json.loads((released / f"{name}.expected.json").read_text())
     assert restpoint.open(name).step == FROZEN_STEP
@@ -44,7 +49,7 @@ def test_a_run_goes_on_to_the_unbroken_result(released, name):
     assert distance(from_zero, expected) > 1000 * TOLERANCE
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_new_run_of_the_same_seed_reaches_the_released_result(released, name):
     expected = json.loads((released / f"{name}.expected.json").read_text())
     ended = SCRIPTS[name]("empty", FIRST_SEED)

@@ -13,6 +13,7 @@ from support.comparing import assert_same_weights
 from support.exports import export, provenance
 from support.files import tensors_in
 from support.models import loaded, saved
+from support.versions import needs
 
 WARNING = "differ from those that save_pretrained writes"
 
@@ -24,7 +25,14 @@ def nomic(seed=0):
     return transformers.NomicBertModel(transformers.NomicBertConfig(**sizes))
 
 
-@pytest.mark.parametrize("make", [models.mixtral, models.llava, nomic])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(models.mixtral, marks=needs("transformers", "5")),
+        models.llava,
+        pytest.param(nomic, marks=needs("transformers", "5.27")),
+    ],
+)
 def test_names_shapes_and_values_are_those_of_save_pretrained(make, tmp_path, out, said):
     model = make(seed=1)
     restpoint.save(tmp_path / "checkpoint", {"model": model})
@@ -41,6 +49,7 @@ def test_names_shapes_and_values_are_those_of_save_pretrained(make, tmp_path, ou
     assert WARNING in said()
 
 
+@needs("transformers", "5")
 def test_experts_are_read_one_at_a_time(tmp_path, out, monkeypatch):
     restpoint.save(tmp_path / "checkpoint", {"model": models.mixtral()})
     read, shapes = StoredTensor.read, []
@@ -50,6 +59,7 @@ def test_experts_are_read_one_at_a_time(tmp_path, out, monkeypatch):
     assert {shape[0] for shape in shapes} == {1}
 
 
+@needs("transformers", "5.27")
 def test_a_prefix_that_the_base_has_is_put_back(tmp_path, out, said):
     stock = models.publish(models.text_encoder(), tmp_path / "base")
     save_file({f"text_model.{n}": t for n, t in tensors_in(stock).items()}, stock / "model.safetensors")

@@ -15,6 +15,7 @@ from support.files import read_files, read_json, tensors_in
 from support.foreign import lycoris_targets
 from support.merging import adapted, assert_behaves_as, llama_base, lora, perturb
 from support.models import loaded, logits
+from support.versions import has, needs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -64,6 +65,7 @@ def test_a_lora_finds_its_modules_under_the_hubs_names(make, tmp_path, out):
     assert tensors_in(out).keys() == tensors_in(stock).keys()
 
 
+@needs("transformers", "5")
 def test_trained_experts_replace_those_that_the_base_stores_apart(tmp_path, out):
     model = transformers.AutoModelForCausalLM.from_pretrained(models.publish(models.mixtral(), tmp_path / "base"))
     for name, parameter in model.named_parameters():
@@ -88,6 +90,10 @@ def test_untying_leaves_the_arithmetic_alone(tmp_path, out):
     stock = models.publish(transformers.T5ForConditionalGeneration(config), tmp_path / "base")
     model = adapted(stock, lora(target_modules=["lm_head"]), transformers.T5ForConditionalGeneration).eval()
     model.save_pretrained(tmp_path / "adapter")
+    if not has("transformers", "5"):
+        with pytest.raises(restpoint.MismatchError, match="Transformers 4 cannot load this model so"):
+            export(tmp_path / "adapter", out, merge=True)
+        return
     export(tmp_path / "adapter", out, merge=True)
     ids = {"input_ids": torch.tensor([[3, 4]]), "decoder_input_ids": torch.tensor([[0, 5]])}
     torch.testing.assert_close(loaded(out)(**ids).logits, model(**ids).logits, atol=1e-4, rtol=1e-4)

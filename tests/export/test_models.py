@@ -16,6 +16,7 @@ from support.comparing import assert_same_weights
 from support.exports import export, provenance, save_sharded
 from support.files import read_files, tensors_in
 from support.models import loaded, saved
+from support.versions import needs
 
 
 def test_a_state_dict_becomes_a_folder_that_loads(weights_file, base, out):
@@ -43,7 +44,7 @@ def test_a_base_as_the_hub_has_it_needs_no_torch(weights_file, base, tmp_path, o
     assert_same_weights(loaded(out), models.gpt2(seed=1))
 
 
-@pytest.mark.parametrize("make", [models.mixtral, models.llava])
+@pytest.mark.parametrize("make", [pytest.param(models.mixtral, marks=needs("transformers", "5")), models.llava])
 @pytest.mark.parametrize("names", ["live", "hub"])
 def test_hub_names_may_differ_from_live_names(make, names, tmp_path, out):
     stock = models.publish(make().to(torch.bfloat16), tmp_path / "base")

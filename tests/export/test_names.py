@@ -11,11 +11,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 import restpoint
 from restpoint._hf.conventions import DIFFUSERS_CONVENTIONS, TRANSFORMERS_CONVENTIONS
 from restpoint._hf.skeleton import needs_no_vocabulary, skeleton_of
+from restpoint._hf.versions import has_conversion_rules
 from support import models
 from support.comparing import assert_same_weights
 from support.exports import export
@@ -42,8 +42,18 @@ def xglm_base(tmp_path_factory):
     return models.publish(xglm(), tmp_path_factory.mktemp("xglm"))
 
 
+def renaming_rules(model):
+    if not has_conversion_rules():
+        return model._checkpoint_conversion_mapping
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return get_model_conversion_mapping(model, add_legacy=False)
+
+
 @pytest.mark.parametrize("name", TRANSFORMERS_CONVENTIONS)
 def test_the_listed_conventions_are_the_librarys(name):
+    if name == "Gemma3ForCausalLM":
+        require("transformers", "5")  # Version 4 gives it a prefix that none of its tensors has.
     conventions, config = TRANSFORMERS_CONVENTIONS[name], getattr(transformers, name).config_class()
     config.num_hidden_layers, config.tie_word_embeddings = 1, True
     config = config.to_dict() | {"architectures": [name]}
@@ -53,7 +63,7 @@ def test_the_listed_conventions_are_the_librarys(name):
         assert bool(skeleton.kept_in_float32(skeleton.shapes)) == (dtype in conventions.keeps_float32)
     assert conventions.ties == skeleton.ties
     assert conventions.prefix in ("", skeleton.prefix)
-    assert conventions.renamed or not get_model_conversion_mapping(skeleton._model, add_legacy=False)
+    assert conventions.renamed or not renaming_rules(skeleton._model)
     bare = {live.removeprefix(conventions.prefix): live for live in skeleton.shapes if ".experts." not in live}
     assert skeleton.routes(dict.fromkeys(bare)).renamed == bare
 
@@ -85,6 +95,7 @@ def test_matching_names_need_no_library(base, xglm_base, tmp_path):
     }
     script = """
 import json, sys, restpoint
+from support.versions import require
 for source, options in json.loads(sys.argv[1]).items():
     restpoint.open(source).export(source + "-out", **options)
 print(*sys.modules)

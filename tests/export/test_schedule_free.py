@@ -2,7 +2,6 @@
 
 import peft
 import pytest
-import schedulefree
 import torch
 
 import restpoint
@@ -10,6 +9,8 @@ from support import models
 from support.exports import export, provenance
 from support.files import tensors_in
 from support.models import loaded, logits, saved
+
+schedulefree = pytest.importorskip("schedulefree")
 
 WARNING = "evaluation weights of model cannot be computed"
 

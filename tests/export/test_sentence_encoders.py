@@ -4,14 +4,15 @@ import peft
 import pytest
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 
 import restpoint
 from support import models
 from support.exports import export
 from support.files import read_files
 from support.models import saved
+
+SentenceTransformer = pytest.importorskip("sentence_transformers").SentenceTransformer
+modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
 
 SENTENCES = ["w1 w2 w3", "w9 w8 w7 w6 w5 w4 w3 w2"]
 

@@ -22,6 +22,7 @@ from support.comparing import assert_same_weights
 from support.exports import export, provenance
 from support.files import read_files, read_json, tensors_in
 from support.models import saved
+from support.versions import pil_processor
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +89,7 @@ def test_an_image_prompt_only_where_a_tower_shipped(out, attempt):
 def test_models_that_write_no_text_run_forward(tmp_path, attempt):
     classifier = models.publish(models.gpt2(head="GPT2ForSequenceClassification"), tmp_path / "text")
     config = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=16)
-    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    processor = pil_processor("ViTImageProcessor")(size={"height": 16, "width": 16})
     viewer = models.publish(transformers.ViTForImageClassification(config), tmp_path / "image", lambda: processor)
     for folder in (classifier, viewer):
         assert attempt(folder).outcomes == {"loads": "passed", "finite": "passed"}
@@ -194,7 +195,7 @@ def test_remote_code_ships_and_runs_only_when_trusted(weights_file, base, tmp_pa
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_dcp_checkpoint_with_ema_becomes_a_transformers_folder(base, tmp_path, out, monkeypatch):
     state = {"model": models.gpt2(seed=1).state_dict(), "ema": models.gpt2(seed=2).state_dict()}
-    dcp.save(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.save(state, checkpoint_id=tmp_path / "dcp")
     for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     done = cli("export", tmp_path / "dcp", out, "--base", base, "--verify")

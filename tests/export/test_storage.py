@@ -19,7 +19,7 @@ from support.cli import cli
 from support.comparing import assert_same_weights
 from support.exports import export, provenance
 from support.files import read_files
-from support.hub import hub_on_loopback
+from support.hub import hub_on_loopback, set_offline
 from support.mounts import rclone_mount, take_features_away
 
 COMMIT = "ab" * 20
@@ -67,6 +67,7 @@ def test_the_hub_is_pinned_and_only_what_ships_is_downloaded(hub, tmp_path, out)
     assert hub() <= {
         "config.json",
         "generation_config.json",
+        "words/special_tokens_map.json",
         "words/tokenizer.json",
         "words/tokenizer_config.json",
         "tower/model.safetensors",
@@ -78,12 +79,14 @@ def test_the_hub_is_pinned_and_only_what_ships_is_downloaded(hub, tmp_path, out)
     assert not any(file.is_symlink() for file in out.rglob("*"))
 
 
-def test_offline_a_file_of_the_base_that_is_not_in_the_cache_is_named(hub, weights_file, tmp_path, out, said):
+def test_offline_a_file_of_the_base_that_is_not_in_the_cache_is_named(
+    hub, weights_file, tmp_path, out, said, monkeypatch
+):
     repo = models.publish(models.gpt2(), tmp_path / "repo")
     (repo / "modules.json").write_text("[]")
     (repo / "model.safetensors").unlink()
     export(weights_file, tmp_path / "online", base="org/name", without=["modules.json"])
-    constants.HF_HUB_OFFLINE = True
+    set_offline(monkeypatch, True)
     export(weights_file, out, base="org/name")
     assert "(these could not be read): modules.json." in said()
     assert read_files(out).keys() == read_files(tmp_path / "online").keys()
@@ -113,7 +116,7 @@ def test_files_get_the_users_umask(weights_file, base, out):
 
 @pytest.mark.parts
 def test_from_a_bucket_to_a_bucket_and_back(minio, base, out):
-    model = models.gpt2(seed=1, n_positions=700_000)  # Several parts of a multipart upload.
+    model = models.gpt2(seed=1, vocab_size=700_000)  # Several parts of a multipart upload.
     source, destination = minio.url(), minio.url()
     restpoint.save(source, {"model": model, "tokenizer": models.tokenizer()})
     done = cli("export", source, destination, "--verify")

@@ -1,6 +1,7 @@
 """A merged model gets the config that it was trained with."""
 
 import json
+import math
 
 import peft
 import pytest
@@ -10,17 +11,17 @@ import transformers
 import restpoint
 from support.exports import export
 from support.files import read_json, tensors_in
-from support.merging import adapted, assert_behaves_as, llama_base, lora, perturb
+from support.merging import adapted, assert_behaves_as, llama_base, lora, perturb, rope
 from support.models import loaded
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+ROPE = rope(500.0)
 QUERIES = {"target_modules": ["q_proj"]}
 
 
 def test_rope_and_the_stop_token_ship_and_the_cache_stays_on(tmp_path, out, caplog):
-    model = adapted(llama_base(tmp_path / "base"), lora(**QUERIES), rope_parameters=ROPE, use_cache=False)
+    model = adapted(llama_base(tmp_path / "base"), lora(**QUERIES), **ROPE, use_cache=False)
     model.generation_config.eos_token_id = [2, 7]
     restpoint.save(tmp_path / "adapter", {"model": model})
     export(tmp_path / "adapter", out, merge=True)
@@ -32,11 +33,11 @@ def test_rope_and_the_stop_token_ship_and_the_cache_stays_on(tmp_path, out, capl
     assert "does not record the config" not in caplog.text
 
 
-@pytest.mark.parametrize("options", [{}, {"rope_parameters": ROPE}])
+@pytest.mark.parametrize("options", [{}, ROPE])
 def test_a_base_with_the_older_keys_for_rope_keeps_them(options, tmp_path, out):
     stock = llama_base(tmp_path / "base")
     config = read_json(stock / "config.json") | {"rope_theta": 500.0, "rope_scaling": None}
-    del config["rope_parameters"]
+    config.pop("rope_parameters", None)
     (stock / "config.json").write_text(json.dumps(config))
     model = perturb(
         peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained(stock, **options), lora(**QUERIES))
@@ -116,3 +117,10 @@ def test_a_grown_vocabulary(writer, kind, tied, verified, tmp_path, out):
     ids = torch.tensor([[3, 64, 65, 5]])
     torch.testing.assert_close(loaded(out)(ids).logits, model(ids).logits, atol=2e-4, rtol=1e-4)
     assert ("lm_head.weight" in tensors_in(out)) == (not tied or "saved" in kind)
+
+
+def test_an_infinite_setting_ships_as_transformers_reads_it(tmp_path, out):
+    model = adapted(llama_base(tmp_path / "base", limits=[0.0, math.inf]), lora(**QUERIES))
+    restpoint.save(tmp_path / "adapter", {"model": model})
+    export(tmp_path / "adapter", out, merge=True)
+    assert loaded(out).config.limits == [0.0, math.inf]

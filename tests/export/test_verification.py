@@ -16,7 +16,7 @@ from support import models
 from support.cli import cli
 from support.files import read_json
 from support.foreign import lycoris_targets
-from support.merging import adapted, llama_base, lora, perturb
+from support.merging import adapted, llama_base, lora, perturb, rope
 from support.models import loaded, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -52,8 +52,7 @@ def largest_difference(check):
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_a_merge_with_the_bases_rope_fails(dtype, verified, tmp_path, out, monkeypatch):
-    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
-    model = adapted(llama_base(tmp_path / "base"), lora(**QUERIES), rope_parameters=rope)
+    model = adapted(llama_base(tmp_path / "base"), lora(**QUERIES), **rope(10000.0))
     restpoint.save(tmp_path / "adapter", {"model": model})
     assert verified(tmp_path / "adapter", tmp_path / "mended", merge=True, dtype=dtype).outcome == "passed"
     monkeypatch.setattr(merging, "trained_config", lambda entry, adapter, stock, base: stock)

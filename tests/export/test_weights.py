@@ -22,7 +22,7 @@ def test_ema_is_the_default_and_only_a_leading_prefix_changes(tmp_path, out):
         for top, value in (("net", 1.0), ("net_ema", 2.0))
         for name in ("controlnet.w", "net_ema.w")
     }
-    dcp.save(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.save(state, checkpoint_id=tmp_path / "dcp")
     done = cli("export", tmp_path / "dcp", out, "--rename", "net_ema.=model.net.")
     assert done.code == 0
     assert "EMA" in done.out

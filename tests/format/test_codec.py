@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import restpoint
-from restpoint._format.dtypes import DTYPES, all_finite
+from restpoint._format.dtypes import all_finite
 from restpoint._format.tensors import Region
 from restpoint._torch.tensors import TORCH_DTYPES, as_bits
 from support.comparing import same
@@ -170,9 +170,7 @@ def test_lazy_views_are_saved_by_value(tmp_path):
     assert same(round_trip(tmp_path / "c", value), value)
 
 
-@pytest.mark.parametrize(
-    "dtype", [d for d in DTYPES.values() if d.kind == "float" and d.size <= 2], ids=lambda d: d.code
-)
+@pytest.mark.parametrize("dtype", [d for d in TORCH_DTYPES if d.kind == "float" and d.size <= 2], ids=lambda d: d.code)
 def test_the_quick_test_for_finite_values_agrees_with_torch(dtype):
     patterns = np.arange(256**dtype.size, dtype=dtype.bits)
     values = torch.from_numpy(patterns).view(TORCH_DTYPES[dtype]).double()

@@ -2,12 +2,14 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 
 from restpoint._hf.models import PretrainedFiles
 
 
+@pytest.mark.skipif(not hasattr(transformers, "Gemma4Config"), reason="needs a Transformers with Gemma 4")
 def test_a_config_whose_settings_differ_between_layers_is_rendered_again_only_after_an_edit():
     with torch.device("meta"):
         model = transformers.Gemma4ForConditionalGeneration(

@@ -9,6 +9,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from importlib.util import find_spec
 from unittest.mock import AsyncMock
 
 import pytest
@@ -63,6 +64,8 @@ def service(tmp_path):
 
 @pytest.fixture
 def offline_modal(tmp_path, monkeypatch):
+    if not find_spec("modal"):  # It must not be imported before these settings are made.
+        pytest.skip("needs modal")
     monkeypatch.setenv("MODAL_SERVER_URL", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("MODAL_CONFIG_PATH", str(tmp_path / "modal.toml"))
     monkeypatch.setenv("MODAL_TOKEN_ID", "ak-dummy")

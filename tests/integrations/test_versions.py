@@ -40,7 +40,7 @@ assert "lightning" not in sys.modules
 @pytest.mark.parametrize("version", ["4.54.1", "5.2.0"])
 def test_an_unknown_older_trainer_is_refused(hf, version, tmp_path, monkeypatch):
     monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
-    with pytest.raises(restpoint.CheckpointError, match=r"does not know the Trainer.*works with 4\.57, and with 5\.3"):
+    with pytest.raises(restpoint.CheckpointError, match=r"does not know the Trainer.*4\.57 to .*not 5\.0 to 5\.2"):
         hf.make(tmp_path)
 
 

@@ -12,6 +12,7 @@ from support.comparing import assert_same_state, copy_of_state
 from support.files import flip_tensor_bit
 from support.foreign import Net, training_state
 from support.training import quiet_run
+from support.versions import needs
 
 
 def dcp_by_name(folder, state, **options):
@@ -86,7 +87,11 @@ def widened(state):
         (widened, r"(?s)not in the checkpoint: extra.weight.*only in the checkpoint: body.1.bias"),
         (changed(optimizer=lambda s: torch.optim.AdamW(list(s["model"].parameters())[::-1])), "in its place has"),
         (changed(optimizer=lambda s: torch.optim.SGD(s["model"].parameters())), "another optimizer than SGD"),
-        (changed(optimizer=lambda s: torch.optim.Adam(s["model"].parameters())), "another optimizer than Adam"),
+        pytest.param(
+            changed(optimizer=lambda s: torch.optim.Adam(s["model"].parameters())),
+            "another optimizer than Adam",
+            marks=needs("torch", "2.7"),  # Before, Adam's state dict is the same as AdamW's.
+        ),
         (changed(scheduler=lambda s: torch.optim.lr_scheduler.LinearLR(s["optimizer"])), "another scheduler"),
         (changed(ema=lambda s: Net()), "ema is not in the checkpoint"),
         (changed(model=lambda s: s["model"].double()), "float32 in the checkpoint, float64 here"),
@@ -189,6 +194,7 @@ def test_an_untied_model_does_not_take_a_file_without_the_copy(tmp_path):
         restpoint.open(tmp_path / "a.safetensors").restore({"model": model})
 
 
+@needs("transformers", "5.27")
 @pytest.mark.parametrize("name", ["Mixtral", "ViT", "GPTNeoX"])
 def test_names_that_transformers_changes_as_it_saves(tmp_path, name):
     import transformers

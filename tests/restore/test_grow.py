@@ -12,6 +12,7 @@ from support.comparing import assert_same_weights, copy_of
 from support.scripts.ranks import launch
 from support.scripts.shards import grown_embedding
 from support.training import quiet_run
+from support.versions import FSDP2_ON_CPUS, needs
 
 
 def tied(tokens, width=4, seed=0, optimizer=torch.optim.AdamW):
@@ -113,6 +114,7 @@ def test_what_does_not_fit_is_named_and_nothing_changes(tmp_path, tokens, grow, 
     assert_same_weights(state["model"], before)
 
 
+@needs(*FSDP2_ON_CPUS)
 def test_shards_grow_onto_another_number_of_ranks(tmp_path):
     _, (weights, moments) = launch(tmp_path, 2, grown_embedding, tmp_path / "run", 5, 0, [])[0]
     (resumed, resumed_moments), _ = launch(tmp_path, 3, grown_embedding, tmp_path / "run", 10, 1, ["weight"])[0]

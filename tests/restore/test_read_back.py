@@ -16,6 +16,7 @@ from support.comparing import same
 from support.scripts import strided
 from support.scripts.ranks import launch
 from support.training import tiny_state, train
+from support.versions import needs
 
 NOT_AS_SAVED = "did not come back as saved"
 
@@ -32,6 +33,7 @@ def experts_lora(seed):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("accounting", [True, False])
+@needs("transformers", "5")
 def test_a_lora_on_fused_experts_is_caught_if_a_renaming_merges_its_names(tmp_path, monkeypatch, accounting):
     def merging(plan, entry, *sides):
         if not accounting:
@@ -66,6 +68,7 @@ def test_an_expanded_buffer_is_caught_if_it_is_filled_in_place(tmp_path, monkeyp
         checkpoint.restore({"model": with_buffer(torch.zeros(1).expand(4))})
 
 
+@needs("torch", "2.13")
 def test_strided_shards_are_restored_and_saved_and_are_caught_if_taken_for_one_region(tmp_path):
     restpoint.save(tmp_path / "plain", strided.holder(strided.WHOLE))
     wanted = {name: tensor.tolist() for name, tensor in strided.WHOLE.items()}

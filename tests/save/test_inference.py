@@ -29,7 +29,7 @@ def tokenizer(*words):
 
 
 def loads_whole(model, folder):
-    loaded, report = type(model).from_pretrained(folder, output_loading_info=True)
+    loaded, report = type(model).from_pretrained(folder, dtype="auto", output_loading_info=True)
     assert not report["missing_keys"]
     assert not report["unexpected_keys"]
     return same(dict(loaded.state_dict()), dict(model.state_dict()))

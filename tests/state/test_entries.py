@@ -37,7 +37,7 @@ def test_a_scaler_that_backed_off_and_an_average_come_back(tmp_path):
 
 def draws(generators):
     own = [torch.rand(1, generator=generators["torch"]).item(), *(g.random() for g in list(generators.values())[1:])]
-    return own, [random.gauss(), np.random.randn(), torch.randn(1).item()]
+    return own, [random.gauss(0, 1), np.random.randn(), torch.randn(1).item()]
 
 
 def test_generators_come_back_and_only_a_run_touches_the_global_ones(tmp_path):

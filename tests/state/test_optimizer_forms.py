@@ -53,8 +53,9 @@ def with_optimizer(make, dtype=torch.float32):
 
 
 def from_library(name):
-    import pytorch_optimizer as library
-    import torchao.optim
+    if name.startswith("AdamW"):
+        return getattr(pytest.importorskip("torchao.optim"), name)
+    library = pytest.importorskip("pytorch_optimizer")
 
     return {
         "Lookahead": lambda p: library.Lookahead(optim.AdamW(p, 0.01), k=3),
@@ -65,7 +66,7 @@ def from_library(name):
         "GaLore": lambda p: library.GaLore(
             [{"params": p, "rank": 2, "update_proj_gap": 3, "scale": 1, "projection_type": "std"}]
         ),
-    }.get(name) or getattr(torchao.optim, name)
+    }[name]
 
 
 @pytest.mark.parametrize(

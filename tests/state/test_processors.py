@@ -54,12 +54,16 @@ def with_model(**settings):
     return lambda tokenizer: setattr(tokenizer.backend_tokenizer, "model", large_model(**settings))
 
 
+def set_edge(size):
+    (size if isinstance(size, dict) else vars(size))["shortest_edge"] = 48
+
+
 EDITS = {
     "one token of many": (large_tokenizer, with_model(renamed="<tool>")),
     "order of merges": (large_tokenizer, with_model(merges=[("b", "c"), ("a", "b")])),
     "tensor, through data": (Custom, lambda c: c.filters.data.fill_(1)),
     "image size": (vision_processor, lambda p: setattr(p.image_processor, "size", {"shortest_edge": 48})),
-    "image size, in place": (vision_processor, lambda p: setattr(p.image_processor.size, "shortest_edge", 48)),
+    "image size, in place": (vision_processor, lambda p: set_edge(p.image_processor.size)),
     "patch size": (vision_processor, lambda p: setattr(p, "patch_size", 8)),
     "inner tokenizer": (vision_processor, lambda p: p.tokenizer.add_tokens(["new"])),
     "truncation": (tokenizer, lambda t: t.backend_tokenizer.enable_truncation(5, direction="left")),

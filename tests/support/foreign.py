@@ -89,7 +89,7 @@ def save_accelerate(folder, *objects, custom=(), **options):
 def save_dcp(folder, state):
     import torch.distributed.checkpoint as dcp
 
-    dcp.save(state, checkpoint_id=folder, no_dist=True)
+    dcp.save(state, checkpoint_id=folder)
     return folder
 
 

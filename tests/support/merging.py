@@ -6,6 +6,7 @@ import transformers
 
 from support import models
 from support.models import loaded, logits
+from support.versions import has
 
 
 def perturb(model):
@@ -22,6 +23,14 @@ def adapted(base, config, kind=transformers.AutoModelForCausalLM, **options):
 
 def lora(**settings):
     return peft.LoraConfig(**{"r": 2, "lora_alpha": 5, "target_modules": ["c_attn"]} | settings)
+
+
+def rope(theta):
+    """Give the arguments of `from_pretrained` that scale RoPE."""
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    if has("transformers", "5"):
+        return {"rope_parameters": scaling | {"rope_theta": theta}}
+    return {"rope_scaling": scaling, "rope_theta": theta}
 
 
 def llama_base(folder, dtype=torch.float32, **settings):

@@ -1,10 +1,13 @@
 """Tiny real models, and the folders and checkpoints that other tools make of them."""
 
+import json
+import tempfile
 from pathlib import Path
 
 import torch
 
 from support.files import read_json
+from support.versions import has, pil_processor
 
 WORDS = ["<unk>", "</s>", "<image>", *(f"w{number}" for number in range(61))]
 
@@ -61,9 +64,9 @@ def llava(seed=0):
 
 
 def llava_processor():
-    from transformers import CLIPImageProcessorPil, LlavaProcessor
+    from transformers import LlavaProcessor
 
-    images = CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
+    images = pil_processor("CLIPImageProcessor")(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
     return LlavaProcessor(
         images, tokenizer(), patch_size=4, vision_feature_select_strategy="default", num_additional_image_tokens=1
     )
@@ -94,9 +97,19 @@ def text_encoder(seed=0):
     return CLIPTextModel(CLIPTextConfig(**sizes, max_position_embeddings=16, bos_token_id=0, eos_token_id=1)).eval()
 
 
+def clip_tokenizer(vocabulary):
+    from transformers import CLIPTokenizer
+
+    if has("transformers", "5"):
+        return CLIPTokenizer(vocabulary, [], model_max_length=16)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "vocab.json").write_text(json.dumps(vocabulary))
+        Path(folder, "merges.txt").write_text("#version: 0.2\n")
+        return CLIPTokenizer(f"{folder}/vocab.json", f"{folder}/merges.txt", model_max_length=16)
+
+
 def pipeline(channels=4):
     import diffusers
-    from transformers import CLIPTokenizer
 
     denoiser = unet(channels)
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
@@ -107,7 +120,7 @@ def pipeline(channels=4):
     return kind(
         vae=vae,
         text_encoder=text_encoder(),
-        tokenizer=CLIPTokenizer({word: number for number, word in enumerate(words)}, [], model_max_length=16),
+        tokenizer=clip_tokenizer({word: number for number, word in enumerate(words)}),
         unet=denoiser,
         scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
         safety_checker=None,
@@ -138,6 +151,7 @@ def loaded(folder, kind=None):
     import transformers
 
     kind = kind or getattr(transformers, read_json(Path(folder, "config.json"))["architectures"][0])
-    model, info = kind.from_pretrained(folder, output_loading_info=True)
+    as_stored = {"dtype": "auto"} if issubclass(kind, transformers.PreTrainedModel) else {}  # The default from 5 on.
+    model, info = kind.from_pretrained(folder, **as_stored, output_loading_info=True)
     assert not any(info.values()), info
     return model

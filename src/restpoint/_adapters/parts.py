@@ -9,6 +9,7 @@ from typing import Any
 from restpoint._adapters.details import Settings, details_of
 from restpoint._adapters.names import by_component, component_settings, group_by_file, name_in_base, peft_spelling
 from restpoint._adapters.updates import MERGEABLE, Update, read_values
+from restpoint._adapters.versions import times_applied
 from restpoint._errors import MismatchError
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
@@ -213,6 +214,7 @@ def _parse(name: str, config: Settings | None, tensors: Mapping[str, StoredTenso
     )
     modules: dict[str, Update] = {}
     wrappers: dict[str, str] = {}
+    repeats: dict[str, int] = {}
     for key, tensor in tensors.items():
         if adapter.underscored:
             module, _, factor = key.partition(".")
@@ -222,8 +224,9 @@ def _parse(name: str, config: Settings | None, tensors: Mapping[str, StoredTenso
             if layout == Layout.PEFT:
                 # A layer inside another, such as MultiheadAttention's out_proj, has the outer one's rank and alpha.
                 outermost = name_in_base(module.partition(".base_layer")[0])
+                times = times_applied(module, settings)
                 module = name_in_base(module) + module.removeprefix(module_path(module))
-                wrappers[module] = outermost
+                wrappers[module], repeats[module] = outermost, times
         elif key.endswith(".alpha") and layout == Layout.DIFFUSERS_LORA:
             module, factor = key.removesuffix(".alpha"), "alpha"
         else:
@@ -247,6 +250,7 @@ def _parse(name: str, config: Settings | None, tensors: Mapping[str, StoredTenso
             else:
                 key = _count_experts(update, settings) or wrappers.get(update.module, update.module)
                 _scale_peft(update, alpha, settings, key)
+                update.scale *= repeats.get(update.module, 1)
         except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, re.error) as error:
             raise MismatchError(f"The settings of the adapter give no scale for {update.module}: {error}.") from error
     adapter.updates = list(modules.values())

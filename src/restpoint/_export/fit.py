@@ -81,6 +81,7 @@ def _fit_to(
             if (needed := outline.shapes.get(live, shape)) != shape
         },
         untied={} if untied and outline.always_ties else untied,
+        can_untie=not untied or outline.can_untie,
     )
     # Parts are written as they are stored, for the loader to convert. Unknown tensors stay in case nothing can judge.
     unplaced = {name: name for name in (*routes.parts, *unknown)}

@@ -18,6 +18,7 @@ class Mismatches(NamedTuple):
     """The shape that each has, and the one that is needed."""
     untied: Mapping[str, str] = {}
     """Tensors that differ from the one that the config ties them to."""
+    can_untie: bool = True
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.unexpected or self.reshaped or self.untied)
@@ -40,6 +41,8 @@ class Mismatches(NamedTuple):
             return _shape_cause(*next(iter(self.reshaped.items())))
         if self.reshaped:
             return "another size or kind of model."
+        if self.untied and not self.can_untie:
+            return "they were trained apart, and Transformers 4 cannot load this model so. Transformers 5 can."
         if self.untied:
             return f"they were trained apart. To keep both, give {option('set', {'tie_word_embeddings': False})}."
         if not self.unexpected:

@@ -12,6 +12,7 @@ from restpoint._format.tensors import StoredTensor
 from restpoint._hf.config import library_of
 from restpoint._hf.outline import embeddings_in
 from restpoint._hf.skeleton import Config, class_for_task, skeleton_of
+from restpoint._hf.versions import as_written
 from restpoint._log import listed, log, option
 
 _HEAD = re.compile(r"(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight")
@@ -40,7 +41,7 @@ def trained_config(entry: StoredEntry, adapter: Adapter, stock: Config, base: Ma
 
 def recorded_config(entry: StoredEntry, adapter: Adapter) -> Config | None:
     """Return the config that an entry records for this adapter's model. In a file of several, that is the denoiser."""
-    config = details_of(entry).model_config
+    config = _config_in(entry)
     return None if adapter.component.startswith("text_encoder") and library_of(config) == Layout.DIFFUSERS else config
 
 
@@ -72,7 +73,7 @@ def inferred_config(entry: StoredEntry, adapter: Adapter, stock: Config, base: M
 
 def warn_of_other_settings(entry: StoredEntry, base: ModelFolder) -> None:
     """Warn if an adapter that is exported alone was trained with settings that its base does not have."""
-    recorded, stock = details_of(entry).model_config, base.config()
+    recorded, stock = _config_in(entry), base.config()
     if recorded is None or stock is None:
         return
     trained = _with_base_settings(recorded, stock)
@@ -96,6 +97,11 @@ def may_change_shapes(config: Config, stock: Config) -> bool:
         elif new != old and not isinstance(new, float) and not _SHAPELESS.search(key):
             return True
     return False
+
+
+def _config_in(entry: StoredEntry) -> Config | None:
+    config = details_of(entry).model_config
+    return config and as_written(config)
 
 
 def _with_base_settings(recorded: Config, stock: Config) -> Config:

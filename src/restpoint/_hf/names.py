@@ -16,7 +16,7 @@ from restpoint._errors import CheckpointError, MismatchError
 from restpoint._format.blobs import MemorySource
 from restpoint._format.computed import AnyTensor
 from restpoint._format.tensors import Region, StoredChunk, StoredTensor
-from restpoint._hf.versions import has_conversion_rules, names_loaded_by_4
+from restpoint._hf.versions import has_conversion_rules, may_be_asked, names_loaded_by_4
 from restpoint._log import listed
 from restpoint._torch.tensors import FORMAT_DTYPES, TORCH_DTYPES, read_tensor
 from restpoint._torch.wrappers import bare_name
@@ -90,6 +90,8 @@ def _routes(model: Any, stored_names: Iterable[str]) -> dict[str, Route]:
     names = list(stored_names)
     if all(name in live for name in names):
         return {name: Route(name) for name in names}
+    if not may_be_asked():
+        return {name: Route(name) for name in names if name in live or not _is_ignored(model, name)}
     if not has_conversion_rules():
         loaded = names_loaded_by_4(model, names, live)
         return {

@@ -19,6 +19,7 @@ class StoredOutline:
     """A model as a set of stored tensors shows it. It has the same members as a `Skeleton`."""
 
     always_ties = False
+    can_untie = True
 
     def __init__(self, stored: Mapping[str, AnyTensor], conventions: Conventions, tied: bool | None) -> None:
         """`tied` is the config's setting. Where that is silent, a tie shows in that only one of its names is stored."""

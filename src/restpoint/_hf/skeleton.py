@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from restpoint._errors import MismatchError
 from restpoint._format.computed import AnyTensor
 from restpoint._format.tensors import Shape, StoredTensor
-from restpoint._hf.versions import OLDEST, declared_ties, keeps_tied_tensors_apart, transformers_version
+from restpoint._hf.versions import declared_ties, keeps_tied_tensors_apart, may_be_asked, with_floats
 
 if TYPE_CHECKING:
     from restpoint._hf.hub_names import SavingRules
@@ -60,7 +60,12 @@ class Skeleton:
     @property
     def always_ties(self) -> bool:
         """Whether no setting unties its embeddings. The loader of such a model keeps two that differ."""
-        return keeps_tied_tensors_apart() and untied(self._config) == self._config
+        return keeps_tied_tensors_apart() and not self.can_untie
+
+    @property
+    def can_untie(self) -> bool:
+        """Whether a setting unties its embeddings, and changes nothing else."""
+        return untied(self._config) != self._config
 
     def knows(self, names: Iterable[str]) -> bool:
         """Tell whether the library's loader finds a place for each of these stored names."""
@@ -208,16 +213,7 @@ def needs_no_vocabulary(tokenizer_class: str) -> bool:
 def _parsed(config: Config) -> Any:
     import transformers
 
-    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_with_floats(config))
-
-
-def _with_floats(value: Any) -> Any:
-    """Copy a config, and read each infinity or NaN in it, which Transformers writes as {"__float__": "Infinity"}."""
-    if not isinstance(value, dict):
-        return [_with_floats(item) for item in value] if isinstance(value, list) else value
-    if len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
-        return float(value["__float__"])
-    return {key: _with_floats(item) for key, item in value.items()}
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(with_floats(config))
 
 
 def _part_for(model_class: Any, parsed: Any) -> Any:
@@ -235,7 +231,7 @@ def _transformers_class(config: Config) -> Any:
         return None
     import transformers
 
-    known = config["model_type"] in transformers.CONFIG_MAPPING and transformers_version() >= OLDEST
+    known = may_be_asked() and config["model_type"] in transformers.CONFIG_MAPPING
     return getattr(transformers, str(names[0]), None) if known else None
 
 

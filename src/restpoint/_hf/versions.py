@@ -9,16 +9,24 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-OLDEST = (4, 57)
-NEWEST_TESTED = (5, 27)
+from restpoint._tested import TESTED, MinorVersion, minor_version, warn_if_untested
 
 
-def transformers_version() -> tuple[int, int]:
+def transformers_version() -> MinorVersion:
     """Return the major and minor version of the installed Transformers. This imports it."""
     import transformers
 
-    major, minor = re.findall(r"\d+", transformers.__version__)[:2]
-    return int(major), int(minor)
+    return minor_version(transformers.__version__)
+
+
+def may_be_asked() -> bool:
+    """Tell whether Transformers is new enough to be asked about a model's names and ties. Warn if it is not tested."""
+    import transformers
+
+    is_new_enough = transformers_version() >= TESTED["transformers"].oldest
+    use = "Its rules for names and ties are used" if is_new_enough else "It is not asked about names and ties"
+    warn_if_untested("transformers", transformers.__version__, f"{use}. Check an export with --verify.")
+    return is_new_enough
 
 
 def has_conversion_rules() -> bool:
@@ -62,10 +70,23 @@ def keeps_tied_tensors_apart() -> bool:
     return transformers_version() >= (5, 0)
 
 
+def with_floats(value: Any) -> Any:
+    """Copy a config, and read each infinity or NaN in it, which version 5 writes as {"__float__": "Infinity"}."""
+    if not isinstance(value, dict):
+        return [with_floats(item) for item in value] if isinstance(value, list) else value
+    if len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: with_floats(item) for key, item in value.items()}
+
+
+def as_written(recorded: dict[str, Any]) -> dict[str, Any]:
+    """Give a config from a manifest the spelling of the version that wrote it. Version 4 reads only a bare Infinity."""
+    is_of_4 = minor_version(str(recorded.get("transformers_version")))[0] == 4
+    return with_floats(recorded) if is_of_4 else recorded
+
+
 def names_loaded_by_4(model: Any, stored_names: Iterable[str], live: Collection[str]) -> dict[str, str]:
     """Give the name that version 4's loader gives to each stored tensor."""
-    if transformers_version() < OLDEST:
-        return {name: name for name in stored_names}
     prefix = f"{model.base_model_prefix}."
     renamed = model._get_key_renaming_mapping(list(stored_names), _patterns_of_4(model))
     return {

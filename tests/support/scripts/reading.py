@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import restpoint
+from support.versions import NO_SCATTER
 
 PREADV = os.preadv
 
@@ -32,7 +33,7 @@ def direct_reads(location, size):
 
     for placement in (None, Replicate(), Shard(0)):
         values, reads = torch.zeros(size), []
-        values = distribute_tensor(values, mesh, [placement], src_data_rank=None) if placement else values
+        values = distribute_tensor(values, mesh, [placement], **NO_SCATTER) if placement else values
         with mock.patch.object(os, "preadv", preadv):
             restpoint.open(location).restore(holder(values))
         counts.append(sum(reads))

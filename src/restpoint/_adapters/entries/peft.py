@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from peft import PeftModel, PeftType
+from peft import PeftType
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
@@ -27,14 +27,6 @@ from restpoint._format.tensors import StoredTensor
 from restpoint._hf.models import layout_of
 from restpoint._log import listed
 from restpoint._state.plan import RestorePlan
-
-
-def has_adapters(module: nn.Module) -> bool:
-    """Tell whether a module is a PEFT model, or has adapters injected."""
-    if isinstance(module, PeftModel):
-        return True
-    # After merge_and_unload a model may still have the configs, but no layers. It is then a whole model.
-    return bool(vars(module).get("peft_config")) and any(isinstance(m, BaseTunerLayer) for m in module.modules())
 
 
 class PeftEntry(PartialEntry):

@@ -153,7 +153,18 @@ def with_peft_adapter(model: Any, folder: str) -> tuple[Any, list[str], list[str
         return wrapper, [], []
     # With resized embeddings, PEFT writes these a second time, under names that it does not read.
     unexpected = [key for key in result.unexpected_keys if not re.search(r"\.(modules_to_save|token_adapter)\.", key)]
-    return wrapper, result.missing_keys, unexpected
+    return wrapper, result.missing_keys, _not_made_again(wrapper, folder, unexpected)
+
+
+def _not_made_again(wrapper: Any, folder: str, passed_over: list[str]) -> list[str]:
+    """Leave out the tensors that the model has anyway. PEFT 0.18 draws VeRA's projections again from their seed."""
+    if not passed_over:
+        return []
+    from peft import load_peft_weights
+
+    stored, live = load_peft_weights(folder, device="cpu"), wrapper.state_dict()
+    pairs = {key: (stored.get(key), live.get(f"{key}.default")) for key in passed_over}
+    return [key for key, (one, other) in pairs.items() if one is None or other is None or not one.equal(other.to(one))]
 
 
 def _attach_peft(loaded: LoadedModel, adapter: AdapterRecipe) -> torch.nn.Module:

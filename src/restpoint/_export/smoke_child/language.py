@@ -1,5 +1,6 @@
 """Smoke-tests a Transformers model, alone or under a PEFT adapter."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -137,6 +138,8 @@ def _describe(model: Any, processor: Any, findings: SmokeFindings) -> None:
     else:
         prompt = f"{getattr(processor, 'image_token', '')} {_QUESTION}".strip()
     inputs = processor(text=prompt, images=picture(224), return_tensors="pt")
+    if "token_type_ids" not in inspect.signature(model.forward).parameters:
+        inputs.pop("token_type_ids", None)  # A plain tokenizer of Transformers 4 adds them, and `generate` objects.
     text, fault = _generate(model, processor.tokenizer, inputs)
     findings.calls[""] = [Call((), dict(inputs))]
     findings.judge("reads an image", fault or _blank(text), "finite logits, and output that is not blank")

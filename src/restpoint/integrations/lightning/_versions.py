@@ -3,7 +3,6 @@
 `lightning` and `pytorch_lightning` hold the same code, but a Trainer from one takes no plugin or callback of the other.
 """
 
-import re
 import sys
 from contextlib import ExitStack
 from importlib import import_module
@@ -14,9 +13,7 @@ from unittest.mock import patch
 import torch
 
 from restpoint._errors import CheckpointError
-from restpoint._log import log
-
-_OLDEST, _NEWEST_TESTED = (2, 5), (2, 6)
+from restpoint._tested import TESTED, minor_version, warn_if_untested
 
 
 def _packages() -> tuple[str, str]:
@@ -29,15 +26,12 @@ def _packages() -> tuple[str, str]:
 
 PACKAGE, _FABRIC = _packages()
 _INSTALLED: str = import_module(PACKAGE).__version__
-_VERSION = tuple(map(int, re.findall(r"\d+", _INSTALLED)[:2]))
-if _VERSION < _OLDEST:
-    raise CheckpointError(f"restpoint does not know the insides of Lightning {_INSTALLED}. It works with 2.5 and 2.6.")
-if _VERSION > _NEWEST_TESTED:
-    log.warning(
-        "restpoint is tested up to Lightning 2.6, and this is %s. `restpoint drill` shows whether your script resumes "
-        "exactly with it.",
-        _INSTALLED,
+_VERSION = minor_version(_INSTALLED)
+if TESTED["lightning"].oldest > _VERSION:
+    raise CheckpointError(
+        f"restpoint does not know the insides of Lightning {_INSTALLED}. It works with {TESTED['lightning']}."
     )
+warn_if_untested("lightning", _INSTALLED, "`restpoint drill` shows whether your script resumes exactly with it.")
 
 
 def _find(package: str, path: str) -> Any:

@@ -11,7 +11,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -20,8 +20,9 @@ import transformers
 
 from restpoint._data import adopt
 from restpoint._errors import CheckpointError
-from restpoint._hf.versions import NEWEST_TESTED, transformers_version
-from restpoint._log import listed, log
+from restpoint._hf.versions import transformers_version
+from restpoint._log import listed
+from restpoint._tested import TESTED, is_tested, tested_versions, warn_if_untested
 
 # Each method that is overridden or called, with the parameters that it must have.
 _HOOKS = {
@@ -60,12 +61,10 @@ else:
 
 def require_known_trainer() -> None:
     """Raise unless the installed Trainer is one that restpoint can build on."""
-    version, newest = transformers_version(), ".".join(map(str, NEWEST_TESTED))
-    advice = f"It works with 4.57, and with 5.3 to {newest}: install one of those"
-    if version != (4, 57) and version < (5, 3):
-        raise CheckpointError(
-            f"restpoint does not know the Trainer of Transformers {transformers.__version__}. {advice}."
-        )
+    version, installed = transformers_version(), transformers.__version__
+    advice = f"It works with {tested_versions('transformers')}. Install one of those"
+    if not is_tested("transformers", installed) and version < TESTED["transformers"].newest:
+        raise CheckpointError(f"restpoint does not know the Trainer of Transformers {installed}. {advice}.")
     hooks = (
         _HOOKS | (_HOOKS_OF_4 if version < (5, 0) else _HOOKS_OF_5) | (_HOOKS_SINCE_5_25 if version >= (5, 25) else {})
     )
@@ -76,20 +75,14 @@ def require_known_trainer() -> None:
 
     if gone := [name for name in hooks if not is_there(name)]:
         raise CheckpointError(
-            f"In Transformers {transformers.__version__}, the Trainer has lost or changed {listed(gone, 20)}, which "
+            f"In Transformers {installed}, the Trainer has lost or changed {listed(gone, 20)}, which "
             f"restpoint builds on. {advice}, or a newer restpoint."
         )
-    if version > NEWEST_TESTED:
-        _warn_of_untested(transformers.__version__, newest)
-
-
-@cache
-def _warn_of_untested(installed: str, newest: str) -> None:
-    log.warning(
-        "restpoint's Trainer is tested up to Transformers %s, and this is %s. It has the methods that restpoint builds "
-        "on. `restpoint drill` shows whether your script resumes exactly with it.",
-        newest,
+    warn_if_untested(
+        "transformers",
         installed,
+        "Its Trainer has the methods that restpoint builds on. `restpoint drill` shows whether your script resumes "
+        "exactly with it.",
     )
 
 
