@@ -20,6 +20,7 @@ NAMES = (
     "inspection",
     "export",
     "averaging",
+    "following",
     "cloud",
     "mirror",
     "report",

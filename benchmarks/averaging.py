@@ -4,6 +4,8 @@ The models have random weights. BENCH_AVERAGE_GB sets the size of the large one;
 """
 
 import os
+import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from benchmarks.export import measure
 LARGE_GB = float(os.environ.get("BENCH_AVERAGE_GB", "2"))
 MANY = 40
 
+VERIFY = "import sys, restpoint; [checkpoint.verify() for checkpoint in restpoint.checkpoints(sys.argv[1])]"
 SCRIPT = """
 import os, sys, torch
 from safetensors.torch import load_file, save_file
@@ -50,22 +53,46 @@ def gpt2(**sizes: int) -> object:
 
 def ours(folder: Path, count: int) -> partial[harness.Figures]:
     command = ["-m", "restpoint", "export", folder / "run", folder / "out", "--no-processor", "--average", count]
-    return partial(measure, folder, *command)
+    return partial(measure, folder, *command, "--max-shard-size", "500MB")  # Memory must not grow with the files.
+
+
+def beside_torch(folder: Path) -> harness.Figures:
+    """Compare on a run of five. A save bypasses the page cache, so checkpoints are cold until they are read."""
+    files = sorted((folder / "run").glob("checkpoint-*/model.safetensors"))
+    script = partial(measure, folder, "-c", SCRIPT, folder / "out", *files)
+
+    def cold(case: Callable[[], harness.Figures]) -> harness.Figures:
+        harness.evict(folder / "run")
+        harness.ready_free_memory(3 << 30)
+        return case()
+
+    def warm() -> harness.Figures:
+        for file in files:
+            with file.open("rb", buffering=0) as handle:
+                while handle.read(1 << 20):
+                    pass
+        harness.ready_free_memory(1 << 30)
+        return script()
+
+    cases = {
+        "restpoint, cold": partial(cold, ours(folder, 5)),
+        "torch, cold": partial(cold, script),
+        "torch, warm": warm,
+    }
+    verify = partial(harness.whole_process, [sys.executable, "-c", VERIFY, folder / "run"])
+    cases["only verifying the five, cold"] = partial(cold, verify)
+    rows = harness.interleave(cases, rounds=min(3, harness.ROUNDS), warmup=0)
+    harness.table("The mean of five checkpoints of GPT-2. Only restpoint checks, hashes and fsyncs", rows)
+    for name in ("torch, cold", "torch, warm"):
+        harness.ratio(f"time, to {name}", rows["restpoint, cold"]["seconds"], rows[name]["seconds"], 0.5)
+    return rows["restpoint, cold"]
 
 
 def main() -> None:
     harness.quiet()
     with harness.scratch() as folder:
         write_run(folder / "run", gpt2(), 5)
-        files = sorted((folder / "run").glob("checkpoint-*/model.safetensors"))
-        cases = {
-            "restpoint export --average 5": ours(folder, 5),
-            "load_file, sum in torch, save_file": partial(measure, folder, "-c", SCRIPT, folder / "out", *files),
-        }
-        rows = harness.interleave(cases, rounds=min(3, harness.ROUNDS))
-    harness.table("The mean of five checkpoints of GPT-2 (warm cache). Only restpoint hashes and fsyncs", rows)
-    average, script = rows.values()
-    harness.ratio("time, to torch's", average["seconds"], script["seconds"], 0.5)
+        average = beside_torch(folder)
 
     rows = {}
     large = {"n_embd": 2048, "n_head": 32, "n_layer": max(1, round((LARGE_GB * 1000 - 420) / 201))}

@@ -4,7 +4,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
@@ -76,7 +76,7 @@ def for_each(work: Callable[[_T], object], items: Sequence[_T], *, threads: int)
         raise errors[0]
 
 
-def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], *, ahead: int) -> Iterator[_R]:
+def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], *, ahead: int) -> Generator[_R, None, None]:
     """Yield `function(item)` for each item in order, while up to `ahead` results are computed on other threads."""
     workers: list[Background] = []
     pending: deque[Future[_R]] = deque()

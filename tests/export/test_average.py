@@ -1,6 +1,7 @@
 """Averages, compared with the mean that torch computes in float64."""
 
 import shutil
+import threading
 
 import peft
 import pytest
@@ -92,6 +93,17 @@ def test_shards_of_two_ranks_are_averaged_with_a_whole_model(base, tmp_path, out
     assert [processes.finish(process) for process in ranks] == [0, 0]
     export(tmp_path / "run", out, base=base, average=[base])
     assert_is(loaded(out).state_dict(), mean([models.gpt2(seed).state_dict() for seed in (1, 0)]))
+
+
+def test_many_batches_and_files_end_with_no_thread_left(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("restpoint._export.stream._TILE_SIZE", 256)
+    monkeypatch.setattr("restpoint._export.stream.PART_SIZE", 512)
+    states = [{f"w{n}": torch.randn(40, 7 + n) for n in range(6)} for _ in range(3)]
+    first, *others = files(tmp_path, *states)
+    threads = set(threading.enumerate())
+    export(first, out, average=others, max_shard_size="4KB")
+    assert set(threading.enumerate()) <= threads
+    assert_is(dict(restpoint.open(out).weights()), mean(states))
 
 
 def test_large_strided_scalar_empty_and_complex_tensors(tmp_path, out):

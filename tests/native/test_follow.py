@@ -87,14 +87,15 @@ def test_the_hold_of_a_dead_follower_lapses_and_that_of_a_live_one_does_not(tmp_
     assert "held no more" in said()
 
 
-def test_it_ends_after_the_last_finished_checkpoint_or_after_its_timeout(tmp_path):
+def test_it_ends_after_the_last_finished_checkpoint_or_after_its_timeout(tmp_path, said):
     assert [*restpoint.follow(tmp_path, timeout=0.1)] == []
     for total in (2, 4):
         train(tmp_path, total, every=1)
     assert [checkpoint.step for checkpoint in restpoint.follow(tmp_path)] == [1, 2, 3, 4]
-    with quiet_run(tmp_path, tiny_state()) as run:
+    with quiet_run(tmp_path, tiny_state(), every=1) as run:
         run.advance()
     assert [checkpoint.step for checkpoint in restpoint.follow(tmp_path, timeout="100ms")] == [1, 2, 3, 4, 5]
+    assert said().count("so the follower stops") == 2
 
 
 def test_it_goes_on_past_a_finished_checkpoint_while_a_later_start_trains(tmp_path):
@@ -130,14 +131,15 @@ def test_a_follower_that_may_not_write_says_that_it_cannot_hold(run, said, monke
 
 
 @pytest.mark.parts
-def test_it_asks_a_bucket_at_a_calm_pace(minio, proxy):
+def test_it_asks_a_bucket_at_a_calm_pace(minio, proxy, said):
     location = minio.url()
-    with quiet_run(location, tiny_state()) as run:
+    with quiet_run(location, tiny_state(), every=1) as run:  # So its checkpoint is not a finished one.
         run.advance()
     follower = restpoint.follow(location, timeout=3)
     next(follower)
     proxy.requests.clear()
     assert [*follower] == []
+    assert "so the follower stops" in said()
     assert len([request for request in proxy.requests if "list-type" in request.path]) <= 6
 
 

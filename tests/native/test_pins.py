@@ -106,6 +106,32 @@ def test_a_name_moves_and_a_checkpoint_may_have_several(run, said):
     assert "pinned as paper" in cli("prune", run, "--keep", 1, "--dry-run").out
 
 
+def test_two_pins_of_one_name_at_once_do_not_remove_each_other(run, monkeypatch):
+    both, real = threading.Barrier(2, timeout=processes.TIMEOUT), {"publish": LocalStore.publish}
+    real["delete"] = LocalStore.delete
+
+    def in_step(name):
+        def call(*args, **options):
+            both.wait()
+            result = real[name](*args, **options)
+            both.wait()
+            return result
+
+        return call
+
+    threads = [threading.Thread(target=restpoint.open(run, step=step).pin, args=("best",)) for step in (10, 20)]
+    with monkeypatch.context() as patch:
+        for name in real:
+            patch.setattr(LocalStore, name, in_step(name))
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert restpoint.open(run, step="pinned:best").step in (10, 20)
+    restpoint.open(run, step=30).pin("best")
+    assert [row["pins"] for row in cli("ls", run, "--json").json["checkpoints"]] == [[], [], ["best"], []]
+
+
 def test_the_report_shows_pins_as_text_and_a_copy_keeps_them(run, tmp_path):
     restpoint.open(run, step=10).pin("<b>&")
     assert cli("report", run, "--output", tmp_path / "page.html", "--quick").code == 0

@@ -86,6 +86,28 @@ def test_tokens_added_by_transformers_keep_its_initial_values(tmp_path):
     assert_same_weights(model, expected)
 
 
+def averaged(kind, classes, seed):
+    torch.manual_seed(seed)
+    model = nn.Linear(2, classes)
+    if kind == "object":
+        ema = pytest.importorskip("diffusers.training_utils").EMAModel(model.parameters())
+        return {"model": model, "ema": ema}, lambda: ema.shadow_params[0]
+    weight = torch.randn(classes, 2)
+    state = {"model": model, "ema": {"weight": weight} if kind == "dict" else nn.Parameter(weight)}
+    return state, lambda: state["ema"]["weight"] if kind == "dict" else state["ema"]
+
+
+@pytest.mark.parametrize("kind", ["object", "dict", "parameter"])
+def test_what_follows_a_grown_weight_must_be_named_and_then_grows_too(tmp_path, kind):
+    (old, old_average), (state, average) = averaged(kind, 1, 0), averaged(kind, 3, 1)
+    checkpoint = restpoint.save(tmp_path / "c", old)
+    with pytest.raises(MismatchError, match=r"ema\S* has shape \[1, 2\] .* name it in the option grow"):
+        checkpoint.restore(state, grow=["model"])
+    expected = pasted(old_average(), average())
+    checkpoint.restore(state, grow=["model", "ema"])
+    assert torch.equal(average(), expected)
+
+
 @pytest.mark.parametrize("optimizer", [torch.optim.Adafactor, torch.optim.ASGD, torch.optim.Rprop])
 def test_state_that_is_no_moment_starts_fresh_and_is_named(tmp_path, said, optimizer):
     trained(tmp_path, optimizer=optimizer)
@@ -117,7 +139,10 @@ def test_what_does_not_fit_is_named_and_nothing_changes(tmp_path, tokens, grow, 
 @needs(*FSDP2_ON_CPUS)
 def test_shards_grow_onto_another_number_of_ranks(tmp_path):
     _, (weights, moments) = launch(tmp_path, 2, grown_embedding, tmp_path / "run", 5, 0, [])[0]
-    (resumed, resumed_moments), _ = launch(tmp_path, 3, grown_embedding, tmp_path / "run", 10, 1, ["weight"])[0]
+    results = launch(tmp_path, 3, grown_embedding, tmp_path / "run", 10, 1, ["weight"])
+    (resumed, resumed_moments), _ = results[0]
+    assert results == [results[0]] * 3
+    assert restpoint.open(tmp_path / "run").config == {"rows": 10}
     torch.manual_seed(1)
     assert resumed == weights + nn.Embedding(10, 3).weight[5:].tolist()
     assert resumed_moments == moments + [[0.0] * 3] * 5

@@ -64,6 +64,11 @@ def session(location, total, schedule, *, rate=0.01, decay=0.1, length=12, apply
     return used, state
 
 
+def forget_the_record(location):
+    record = location / ".restpoint/start-000001.json"
+    record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "settings"}))
+
+
 @pytest.mark.parametrize("edit", [{}, {"rate": 0.002}, {"decay": 0.5}, {"length": 24}], ids=str)
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_an_edit_takes_effect_at_once_lasts_and_survives_the_next_resume(tmp_path, said, name, edit):
@@ -109,7 +114,7 @@ def test_a_schedule_that_follows_a_metric_says_what_was_done(tmp_path, said, edi
     used, state = session(tmp_path, 6, plateau, **edit)
     assert (used[6][0][0], state["scheduler"].best) == (rate, 1.0)
     assert state["scheduler"].patience == edit.get("length", 12) // 6
-    assert "depends on more than the step" in said()
+    assert "may depend on more than the step" in said()
     assert words in said()
 
 
@@ -138,8 +143,48 @@ def test_a_run_from_before_the_records_takes_the_scripts_rate_and_schedule(tmp_p
     edit = {"rate": 0.002, "decay": 0.5, "length": 24}
     expected, _ = session(tmp_path / "edited from the start", 7, SCHEDULES[name], **edit)
     session(tmp_path / "run", 5, SCHEDULES[name])
-    record = tmp_path / "run/.restpoint/start-000001.json"
-    record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "settings"}))
+    forget_the_record(tmp_path / "run")
     with caplog.at_level(logging.WARNING):
         assert session(tmp_path / "run", 7, SCHEDULES[name], **edit)[0] == {6: expected[6], 7: expected[7]}
     assert "has no record" in caplog.text
+
+
+class Warmup:
+    """A hand-written scheduler, which descends from no class of torch's."""
+
+    def __init__(self, optimizer, length):
+        self.optimizer, self._plan = optimizer, {"peak": optimizer.defaults["lr"], "length": length, "done": 0}
+
+    def step(self):
+        self._plan["done"] += 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._plan["peak"] * self._plan["done"] / self._plan["length"]
+
+    def state_dict(self):
+        return {"_plan": dict(self._plan)}
+
+    def load_state_dict(self, state):
+        self._plan = dict(state["_plan"])
+
+
+def test_a_hand_written_scheduler_takes_its_edited_fields_and_keeps_its_count(tmp_path, said):
+    expected, _ = session(tmp_path / "edited from the start", 8, Warmup, rate=0.002, length=24)
+    session(tmp_path / "run", 5, Warmup)
+    used, _ = session(tmp_path / "run", 8, Warmup, rate=0.002, length=24)
+    assert (used[6][0][0], used[7], used[8]) == (0.002, expected[7], expected[8])
+    assert "was not replayed" in said()
+    assert "overrode" not in said()
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_subclass_that_keeps_its_own_count_does_not_start_again(tmp_path, said, has_record):
+    def rex(optimizer, length):
+        return pytest.importorskip("pytorch_optimizer").REXScheduler(optimizer, length, optimizer.defaults["lr"])
+
+    expected, _ = session(tmp_path / "edited from the start", 8, rex, rate=0.002)
+    session(tmp_path / "run", 5, rex)
+    if not has_record:
+        forget_the_record(tmp_path / "run")
+    used, _ = session(tmp_path / "run", 8, rex, rate=0.002)
+    assert (used[7], used[8]) == (expected[7], expected[8])
+    assert "was not replayed" in said()

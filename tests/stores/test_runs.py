@@ -65,6 +65,22 @@ def test_train_kill_resume_prune_verify_export(root):
     assert cli("diff", run, f"{root}/export").code == cli("verify", f"{root}/export").code == 0
 
 
+def test_a_run_is_followed_scored_pinned_edited_and_averaged(root):
+    run, keep = f"{root}/run", restpoint.Keep(last=1, lowest={"score": 2})
+    jobs.resume_and_train(run, 2, every=1, config={"part": 1})
+    follower = restpoint.follow(run, timeout=0)
+    next(follower).log(score=3)
+    jobs.resume_and_train(run, 5, every=1, keep=1, config={"part": 2}, apply_edits=True)
+    for checkpoint in follower:
+        checkpoint.log(score=abs(checkpoint.step - 3.2))
+    restpoint.open(run, step=1).pin("first")
+    restpoint.prune(run, keep)
+    assert {each.step: each.config["part"] for each in restpoint.checkpoints(run)} == {1: 1, 3: 2, 4: 2, 5: 2}
+    mean = restpoint.open(restpoint.open(run, step="lowest:score").export(f"{root}/mean", average=2)).weights()
+    best = [restpoint.open(run, step=step).weights() for step in (3, 4)]
+    assert jobs.same(dict(mean), {name: (best[0][name] + best[1][name]) / 2 for name in best[0]})
+
+
 def test_a_run_resumes_and_thins_and_says_once_what_it_cannot_promise(root, said):
     for total in (4, 8):
         weights, first = jobs.resume_and_train(root, total, keep=restpoint.Keep(last=3, full=1))

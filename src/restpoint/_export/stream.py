@@ -1,7 +1,7 @@
 """Turns tensors into the parts of a safetensors file, reading and casting them a tile at a time."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -50,13 +50,24 @@ def tensor_parts(weights: PackagedWeights, names: Iterable[str], not_finite: set
             batches[-1].append(_Tile(name, tensor, dtype, region))
             room -= cost
     computed: dict[ComputedTensor, Array] = {}
-    parts = (
-        FilePart(sum(tile.size for tile in batch), partial(_fill, batch, computed, not_finite)) for batch in batches
-    )
+    means = read_means([[(t.tensor, t.region) for t in batch if isinstance(t.tensor, MeanTensor)] for batch in batches])
+
+    def fill(batch: list[_Tile], buffer: memoryview) -> None:
+        _fill(batch, computed, means, not_finite, buffer)
+        if batch is batches[-1]:
+            means.close()
+
+    parts = (FilePart(sum(tile.size for tile in batch), partial(fill, batch)) for batch in batches)
     return [*text_parts(layout.header), *parts]
 
 
-def _fill(batch: list[_Tile], computed: dict[ComputedTensor, Array], not_finite: set[str], buffer: memoryview) -> None:
+def _fill(
+    batch: list[_Tile],
+    computed: dict[ComputedTensor, Array],
+    means: Iterator[Array],
+    not_finite: set[str],
+    buffer: memoryview,
+) -> None:
     spans: list[Span] = []
     arrays = []
     offset = 0
@@ -70,7 +81,6 @@ def _fill(batch: list[_Tile], computed: dict[ComputedTensor, Array], not_finite:
             spans += tile.tensor.spans_into(stored, tile.region)
         arrays.append((stored, target))
     load_spans(spans)
-    means = iter(read_means([(tile.tensor, tile.region) for tile in batch if isinstance(tile.tensor, MeanTensor)]))
     for tile, (stored, target) in zip(batch, arrays, strict=True):
         values = None
         if isinstance(tile.tensor, MeanTensor):

@@ -1,15 +1,21 @@
 """Weighted means of tensors, summed in float64 as their values are read."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, cycle
 
 import numpy as np
 
+from restpoint._format.blobs import aligned_buffer
 from restpoint._format.computed import AnyTensor, ComputedTensor
 from restpoint._format.dtypes import Array, DType, as_float32
 from restpoint._format.spans import Span, load_spans
 from restpoint._format.tensors import Region, Sink, StoredTensor, chunk_spans, view_of
+from restpoint._threads import map_ahead
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +24,9 @@ class MeanTensor(ComputedTensor):
 
     terms: Sequence[tuple[StoredTensor, float]]
     buffer: bool = False
+
+
+MeanPart = tuple[MeanTensor, Region]
 
 
 def mean_of(terms: Sequence[tuple[AnyTensor, float]], dtype: DType) -> ComputedTensor:
@@ -29,18 +38,56 @@ def mean_of(terms: Sequence[tuple[AnyTensor, float]], dtype: DType) -> ComputedT
     return MeanTensor(dtype, shape, compute, stored, any(tensor.buffer for tensor, _ in stored))
 
 
-def read_means(parts: Sequence[tuple[MeanTensor, Region]]) -> list[Array]:
-    """Compute regions of several means at once, so that a checksummed block which holds many of them is read once."""
-    sums = [np.empty(region.shape, _sum_type(tensor.dtype)) for tensor, region in parts]
-    # One source follows another, so that the order of the additions, and with it the result, is always the same.
-    for index in range(max((len(tensor.terms) for tensor, _ in parts), default=0)):
-        load_spans(
-            span
-            for (tensor, region), total in zip(parts, sums, strict=True)
-            if index < len(tensor.terms)
-            for span in _spans_onto(total, region, *tensor.terms[index], is_first=not index)
-        )
-    return [_divided(total, tensor.terms, tensor.dtype) for (tensor, _), total in zip(parts, sums, strict=True)]
+def read_means(batches: Sequence[Sequence[MeanPart]]) -> Generator[Array, None, None]:
+    """Yield the values of each part in turn. An array is valid only until the next is asked for.
+
+    The parts of a batch are read together, so that a checksummed block which holds many of them is read once. Two
+    batches are under way at a time, so that reading never pauses. Close the generator to free its threads and memory.
+    """
+    batches = [batch for batch in batches if batch]
+    size = max((sum(map(_sum_size, batch)) for batch in batches), default=0)
+    turns = zip(cycle([_Summer(size), _Summer(size)]), batches, strict=False)
+    with closing(map_ahead(lambda turn: turn[0].means_of(turn[1]), turns, ahead=2)) as results:
+        for means in results:
+            yield from means
+
+
+class _Summer:
+    """Sums one batch after another in the same memory. Touching new memory would take as long as the additions."""
+
+    def __init__(self, size: int) -> None:
+        self._sums = aligned_buffer(size)
+        self._windows: list[memoryview] = []
+
+    def means_of(self, parts: Sequence[MeanPart]) -> list[Array]:
+        starts = accumulate(map(_sum_size, parts), initial=0)
+        sums: list[Array] = [
+            np.ndarray(region.shape, _sum_type(tensor.dtype), self._sums, start)
+            for (tensor, region), start in zip(parts, starts, strict=False)
+        ]
+        # One source follows another, so that the order of the additions, and with it the result, is always the same.
+        for index in range(max(len(tensor.terms) for tensor, _ in parts)):
+            spans = (
+                span
+                for (tensor, region), total in zip(parts, sums, strict=True)
+                if index < len(tensor.terms)
+                for span in _spans_onto(total, region, *tensor.terms[index], is_first=not index)
+            )
+            idle, self._windows = deque(self._windows), []
+            load_spans(spans, allocate=partial(self._window, idle))
+        return [_divided(total, tensor.terms, tensor.dtype) for (tensor, _), total in zip(parts, sums, strict=True)]
+
+    def _window(self, idle: deque[memoryview], size: int) -> memoryview:
+        try:
+            memory = idle.pop()
+        except IndexError:
+            memory = memoryview(b"")
+        self._windows.append(memory := memory if len(memory) >= size else aligned_buffer(size))
+        return memory
+
+
+def _sum_size(part: MeanPart) -> int:
+    return math.prod(part[1].shape) * np.dtype(_sum_type(part[0].dtype)).itemsize
 
 
 class _SumSink(Sink):
@@ -65,7 +112,7 @@ def _spans_onto(total: Array, region: Region, tensor: StoredTensor, weight: floa
 
 
 def _whole_mean(terms: Sequence[tuple[AnyTensor, float]], dtype: DType) -> Array:
-    total = np.empty(terms[0][0].shape, _sum_type(dtype))
+    total: Array = np.empty(terms[0][0].shape, _sum_type(dtype))
     for index, (tensor, weight) in enumerate(terms):
         _add(total, tensor.read() if isinstance(tensor, StoredTensor) else tensor.compute(), weight, not index)
     return _divided(total, terms, dtype)

@@ -20,6 +20,7 @@ RunConfig = dict[str, Any]
 
 _MOST_VALUES = 20_000
 _MOST_LEVELS = 30
+_MOST_BITS = 1024
 _LONGEST_TEXT = 10_000
 _LONGEST_REPR = 500
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -103,14 +104,15 @@ class _Recorder:
             value = value.item()
         if value is None or isinstance(value, bool):
             return value
+        if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+            return f"<int of {value.bit_length():,} bits>"
         if isinstance(value, int | float):
             return int(value) if isinstance(value, int) else float(value) if math.isfinite(value) else str(value)
         if isinstance(value, str | os.PathLike):
             return _text(os.fsdecode(value), _LONGEST_TEXT)
         settings = _settings_in(value)
         if settings is None and (not isinstance(value, Sequence | Set) or isinstance(value, bytes | bytearray | range)):
-            is_code = inspect.isclass(value) or inspect.isroutine(value)
-            return _text(f"{value.__module__}.{value.__qualname__}" if is_code else repr(value), _LONGEST_REPR)
+            return _text(_spelled(value), _LONGEST_REPR)
         size = len(value if settings is None else settings)
         if self._path and (id(value) in self._path or len(self._path) > _MOST_LEVELS or size > self._left):
             return f"<{type(value).__name__} of {size:,} items>"
@@ -139,6 +141,11 @@ class _Recorder:
         except Exception as error:  # The user's own code has failed, and a record must never fail a run.
             return f"<could not be read: {type(error).__name__}>"
         return HIDDEN if is_secret(name, value) else value
+
+
+def _spelled(value: Any) -> str:
+    is_code = inspect.isclass(value) or inspect.isroutine(value)
+    return f"{value.__module__}.{value.__qualname__}" if is_code else repr(value)
 
 
 def _text(text: str, most: int) -> str:

@@ -34,6 +34,8 @@ def pin(reader: Reader, name: str) -> None:
     # The name goes in the file, since storage differs in the characters and the case that a key may have.
     digest = checksum(f"{summary.time} {name}".encode())
     key = f"{PROTECTION}/pin-{digest}-{summary.generation}-{summary.sequence}.json"
+    # Only pins that were there before this one give way. Else two that are set at once would remove each other.
+    before = read_pins(run)
     is_new = run.publish(key, msgspec.json.encode(Pin(name, summary.identity, checkpoint.name)))
     try:
         fresh = confirm_protected(checkpoint)
@@ -43,7 +45,7 @@ def pin(reader: Reader, name: str) -> None:
         raise
     if fresh.stripped:
         log.warning("%s is pinned, but it keeps only weights: its training state was stripped before.", fresh.name)
-    for other, earlier in read_pins(run).items():
+    for other, earlier in before.items():
         if earlier.name == name and other != key:
             run.delete(other)
             log.info("The pin %s has moved from %s to %s.", name, earlier.folder, fresh.name)

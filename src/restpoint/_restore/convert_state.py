@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from restpoint._format.reader import Reader, StoredEntry
-from restpoint._format.tensors import StoredTensor
+from restpoint._format.tensors import Shape, StoredTensor
 from restpoint._format.tree import Tagged
 from restpoint._log import listed
 from restpoint._state.optimizer_forms import WHOLE, has_torch_shape
@@ -169,15 +170,26 @@ def _shape_problems(
         if not isinstance(fields, dict) or (plan.skip and plan.skips(*name.split(".", 1))):
             continue
         shapes = {key: item.shape for key, item in fields.items() if isinstance(item, StoredTensor) and item.shape}
-        shape = tuple(parameter.shape)
-        # Adafactor keeps a mean for each row and for each column.
-        factored = {"row": math.prod(shape[:-1]), "col": math.prod(shape[:-2] + shape[-1:])}
-        factors = [
-            math.prod(s) == size for key, s in shapes.items() for word, size in factored.items() if word in str(key)
-        ]
-        if shapes and not (all(factors) if factors else shape in shapes.values()):
+        if shapes and not _is_state_of(shapes, tuple(parameter.shape)):
             key = next(iter(shapes))
-            yield f"{name} has shape {list(shape)}, but the {key} in its place has {list(shapes[key])}"
+            problem = f"{name} has shape {list(parameter.shape)}, but the {key} in its place has {list(shapes[key])}"
+            if plan.growth.patterns:  # Whether it has grown is known only once the weights are planned.
+                plan.lastly(partial(_report_unless_grown, problem, shapes, parameter, plan))
+            else:
+                yield problem
+
+
+def _is_state_of(shapes: Mapping[Any, Shape], shape: Shape) -> bool:
+    """Tell whether optimizer state of these shapes can belong to a parameter of this one."""
+    # Adafactor keeps a mean for each row and for each column.
+    factored = {"row": math.prod(shape[:-1]), "col": math.prod(shape[:-2] + shape[-1:])}
+    factors = [math.prod(s) == size for key, s in shapes.items() for word, size in factored.items() if word in str(key)]
+    return all(factors) if factors else shape in shapes.values()
+
+
+def _report_unless_grown(problem: str, shapes: Mapping[Any, Shape], parameter: torch.Tensor, plan: RestorePlan) -> None:
+    if (before := plan.growth.saved_shape_of(parameter)) is None or not _is_state_of(shapes, before):
+        plan.mismatch(problem)
 
 
 def scheduler_problems(saved: Any, scheduler: Any) -> Iterator[str]:

@@ -14,6 +14,7 @@ from restpoint._log import listed
 from restpoint._state.entry import Entry
 from restpoint._state.objects import ObjectEntry
 from restpoint._state.optimizers import OptimizerEntry
+from restpoint._state.settings import flat_settings
 from restpoint._torch.wrappers import unwrap
 
 _SHAPES_STATE = ("amsgrad", "centered", "fused", "capturable")
@@ -30,8 +31,7 @@ class EditedOptimizer:
         self._schedulers = {
             other.name: other.value
             for other in entries.values()
-            if isinstance(other, ObjectEntry) and other.role == "scheduler"
-            if unwrap(getattr(other.value, "optimizer", None)) is entry.optimizer
+            if isinstance(other, ObjectEntry) and _schedules(other, entry.optimizer)
         }
         self._script_groups = [
             {key: _copy(value) for key, value in group.items()} for group in self._optimizer.param_groups
@@ -49,7 +49,13 @@ class EditedOptimizer:
         paths = [f"{self._name}.param_groups.{n}.{key}" for n in range(len(self._script_groups)) for key in keys]
         # A replay gives the same values again if nothing was edited, so any difference may start one.
         replayed = self._schedulers if self._steps_to_replay() is not None else ()
-        return [path for path in differing if path in paths or any(_is_below(path, name) for name in replayed)]
+        # But an integer of a scheduler that is not torch's may be its count of the steps.
+        counters = self._own_integers(self._script_states)
+        return [
+            path
+            for path in differing
+            if path in paths or (path not in counters and any(_is_below(path, name) for name in replayed))
+        ]
 
     def apply(self, edited: Collection[str]) -> None:
         """Give the edited settings their new values, and move the schedule to where the edited script has it."""
@@ -61,9 +67,9 @@ class EditedOptimizer:
         has_function = any(hasattr(part, "lr_lambdas") for one in self._schedulers.values() for part in _parts(one))
         if not self._schedulers or not (moves_schedule or has_function):
             return
-        if (steps := self._steps_to_replay()) is not None:
-            self._replay(steps, only_if_it_differs=not moves_schedule)
-        elif moves_schedule:
+        steps = self._steps_to_replay()
+        replayed = steps is not None and self._replay(steps, of_schedulers, only_if_it_differs=not moves_schedule)
+        if moves_schedule and not replayed:
             self._overlay(of_schedulers, new_rate="lr" in changes)
 
     def _apply_to_groups(self, edited: Collection[str]) -> set[str]:
@@ -93,7 +99,18 @@ class EditedOptimizer:
         counts = {_steps_of(one) - first for one, first in zip(schedulers, self._script_counts, strict=True)}
         return min(counts) if len(counts) == 1 and min(counts) >= 0 else None
 
-    def _replay(self, steps: int, *, only_if_it_differs: bool) -> None:
+    def _own_integers(self, states: Mapping[str, Any]) -> dict[str, object]:
+        """List the integers in the states of the schedulers that are not wholly of torch's own classes."""
+        return {
+            path: value
+            for name, scheduler in self._schedulers.items()
+            if not all(type(part).__module__.startswith("torch.") for part in _parts(scheduler))
+            for path, value in flat_settings(states[name], name).items()
+            if type(value) is int
+        }
+
+    def _replay(self, steps: int, edited: Collection[str], *, only_if_it_differs: bool) -> bool:
+        """Step the schedulers from their start. Give False, and undo it, if that does not lead to the saved counts."""
         groups, schedulers = self._optimizer.param_groups, [*self._schedulers.values()]
         saved_states, saved_rates = self._scheduler_states(), [_copy(group["lr"]) for group in groups]
         scheduled = _numbers(schedulers[-1].get_last_lr())
@@ -109,6 +126,11 @@ class EditedOptimizer:
             raise CheckpointError(
                 f"The edited schedule of {listed(self._schedulers)} cannot go on from its step {steps:,}: {error}"
             ) from error
+        # A subclass may count its steps in a field of its own, and leave `last_epoch` alone or start it anew.
+        saved, reached = (self._own_integers(states) for states in (saved_states, self._scheduler_states()))
+        if any(reached.get(path) != count for path, count in saved.items() if path not in edited):
+            self._load(saved_states, saved_rates)
+            return False
         rates = _numbers(group["lr"] for group in groups)
         if only_if_it_differs and rates == scheduled:
             self._load(saved_states, saved_rates)
@@ -117,19 +139,18 @@ class EditedOptimizer:
                 f"The learning rate goes on at {listed(f'{rate:.6g}' for rate in dict.fromkeys(rates))}, where the "
                 f"edited schedule is after {steps:,} steps."
             )
+        return True
 
     def _overlay(self, edited: Collection[str], *, new_rate: bool) -> None:
         """Change only the edited fields of schedulers that depend on more than the step."""
         for name, scheduler in self._schedulers.items():
-            script, state = self._script_states[name], scheduler.state_dict()
-            keys = [key for key in script if any(_is_below(path, f"{name}.{key}") for path in edited)]
-            scheduler.load_state_dict(state | {key: copy.deepcopy(script[key]) for key in keys if key[0] != "_"})
+            scheduler.load_state_dict(_overlaid(scheduler.state_dict(), self._script_states[name], name, edited))
             if new_rate and hasattr(scheduler, "_last_lr"):
                 scheduler._last_lr = [_copy(group["lr"]) for group in self._optimizer.param_groups]
         rate = "starts again from the script's, without the changes so far" if new_rate else "stays as it was saved"
         self.notes.append(
-            f"The schedule of {listed(self._schedulers)} depends on more than the step, so it was not replayed. Its "
-            f"counters stay as they were saved, and the learning rate {rate}."
+            f"The schedule of {listed(self._schedulers)} was not replayed, since it may depend on more than the step. "
+            f"Its counters stay as they were saved, and the learning rate {rate}, until the scheduler next sets it."
         )
 
     def _scheduler_states(self) -> dict[str, Any]:
@@ -140,6 +161,29 @@ class EditedOptimizer:
             scheduler.load_state_dict(copy.deepcopy(states[name]))
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
             _set(group, "lr", rate)
+
+
+def _schedules(entry: ObjectEntry, optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether an entry is this optimizer's scheduler. Many hand-written ones descend from no class of torch's."""
+    is_scheduler = entry.role == "scheduler" or callable(getattr(entry.value, "step", None))
+    return is_scheduler and unwrap(getattr(entry.value, "optimizer", None)) is optimizer
+
+
+def _overlaid(saved: Any, script: Any, path: str, edited: Collection[str]) -> Any:
+    """Give a scheduler's saved state with the script's value at each edited path, at whatever depth."""
+    if path in edited and not path.endswith("._last_lr"):
+        return copy.deepcopy(script)
+    if isinstance(saved, Mapping) and isinstance(script, Mapping):
+        merged = copy.copy(saved) if isinstance(saved, dict) else dict(saved)
+        for key in {**saved, **script}:
+            if key in script and (key in saved or f"{path}.{key}" in edited):
+                merged[key] = _overlaid(saved.get(key), script[key], f"{path}.{key}", edited)
+            elif f"{path}.{key}" in edited:
+                del merged[key]
+        return merged
+    if isinstance(saved, list) and isinstance(script, list) and len(saved) == len(script):
+        return [_overlaid(saved[n], script[n], f"{path}.{n}", edited) for n in range(len(saved))]
+    return copy.deepcopy(script) if any(each.startswith(f"{path}.") for each in edited) else saved
 
 
 def _step(schedulers: list[Any], steps: int) -> None:

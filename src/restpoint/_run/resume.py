@@ -50,6 +50,8 @@ class ResumePoint(NamedTuple):
     """The cause, for each of the run's folders that was proven damaged on the way."""
     settings: Digests
     """The settings that this start must record."""
+    has_grown: bool = False
+    """Whether `grow` has made the model larger than the one in `reader`."""
 
 
 class _ResumeCandidates(NamedTuple):
@@ -73,11 +75,13 @@ def resume(
     """
     entries = app_state.entries()
     script = ScriptSettings(entries, group, apply_edits=options.apply_edits, terms=options.terms)
+    has_grown = False
 
     def restore_fully(reader: Reader, skip: Sequence[str]) -> None:
+        nonlocal has_grown
         earlier = group.channel().on_rank0(lambda: _recorded_settings(reader, store))
         guess = earlier is None and not options.apply_edits
-        restore(
+        plan = restore(
             reader,
             entries,
             group,
@@ -87,6 +91,7 @@ def resume(
             terms=options.terms,
             guess_overrides=guess,
         )
+        has_grown = bool(plan.growth.labels)
         script.after_restore(earlier)
 
     source = options.resume_from if options.init is None else options.init
@@ -99,7 +104,7 @@ def resume(
         keys = _in_order(candidates, directory, fetcher)
         reader, damage = _restore_newest(store, candidates, keys, entries, restore_fully, group, options)
         assert reader.step is not None
-        return ResumePoint(reader.step, reader, damage, script.digests)
+        return ResumePoint(reader.step, reader, damage, script.digests, has_grown)
     if source is None:
         return ResumePoint(0, None, {}, script.digests)
     reader = group.channel().on_every_rank(partial(reader_of, source))
@@ -114,7 +119,7 @@ def resume(
             f"{options.terms.on_weights_only} To load its entries yourself, use restpoint.open(...).restore(...) first."
         )
     restore_fully(reader, options.skip)
-    return ResumePoint(reader.step, reader, {}, script.digests)
+    return ResumePoint(reader.step, reader, {}, script.digests, has_grown)
 
 
 def _recorded_settings(reader: Reader, store: Store) -> Digests | None:

@@ -7,8 +7,10 @@ it like any other.
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
+
+import torch
 
 from restpoint._format.blobs import MemorySource
 from restpoint._format.tensors import Region, Shape, StoredChunk, StoredTensor
@@ -16,7 +18,7 @@ from restpoint._format.tree import Tagged
 from restpoint._state.skipping import means
 from restpoint._torch.shards import LiveTensor, local_parts
 from restpoint._torch.tensors import TORCH_DTYPES, as_bits, identity, unsavable
-from restpoint._trees import leaves
+from restpoint._trees import KeyPath, leaves, tree_map, value_at
 
 _MOMENT = re.compile(r"(max_)?exp_(avg|inf)\w*|momentum(_buffer)?|square_avg|grad_avg|acc_delta|sum")
 """The optimizer states that begin at zero. Others, such as a copy of the weights, would be wrong with zeros."""
@@ -32,6 +34,8 @@ class Growth:
         self.saved_shapes: dict[Hashable, Shape] = {}
         """The saved shape of each live tensor that has grown, by its `identity`."""
         self.labels: list[str] = []
+        self.changes: set[tuple[Shape, Shape]] = set()
+        """The saved and the live shape of each tensor that has grown."""
         self._entries = entries
         self._allowed: set[Hashable] = set()
         self._grown: dict[tuple[StoredTensor, Hashable], StoredTensor] = {}
@@ -40,23 +44,58 @@ class Growth:
         self, entry: str, saved: Mapping[str, StoredTensor], live: Mapping[str, LiveTensor]
     ) -> dict[str, StoredTensor]:
         """Give the saved tensors, with those grown that may. A pattern for one of tied names counts for them all."""
-        pairs = {name: live[name] for name in saved if self.patterns and name in live and not unsavable(live[name])}
+        if not self.patterns:
+            return dict(saved)
+        for name in self.find(entry, {name: stored.shape for name, stored in saved.items()}, live):
+            if (key := (saved[name], identity(live[name]))) not in self._grown:
+                self._grown[key] = _with_live_rest(saved[name], live[name])
+        return {name: self.of(stored, live.get(name)) for name, stored in saved.items()}
+
+    def apply_to_tree(self, entry: str, saved: Any, live: Any, fill: Callable[[str, StoredTensor, Any], None]) -> Any:
+        """Do as `apply` does, for the tensors in an object's state or in plain data, which are named by their paths.
+
+        Such a tensor may come back in its saved shape, but not one that follows a grown weight, as an average does.
+        That is given to `fill`, which reports the mismatch.
+        """
+
+        def grown(leaf: Any, path: KeyPath) -> Any:
+            if isinstance(leaf, Tagged) and leaf.tag == "parameter":
+                return Tagged(leaf.tag, [grown(leaf.content[0], path), *leaf.content[1:]])
+            if not isinstance(leaf, StoredTensor) or not isinstance(own := value_at(live, path), torch.Tensor):
+                return leaf
+            name = ".".join(map(str, path))
+            stored = self.apply(entry, {name: leaf}, {name: own})[name]
+            if not unsavable(own) and (stored.shape, tuple(own.shape)) in self.changes:
+                fill(".".join(map(str, (entry, *path))), stored, own)
+            return stored
+
+        return tree_map(grown, saved) if self.patterns else saved
+
+    def find(self, entry: str, shapes: Mapping[str, Shape], live: Mapping[str, LiveTensor]) -> list[str]:
+        """Name the live tensors that are larger than these saved shapes, and may be."""
+        pairs = {name: live[name] for name in shapes if name in live and not unsavable(live[name])}
         for name, tensor in pairs.items():
             if hits := [pattern for pattern in self.patterns if means(pattern, entry, name, self._entries)]:
                 self.unused.difference_update(hits)
                 self._allowed.add(identity(tensor))
+        grown = []
         for name, tensor in pairs.items():
-            stored, key, shape = saved[name], identity(tensor), tuple(tensor.shape)
-            if self.allows(tensor) and stored.shape != shape and is_within(stored.shape, shape):
-                if (stored, key) not in self._grown:
-                    self._grown[stored, key] = _with_live_rest(stored, tensor)
-                    self.labels.append(f"{entry}.{name} from {list(stored.shape)} to {list(shape)}")
-                self.saved_shapes[key] = stored.shape
-        return {name: self.of(stored, live.get(name)) for name, stored in saved.items()}
+            old, new = shapes[name], tuple(tensor.shape)
+            if self.allows(tensor) and old != new and is_within(old, new):
+                if identity(tensor) not in self.saved_shapes:
+                    self.labels.append(f"{entry}{f'.{name}' if name else ''} from {list(old)} to {list(new)}")
+                self.changes.add((old, new))
+                self.saved_shapes[identity(tensor)] = old
+                grown.append(name)
+        return grown
 
     def allows(self, live: LiveTensor) -> bool:
         """Tell whether a pattern names this tensor."""
         return identity(live) in self._allowed
+
+    def saved_shape_of(self, live: LiveTensor) -> Shape | None:
+        """Give the shape that a tensor was saved with, if it has grown."""
+        return None if unsavable(live) else self.saved_shapes.get(identity(live))
 
     def of(self, stored: StoredTensor, live: LiveTensor | None) -> StoredTensor:
         """Give what stands for a stored tensor where it fills this live one."""
@@ -96,7 +135,9 @@ def grown_state(state: Any, saved_shape: Shape, shape: Shape) -> dict[Any, Any] 
         is_moment = isinstance(item, StoredTensor) and item.dtype.kind == "float" and _MOMENT.fullmatch(str(key))
         if is_moment and item.shape == saved_shape:
             grown[key] = _with_zeros(item, shape)
-        elif any(tensor.count > 1 for _, tensor in leaves(item, StoredTensor)) or isinstance(item, Tagged):
+        elif isinstance(item, Tagged) or any(
+            tensor.count > 1 or tensor.shape == saved_shape for _, tensor in leaves(item, StoredTensor)
+        ):
             return None
     return grown
 

@@ -61,6 +61,7 @@ class ObjectEntry(Entry):
         if self.role == "scheduler" and isinstance(stored, Mapping):
             settings = {key: value for key, value in live.items() if key not in _PROGRESS and key[:1] != "_"}
             note_overrides(plan, self.name, stored, settings)
+        stored = plan.growth.apply_to_tree(self.name, stored, live, plan.fill)
         parameters: dict[KeyPath, torch.Tensor] = {}
 
         def fill_parameter(path: KeyPath, tensor: StoredTensor, own: torch.Tensor) -> bool:

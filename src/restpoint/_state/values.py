@@ -49,7 +49,8 @@ class ValueEntry(Entry):
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
         live, updates = self._state[self.name], self._updates.recorded(saved)
-        built = plan.build(self.name, saved.value(), live, reuse=partial(self._reuse, plan, updates))
+        stored = plan.growth.apply_to_tree(self.name, saved.value(), live, plan.fill)
+        built = plan.build(self.name, stored, live, reuse=partial(self._reuse, plan, updates))
         for name, array in self._arrays().items():
             if updates.get(name) == REPLACED:
                 plan.containers.add(id(array))

@@ -201,16 +201,21 @@ def resume_under_ddp(location, how):
 
 
 def grown_embedding(location, rows, seed, grow):
-    """Train a sharded embedding for one step more, and return its weights and moments as it resumed, and after."""
+    """Train a sharded embedding for one step more, and return its weights and moments as it resumed, and after.
+
+    Its rate depends on its rows, and must take effect on every rank.
+    """
     torch.manual_seed(seed)
     model = fully_shard(nn.Embedding(rows, 3))
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rows / 1000)
+    state, options = {"model": model, "optimizer": optimizer}, {"config": {"rows": rows}, "apply_edits": True}
 
     def whole():
         moment = optimizer.state[model.weight].get("exp_avg") if optimizer.state else None
         return model.weight.full_tensor().tolist(), None if moment is None else moment.full_tensor().tolist()
 
-    with restpoint.Run(location, {"model": model, "optimizer": optimizer}, grow=grow, progress=False) as run:
+    with restpoint.Run(location, state, grow=grow, progress=False, **options) as run:
+        assert optimizer.param_groups[0]["lr"] == rows / 1000
         resumed = whole()
         model(torch.arange(rows)).square().sum().backward()
         optimizer.step()

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,10 +14,12 @@ from restpoint._adapters.fingerprints.record import Fingerprint
 from restpoint._adapters.names import name_in_base
 from restpoint._format.integrity import Check
 from restpoint._format.reader import StoredEntry
+from restpoint._format.tensors import Region
 from restpoint._log import listed
+from restpoint._state.growing import is_within
 from restpoint._state.plan import RestorePlan
 from restpoint._state.terms import BASE_CHECK
-from restpoint._torch.tensors import identity, local, unsavable
+from restpoint._torch.tensors import identity, is_sharded, local, unsavable
 
 
 def live_base(
@@ -50,6 +53,25 @@ def filled_by(plan: RestorePlan, split: Split) -> set[str]:
     return {name for name, tensor in split.base.items() if is_filled(tensor)}
 
 
+def let_base_grow(entry: str, expected: Base, found: Base, split: Split, plan: RestorePlan) -> set[str]:
+    """Name the frozen tensors that `grow` lets be larger, and have `found` describe only their leading parts."""
+    if not plan.growth.patterns:
+        return set()
+    first_names = {name: name for name in expected.fingerprints} | expected.ties
+    recorded = {
+        name: expected.fingerprints[first]
+        for name, first in first_names.items()
+        if first in expected.fingerprints and name in split.base and not is_packed(local(split.base[name]))
+    }
+    grown = plan.growth.find(entry, {name: old.shape for name, old in recorded.items()}, split.base)
+    for name in grown:
+        tensor: Any = split.base[name].detach()
+        leading = (tensor.full_tensor() if is_sharded(tensor) else tensor)[Region.whole(recorded[name].shape).slices]
+        fingerprint = replace(take_fingerprints({name: leading})[name], buffer=recorded[name].buffer)
+        found.fingerprints[found.ties.get(name, name)] = fingerprint
+    return set(grown)
+
+
 def plan_base_check(entry: str, expected: Base, found: Base, split: Split, plan: RestorePlan) -> None:
     """Tell the plan if the live base is another one, or has tensors that are neither saved nor fingerprinted.
 
@@ -69,7 +91,8 @@ def plan_base_check(entry: str, expected: Base, found: Base, split: Split, plan:
         fingerprints = {name: recorded for name, recorded in expected.fingerprints.items() if name not in exempt}
         check = check_base(replace(expected, fingerprints=fingerprints), found)
         if check.outcome == "failed":
-            plan.mismatch(f"{entry}: {check.detail}. {plan.terms.on_other_base}".rstrip())
+            on_larger = plan.terms.on_larger if _has_more_rows(fingerprints, found) else ""
+            plan.mismatch(f"{entry}: {check.detail}{on_larger}. {plan.terms.on_other_base}".rstrip())
         elif check.outcome == "not checked":
             plan.note(f"{entry}: its base was not checked: {check.detail}.")
     if unknown and expected.fingerprinted and not (expected.quantised or found.quantised):
@@ -86,6 +109,13 @@ def check_shifted_weights(entry: StoredEntry, model: torch.nn.Module) -> Check:
     weights = {name: live[name_in_base(name)] for name in expected.shifted if name_in_base(name) in live}
     shifted = replace(expected, fingerprints={name: expected.fingerprints[name] for name in weights})
     return check_base(shifted, Base(expected.name, fingerprints=take_fingerprints(weights)))
+
+
+def _has_more_rows(recorded: Mapping[str, Fingerprint], found: Base) -> bool:
+    """Tell whether the shapes of a base differ from the recorded ones only as added tokens would make them."""
+    shapes = [(old.shape, found.fingerprints[n].shape) for n, old in recorded.items() if n in found.fingerprints]
+    reshaped = [(old, new) for old, new in shapes if old != new]
+    return bool(reshaped) and all(old[1:] == new[1:] and is_within(old, new) for old, new in reshaped)
 
 
 def _top_module(name: str) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from restpoint._adapters.details import AdapterDetails, Settings, details_of
-from restpoint._adapters.entries.base_check import filled_by, live_base, plan_base_check
+from restpoint._adapters.entries.base_check import filled_by, let_base_grow, live_base, plan_base_check
 from restpoint._adapters.entries.configs import LiveConfigs
 from restpoint._adapters.entries.history import History
 from restpoint._adapters.entries.method_state import METHOD_STATE, MethodState
@@ -139,6 +139,7 @@ class PartialEntry(Entry):
         plan.cast = cast
         self._plan_extra(saved, split, plan)
         found = live_base(self.origin(), split, tracker.fingerprints)
+        grown = let_base_grow(self.name, expected, found, split, plan)
         plan.lastly(lambda: plan_base_check(self.name, expected, found, split, plan))
         # To an older checkpoint these are a part of the base, which a fallback must find as it was.
         joined = filled.intersection(details.joined or ())
@@ -147,7 +148,8 @@ class PartialEntry(Entry):
 
         def remember() -> None:
             self._displaced = []
-            self._history.record_restore(filled, joined)
+            # The new rows of a frozen tensor are in none of the base's files, so it is saved from now on.
+            self._history.record_restore(filled | grown, joined | grown)
             tracker.forget(live)
             tracker.changed |= live.keys() - set(details.unchanged or ())
             # Another entry may have filled more of the base, and will do so again at the next resume.

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import NamedTuple
 
 from restpoint._errors import CheckpointError, NotFoundError, UsageError
@@ -37,8 +37,8 @@ def members_of(reader: Reader, selection: Selection | None, options: ExportOptio
         if options["average_weights"] is not None:
             raise UsageError(f"{option('average_weights')} needs checkpoints to average. Give {option('average')}.")
         return [Member(reader, 1)]
-    if isinstance(average, int) and not isinstance(average, bool):
-        readers = _first_ranked(reader, selection or Selection(reader.location), average)
+    if isinstance(average, int | Integral) and not isinstance(average, bool):
+        readers = _first_ranked(reader, selection or Selection(reader.location), int(average))
     elif isinstance(average, Sequence) and not isinstance(average, str):
         readers = _with_others(reader, average)
     else:

@@ -15,6 +15,7 @@ from restpoint._data import Resumable, resumable, stop_reading
 from restpoint._data.seeds import derive, seed_globals
 from restpoint._log import log
 from restpoint.integrations.lightning import _carried as carried
+from restpoint.integrations.lightning._edits import FitEdits
 from restpoint.integrations.lightning._fit_loop import FitLoop, FitPosition, FitStage
 from restpoint.integrations.lightning._loader import FitLoader
 from restpoint.integrations.lightning._plugin import CheckpointIO, attach
@@ -30,11 +31,15 @@ class ExactResume(callbacks.Callback):  # type: ignore[misc]
 
     It seeds the global generators for every batch and epoch, so that these draw the same numbers even after a
     checkpoint that does not hold the generators' states.
+
+    apply_edits: let the optimizer and scheduler settings that were edited since the checkpoint take effect.
     """
 
     __module__ = "restpoint.integrations.lightning"
 
-    def __init__(self) -> None:
+    def __init__(self, *, apply_edits: bool = False) -> None:
+        self._apply_edits = apply_edits
+        self._edits: FitEdits | None = None
         self._seed: int | None = None
         self._started = self._first_step = 0
         self._loaders: list[FitLoader] = []
@@ -58,10 +63,11 @@ class ExactResume(callbacks.Callback):  # type: ignore[misc]
         self._hooks.close()
         if isinstance(trainer.strategy.checkpoint_io, CheckpointIO):
             self._saves = attach(trainer.strategy.checkpoint_io, trainer)
-        self._loop = FitLoop(trainer, self._hooks)
+        self._loop, self._edits = FitLoop(trainer, self._hooks), FitEdits(apply=self._apply_edits)
         # By `process_dataloader`, Lightning has put in its DistributedSampler.
         for owner, name, method in (
             (trainer.strategy, "process_dataloader", self._wrap),
+            (trainer.strategy, "setup_optimizers", self._set_up_optimizers),
             (trainer.fit_loop, "run", self._run),
         ):
             self._hooks.enter_context(patch.object(owner, name, partial(method, getattr(owner, name))))
@@ -75,7 +81,8 @@ class ExactResume(callbacks.Callback):  # type: ignore[misc]
         self.teardown(trainer, pl_module, "fit")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaders": [], "_trainer": None, "_saves": None, "_loop": None, "_hooks": ExitStack()}
+        of_one_fit = dict.fromkeys(("_trainer", "_saves", "_loop", "_edits"))
+        return vars(self) | of_one_fit | {"_loaders": [], "_hooks": ExitStack()}
 
     def state_dict(self) -> dict[str, Any]:
         trainer, loop = self._trainer, self._loop
@@ -100,6 +107,7 @@ class ExactResume(callbacks.Callback):  # type: ignore[misc]
             "in_batch": loop.is_in_batch,
             "position": msgspec.to_builtins(position),
             "flags": carried.changed_flags(self._flags, carried.flags_of(trainer)) if self._flags else None,
+            "settings": self._edits and self._edits.digests,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -117,6 +125,8 @@ class ExactResume(callbacks.Callback):  # type: ignore[misc]
             log.warning("The checkpoint was made in the middle of a batch, so this resume is not exact.")
         elif state_dict["accumulating"] or ("gradients" in own and self._position is None):
             log.warning("The checkpoint was made while gradients were being accumulated. Those are lost.")
+        if self._edits is not None:
+            self._edits.earlier = state_dict.get("settings")
         self._started = state_dict["started"]
         self._saved = own["loaders"]
         self._loaded = own | {"flags": state_dict.get("flags")}
@@ -166,11 +176,18 @@ class ExactResume(callbacks.Callback):  # type: ignore[misc]
         ranks, parameters = self._trainer.world_size, self._trainer.lightning_module.parameters()
         return bool(ranks == 1 or ranks * sum(p.nbytes for p in parameters if p.requires_grad) <= _GATHERED_GRADIENTS)
 
+    def _set_up_optimizers(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        set_up(trainer)
+        assert self._edits is not None
+        self._edits.note_script(trainer)
+
     def _run(self, run: Callable[[], None]) -> None:
         """Stand in for the fit loop's `run`."""
         if self not in self._trainer.callbacks:  # A tuner runs the loop for its search, with callbacks of its own.
             return run()
         assert self._loop is not None
+        assert self._edits is not None
+        self._edits.after_restore(self._trainer)
         self._flags = self._flags or carried.flags_of(self._trainer)
         return run() if self._position is None else self._loop.run_from(self._position, run, self._put_back)
 

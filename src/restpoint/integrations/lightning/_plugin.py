@@ -32,6 +32,11 @@ _FETCH_TIMEOUT = 86_400.0
 """Rank 0 saves alone here, so it gives the others no sign of life while it downloads."""
 _HANDOVER = ".temp.ckpt"
 """ddp_spawn passes the trained weights to its parent in this file. It is no checkpoint to keep."""
+_ELSEWHERE = {
+    "apply_edits": "Give it to the callback: ExactResume(apply_edits=True).",
+    "grow": "Lightning resumes only tensors of the saved shapes. To begin a new fit from the smaller model's weights, "
+    "call restpoint.open(path).restore({'model': module}, grow=[...]) first.",
+}
 
 
 class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
@@ -44,6 +49,8 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         accepted = [*(name for name in CHECKPOINTER_KEYWORDS if name != "keep"), "snapshot_memory"]
+        for name in _ELSEWHERE.keys() & options.keys():
+            raise TypeError(f"CheckpointIO does not take {name!r}. {_ELSEWHERE[name]}")
         self._options = options
         self._trainer: Any = None
         self._start: FitStart | None = None

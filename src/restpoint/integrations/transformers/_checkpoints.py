@@ -98,7 +98,7 @@ class TrainerCheckpoints:
             if self.is_rank0:
                 clear_drafts(self.folder)
             stack.pop_all()
-        self.resumed_from = point.reader
+        self.resumed_from, self._has_grown = point.reader, point.has_grown
         self._schedule.restart(point.step)
         return self
 
@@ -177,6 +177,14 @@ class TrainerCheckpoints:
         """Read the TrainerState of the checkpoint that was resumed."""
         assert self.resumed_from is not None
         state = read_state(self.resumed_from)
+        if self._has_grown and state.best_metric is not None:
+            if self.is_rank0:
+                log.warning(
+                    "The best checkpoint so far, of step %s, is of the smaller model. The search for the best starts "
+                    "again, so pin that one if you want to keep it.",
+                    state.best_global_step,
+                )
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         state.best_model_checkpoint = self.find_best(state.best_model_checkpoint)
         return state
 
