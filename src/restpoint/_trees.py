@@ -4,7 +4,7 @@ Any dict is a container. Of the other kinds only the exact types are, so a named
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 KeyPath = tuple[Any, ...]
@@ -21,22 +21,25 @@ def tree_map(
     keys: bool = False,
     path: KeyPath = (),
     container: Callable[[Any, KeyPath], Any] = lambda built, path: built,
+    plain: Container[type] = (),
 ) -> Any:
     """Build a tree of new containers of the same types, with `function(leaf, path)` in place of each leaf.
 
     With `keys`, the keys of dicts that are not text are mapped too, under the path of their dict. `container` may
-    exchange each new container.
+    exchange each new container. In a sequence, leaves of the types in `plain` stay as they are, with no call.
     """
     if isinstance(tree, dict):
         mapped = defaultdict(tree.default_factory) if isinstance(tree, defaultdict) else type(tree)()
         for key, item in tree.items():
             if keys and type(key) is not str:
                 key = tree_map(function, key, keys=True, path=path)
-            mapped[key] = tree_map(function, item, keys=keys, path=(*path, key), container=container)
+            mapped[key] = tree_map(function, item, keys=keys, path=(*path, key), container=container, plain=plain)
         return container(mapped, path)
     if type(tree) in _COLLECTIONS:
         items = [
-            tree_map(function, item, keys=keys, path=(*path, index), container=container)
+            item
+            if type(item) in plain
+            else tree_map(function, item, keys=keys, path=(*path, index), container=container, plain=plain)
             for index, item in enumerate(tree)
         ]
         return container(deque(items, tree.maxlen) if type(tree) is deque else type(tree)(items), path)

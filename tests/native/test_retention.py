@@ -223,3 +223,13 @@ def test_prune_reports_a_linked_checkpoint_as_kept_for_being_one(run, tmp_path, 
     ]
     assert result.freed_bytes == sum(sizes)
     assert steps(run) == ([10, 20, 30, 40] if dry_run else [10, 40])
+
+
+@given(rules, histories)
+def test_a_brief_judgement_leaves_out_only_what_a_rule_keeps_as_it_is(keep, candidates):
+    brief, kinds = judge(keep, candidates, brief=True), {ReasonKind.RECENT, ReasonKind.MILESTONE, ReasonKind.BEST}
+    assert brief == [
+        verdict
+        for verdict in judge(keep, candidates)
+        if verdict.action != "keep" or kinds.isdisjoint(reason.kind for reason in verdict.reasons)
+    ]

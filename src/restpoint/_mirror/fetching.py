@@ -11,7 +11,7 @@ from restpoint._log import log, size_text
 from restpoint._mirror.pointers import read_pointers, write_pointer
 from restpoint._mirror.transfer import transfer
 from restpoint._native.directory import RunDirectory
-from restpoint._native.metrics import Rows, read_metrics
+from restpoint._native.metrics import MetricsFile
 from restpoint._native.pointer import read_pointer
 from restpoint._native.reader import NativeReader, metrics_as_text
 from restpoint._native.retention import Keep, metric_rules
@@ -95,14 +95,12 @@ class Fetcher:
             if lacking := {name: score for name, score in scores.items() if name not in reader.metrics}:
                 self._local.add_metrics(reader.name, lacking)
 
-    def metrics_up_to(self, resumed: Reader) -> Rows:
-        """Give the rows that the local metrics lack on the way to the checkpoint that the run resumes from."""
-        there = {step: row for step, row in read_metrics(self._mirror.store).items() if step <= (resumed.step or 0)}
-        here = read_metrics(self._local.store) if there else {}
+    def fetch_metrics(self, resumed: Reader, file: MetricsFile) -> None:
+        """Add the rows that the local metrics lack on the way to the checkpoint that the run resumes from."""
         if resumed.summary is not None and resumed.summary.identity in _by_identity(self._mirror):
-            return changed_rows(there, here)
-        # The mirror's rows may then come from an attempt that the run does not descend from.
-        return {step: row for step, row in there.items() if step not in here}
+            file.take_from(self._mirror.store, changed_metrics, resumed.step or 0)
+        else:  # The mirror's rows may then come from an attempt that the run does not descend from.
+            file.take_from(self._mirror.store, lambda there, here: {} if here else there, resumed.step or 0)
 
     def _find_local_damage(self, there: Mapping[CheckpointId, NativeReader]) -> None:
         """Check the local checkpoints that the mirror could replace: all of the newest, and the others' sizes."""
@@ -143,14 +141,10 @@ class Fetcher:
         return copy
 
 
-def changed_rows(new: Rows, old: Rows) -> Rows:
-    """Select the metrics of each step that `old` lacks, or has with another value."""
-    changes = {step: changed_metrics(row, old.get(step, {})) for step, row in new.items() if row != old.get(step)}
-    return {step: row for step, row in changes.items() if row}
-
-
 def changed_metrics(new: Mapping[str, float], old: Mapping[str, float]) -> dict[str, float]:
     """Select the metrics that `old` lacks, or has with another value. NaN equals NaN here."""
+    if not old:
+        return dict(new)
     texts, old_texts = metrics_as_text(new), metrics_as_text(old)
     return {name: value for name, value in new.items() if texts[name] != old_texts.get(name)}
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from restpoint._errors import BusyError, NotFoundError, StorageError
 from restpoint._format.manifest import CheckpointId
 from restpoint._mirror.backlog import SavedCheckpoint, Upload, saved_in
-from restpoint._mirror.fetching import changed_metrics, changed_rows
+from restpoint._mirror.fetching import changed_metrics
 from restpoint._mirror.pins import SharedPins
 from restpoint._mirror.pointers import MirroredPointers
 from restpoint._mirror.transfer import transfer
 from restpoint._native import folders
 from restpoint._native.attempts import AttemptRecord, newest_first
 from restpoint._native.directory import RunDirectory
-from restpoint._native.metrics import MetricsFile, Rows, read_metrics
+from restpoint._native.metrics import MetricsFile, Rows
 from restpoint._native.reader import NativeReader
 from restpoint._native.retention import Keep, Policy
 from restpoint._native.scores import ScoreNotice, log_from_outside
@@ -65,8 +65,8 @@ class Replica:
             self._directory.confirm()
             self._metrics_file = MetricsFile(self.store, self._attempt.generation, self._metrics_from)
             self._metrics_from = sys.maxsize
-            rows = changed_rows(read_metrics(self._local), read_metrics(self.store))
-        if rows:
+            self._metrics_file.take_from(self._local, changed_metrics)
+        elif rows:
             self._directory.confirm()
             self._metrics_file.write(rows, durable=True)
 

@@ -17,6 +17,7 @@ from restpoint._native.locks import FolderLock
 from restpoint._native.protection import Protections
 from restpoint._native.reader import NativeReader
 from restpoint._native.retention import (
+    Candidate,
     Keep,
     Policy,
     ReasonKind,
@@ -45,6 +46,7 @@ class RunDirectory:
         self.run = uuid.uuid4().hex
         self.generation = self._sequence = 0
         self._at_step: dict[int, str] = {}
+        self._candidates: dict[NativeReader, Candidate] = {}
         self._continues: lineage.GlobalId | None = None
         self.protections = Protections(store, may_delete=True)
         try:
@@ -182,14 +184,17 @@ class RunDirectory:
             transaction.publish_note(folder, folders.DAMAGED, msgspec.json.encode({"cause": cause, "time": now()}))
         self._still_there(name)
 
-    def prune(self, keep: Keep | Policy, held: Collection[str] = ()) -> list[RetentionDecision]:
+    def prune(self, keep: Keep | Policy, held: Collection[str] = (), *, brief: bool = False) -> list[RetentionDecision]:
         """Delete and strip what the rules do not keep, and return what was done to each checkpoint, oldest first.
 
-        Those that are `held` stay as they are for now, and are left out of the result.
+        Those that are `held` stay as they are for now, and are left out of the result. `brief` is that of `judge`.
         """
-        candidates = [candidate(reader) for reader in self.run_index.managed]
-        protected = self.protections.refresh().by_name(self.run_index.managed)
-        decisions = [decision for decision in spare(judge(keep, candidates), protected) if decision.name not in held]
+        known = self._candidates
+        self._candidates = {reader: known.get(reader) or candidate(reader) for reader in self.run_index.managed}
+        judged = judge(keep, list(self._candidates.values()), brief=brief)
+        names = {decision.name for decision in judged}
+        protected = self.protections.refresh().by_name(each for each in self.run_index.managed if each.name in names)
+        decisions = [decision for decision in spare(judged, protected) if decision.name not in held]
         return [done for decision in decisions if (done := self._carry_out(decision)) is not None]
 
     def _carry_out(self, decision: RetentionDecision) -> RetentionDecision | None:

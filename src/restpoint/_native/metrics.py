@@ -1,44 +1,37 @@
 """metrics.jsonl: one JSON object a step. Where storage cannot append, new rows gather in segments beside it."""
 
-import json
-import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
+from itertools import chain, islice
 from typing import Any
-
-import msgspec
 
 from restpoint._errors import NotFoundError
 from restpoint._log import log
 from restpoint._native.attempts import HOME
+from restpoint._native.metric_lines import BYTE_ORDER_MARK, STEP_LIMIT, MetricLines, encode_lines, parse_lines
 from restpoint._stores import Store
 
 METRICS = "metrics.jsonl"
 Rows = dict[int, dict[str, float]]
+Wanted = Callable[[dict[str, float], dict[str, float]], dict[str, float]]
+"""Given a step's metrics in another file and those in this one, it returns the ones to take."""
 _SEGMENT = re.compile(r"metrics-(\d+)-(\d+)\.jsonl")
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _SMALL = 256 << 10
-
-
-_Records = dict[int, dict[str, Any]]
-"""Rows as they are stored, with any text or other value that another program has added."""
+_BATCH = 20_000
 
 
 def read_metrics(store: Store) -> Rows:
     """Read every step's metrics, in order of step, and warn of the lines that are not rows."""
     data = _read_all(store, _segments(store))
-    records, odd = _parse(data)
+    records, odd = parse_lines(data)
     _warn_of_odd_lines(store, data, odd, "left out")
-    return {
-        step: {name: number for name, value in record.items() if (number := _number(value)) is not None}
-        for step, record in sorted(records.items())
-    }
+    return {step: _numbers(record) for step, record in sorted(records.items())}
 
 
 class MetricsFile:
-    """Writes a run's metrics, under its lock and from one thread."""
+    """Writes a run's metrics, under its lock and from one thread. It never holds all the rows of a long run."""
 
     def __init__(self, store: Store, generation: int, step: int) -> None:
         """Start from `step`. Later rows are about to be redone, so they move to a file of their own."""
@@ -49,45 +42,68 @@ class MetricsFile:
         self._segment_bytes = 0
         self._unsynced = False
         self._repeats = False
-        data = _read_all(store, self._segments)
-        rows, odd = _parse(data)
-        kept = {number: row for number, row in rows.items() if number <= step}
-        self._last_step = max(kept, default=-1)
-        self._size = len(data)
+        found = self._stored()
+        self._last_step = max(-1, min(found.last_step, step))
+        self._size = found.size
         aside = f"{HOME}/superseded-metrics-{generation:06d}.jsonl"
-        if dropped := _lines({n: row for n, row in rows.items() if n > step}, odd):
-            store.publish(aside, dropped, replace=True)
-        _warn_of_odd_lines(store, data, odd, f"moved to {aside}")
-        if dropped or self._segments or data.count(b"\n") != len(kept):
-            self._rewrite(kept)
+        if drops := found.last_step > step or found.odd:
+            store.publish_pieces(aside, chain(found.lines(after=step), _with_newlines(found.odd)))
+        _warn_of_odd_lines(store, found.ending, found.odd, f"moved to {aside}")
+        if drops or self._segments or not found.is_tidy:
+            self._rewrite(found.lines(up_to=step))
 
     def write(self, rows: Rows, *, durable: bool) -> None:
-        data = _lines(rows)
-        if rows:
-            self._repeats |= min(rows) <= self._last_step
-            self._last_step = max(self._last_step, *rows)
+        data = self._encode(rows)
         if self._store.appendable:
-            if data or (durable and self._unsynced):
-                self._store.append(METRICS, self._missing_newline() + data, durable=durable)
-                self._unsynced = not durable
-                if durable and not self._written:
-                    self._store.sync([""])
-                    self._written += 1
+            self._append(data, durable=durable)
         elif data and (self._size < _SMALL or self._segment_bytes > self._size // 2):
             # Rewriting only when the file has grown by half keeps the cost of a save level over a long run.
-            self._rewrite(*_parse(_read_all(self._store, self._segments) + data))
+            self._merge(data)
         elif data:
-            self._written += 1
-            self._segments.append(f"{HOME}/metrics-{self._generation:06d}-{self._written:06d}.jsonl")
-            self._store.publish(self._segments[-1], data, replace=True)
-            self._segment_bytes += len(data)
+            self._add_segment(data)
+
+    def take_from(self, other: Store, wanted: Wanted, up_to: int = STEP_LIMIT) -> None:
+        """Durably add what `wanted` chooses from another run folder's metrics, as far as a step."""
+        theirs = MetricLines(other, [METRICS, *_segments(other)])
+        _warn_of_odd_lines(other, theirs.ending, theirs.odd, "left out")
+        chosen = _chosen(theirs.rows(up_to), self._stored().rows(), wanted)
+        # The file is read while this goes on, so only the last batch may rewrite it.
+        while len(batch := dict(islice(chosen, _BATCH))) == _BATCH:
+            if self._store.appendable:
+                self._append(self._encode(batch), durable=False)
+            else:
+                self._add_segment(self._encode(batch))
+        self.write(batch, durable=True)
 
     def close(self) -> None:
         """Leave one durable file with one line a step."""
         if self._segments or self._repeats:
-            self._rewrite(*_parse(_read_all(self._store, self._segments)))
+            self._merge()
         else:
             self.write({}, durable=True)
+
+    def _stored(self, more: bytes = b"") -> MetricLines:
+        return MetricLines(self._store, [METRICS, *self._segments], more)
+
+    def _encode(self, rows: Rows) -> bytes:
+        if rows:
+            self._repeats |= min(rows) <= self._last_step
+            self._last_step = max(self._last_step, *rows)
+        return encode_lines(rows)
+
+    def _append(self, data: bytes, *, durable: bool) -> None:
+        if data or (durable and self._unsynced):
+            self._store.append(METRICS, self._missing_newline() + data, durable=durable)
+            self._unsynced = not durable
+            if durable and not self._written:
+                self._store.sync([""])
+                self._written += 1
+
+    def _add_segment(self, data: bytes) -> None:
+        self._written += 1
+        self._segments.append(f"{HOME}/metrics-{self._generation:06d}-{self._written:06d}.jsonl")
+        self._store.publish(self._segments[-1], data, replace=True)
+        self._segment_bytes += len(data)
 
     def _missing_newline(self) -> bytes:
         """Give the end of the file's last line, if an editor has left it out."""
@@ -96,12 +112,35 @@ class MetricsFile:
                 return b"\n"
         return b""
 
-    def _rewrite(self, rows: _Records, odd: Sequence[bytes] = ()) -> None:
-        data = _lines(dict(sorted(rows.items())), odd)
-        self._store.publish(METRICS, data, replace=True)
+    def _merge(self, more: bytes = b"") -> None:
+        found = self._stored(more)
+        self._rewrite(chain(found.lines(), _with_newlines(found.odd)))
+
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
+        sizes = []
+
+        def measured() -> Iterator[bytes]:
+            for data in lines:
+                sizes.append(len(data))
+                yield data
+
+        self._store.publish_pieces(METRICS, measured())
         for key in self._segments:
             self._store.delete(key)
-        self._segments, self._segment_bytes, self._size, self._repeats = [], 0, len(data), False
+        self._segments, self._segment_bytes, self._size, self._repeats = [], 0, sum(sizes), False
+
+
+def _chosen(
+    theirs: Iterable[tuple[int, dict[str, Any]]], ours: Iterator[tuple[int, dict[str, Any]]], wanted: Wanted
+) -> Iterator[tuple[int, dict[str, float]]]:
+    """Go through two tables side by side, both in order of step."""
+    at, own = -STEP_LIMIT, dict[str, Any]()
+    for step, record in theirs:
+        while at < step:
+            at, own = next(ours, (STEP_LIMIT, {}))
+        here = own if at == step else {}
+        if here != record and (row := wanted(_numbers(record), _numbers(here))):
+            yield step, row
 
 
 def _segments(store: Store) -> list[str]:
@@ -110,46 +149,27 @@ def _segments(store: Store) -> list[str]:
 
 
 def _read_all(store: Store, segments: Iterable[str]) -> bytes:
+    """Read each file in one request, since a run that is alive may replace it at any time."""
     parts = []
     for key in (METRICS, *segments):
         with suppress(NotFoundError):  # Nothing is logged yet, or the owner has just merged this segment.
-            data = store.read(key).removeprefix(b"\xef\xbb\xbf")
+            data = store.read(key).removeprefix(BYTE_ORDER_MARK)
             parts.append(data if data.endswith(b"\n") or not data else data + b"\n")
     return b"".join(parts)
 
 
-def _parse(data: bytes) -> tuple[_Records, list[bytes]]:
-    """Split a file into its rows and the lines that are not rows, such as a last one that a kill tore."""
-    rows: _Records = {}
-    odd = []
-    decoder = msgspec.json.Decoder(dict[str, int | float])
-    for line in data.splitlines():
-        try:
-            row: dict[str, Any] = decoder.decode(line)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            row = _parse_slowly(line)
-        step = row.pop("step", None)
-        if type(step) in (int, float) and abs(step) < 1 << 63 and step == int(step):  # pandas may write 3.0.
-            rows.setdefault(int(step), {}).update(row)
-        elif line.strip():
-            odd.append(line)
-    return rows, odd
-
-
-def _parse_slowly(line: bytes) -> dict[str, Any]:
-    """Read a row that holds more than plain numbers. A null is how pandas writes a metric that a step lacks."""
-    try:
-        row = {name: value for name, value in json.loads(line).items() if value is not None}
-        msgspec.json.encode(row)  # What could not be written back is no row.
-    except (ValueError, AttributeError, RecursionError):
-        return {}
-    return {name: float(value) if value in _NOT_FINITE else value for name, value in row.items()}
+def _numbers(record: Mapping[str, object]) -> dict[str, float]:
+    return {name: number for name, value in record.items() if (number := _number(value)) is not None}
 
 
 def _number(value: object) -> float | None:
     if isinstance(value, int) and abs(value) >= 1 << 63:
         return float(Decimal(value))  # Unlike an int, this becomes infinite where it is too large.
     return value if isinstance(value, int | float) else None
+
+
+def _with_newlines(lines: Iterable[bytes]) -> list[bytes]:
+    return [b"".join(line + b"\n" for line in lines)]
 
 
 def _warn_of_odd_lines(store: Store, data: bytes, odd: list[bytes], fate: str) -> None:
@@ -164,15 +184,3 @@ def _warn_of_odd_lines(store: Store, data: bytes, odd: list[bytes], fate: str) -
             len(odd),
             odd[0][:80].decode(errors="replace"),
         )
-
-
-def _lines(rows: Mapping[int, Mapping[str, Any]], odd: Sequence[bytes] = ()) -> bytes:
-    """Encode rows as JSON lines, and add the other lines. JSON has no NaN or Inf, so those are written as strings."""
-    return msgspec.json.Encoder().encode_lines(
-        {"step": step, **{name: json.dumps(x) if _is_not_finite(x) else x for name, x in row.items()}}
-        for step, row in rows.items()
-    ) + b"".join(line + b"\n" for line in odd)
-
-
-def _is_not_finite(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)

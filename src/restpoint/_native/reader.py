@@ -59,7 +59,7 @@ class NativeReader(Reader):
         self.step = self.summary.step
         self._trees: dict[str, Any] = {}
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.store.split()[1]
 

@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
+from itertools import takewhile
+from operator import attrgetter
+from typing import Literal, NamedTuple
 
 import msgspec
 from typing_extensions import Self
@@ -140,7 +142,15 @@ class RetentionDecision(msgspec.Struct, frozen=True):
 Policy = Callable[[Sequence[Candidate]], Sequence[RetentionDecision]]
 """A framework's own rules, in place of a Keep."""
 
-_Reasons = dict[str, list[RetentionReason]]
+
+class _Rule(NamedTuple):
+    """The checkpoints that one rule keeps, and the words for the one at each index."""
+
+    kind: ReasonKind
+    kept: Sequence[Candidate]
+    text: Callable[[int], str]
+
+
 _DAMAGED = RetentionReason(ReasonKind.DAMAGED, "damaged: kept for you to look at, and not counted")
 
 
@@ -154,24 +164,37 @@ def best_first(candidates: Sequence[Candidate], metric: str, direction: MetricDi
 
     It leaves out those that have no score, that are damaged, or whose step was saved again.
     """
-    scored = [each for each in _current(candidates) if not math.isnan(each.metrics.get(metric, math.nan))]
-    return sorted(scored, key=lambda each: each.metrics[metric], reverse=direction == "highest")
+    return _ranked(_current(candidates), metric, direction)
 
 
-def judge(keep: Keep | Policy | None, candidates: Sequence[Candidate]) -> list[RetentionDecision]:
-    """Decide what happens to each candidate. They are given, and returned, oldest first."""
+def judge(
+    keep: Keep | Policy | None, candidates: Sequence[Candidate], *, brief: bool = False
+) -> list[RetentionDecision]:
+    """Decide what happens to each candidate. They are given, and returned, oldest first.
+
+    With `brief`, it may leave out those that a rule keeps as they are, whose reasons take most of its time to word.
+    """
     if callable(keep):
         return _overrule(keep(candidates), candidates)
     good = [candidate for candidate in candidates if not candidate.damaged]
     current = _current(good)
-    reasons = _reasons_to_keep(keep, current) if keep else defaultdict(list)
+    rules = list(_rules(keep, current)) if keep else []
     protected = _safety_net(good)
+    wanted = {each.name for rule in rules if rule.kind is not ReasonKind.UNSCORED for each in rule.kept}
+    kept = wanted.union(
+        protected, (each.name for rule in rules if rule.kind is ReasonKind.UNSCORED for each in rule.kept)
+    )
+    to_strip: set[str] = set()
+    if keep and keep.full:
+        to_strip = set([each.name for each in good if each.full and each.name in kept][: -keep.full]) - set(protected)
+    if brief:
+        wanted -= to_strip
+        candidates = [candidate for candidate in candidates if candidate.name not in wanted]
+    reasons = _reasons(rules, kept.intersection(candidate.name for candidate in candidates))
     for name, reason in protected.items():
         if not reasons[name] or name != good[-1].name:
             reasons[name].append(reason)
-    full = [candidate.name for candidate in good if candidate.full and reasons[candidate.name]]
-    to_strip = set(full[: -keep.full]) - set(protected) if keep and keep.full else set()
-    current_names = {candidate.name for candidate in current}
+    current_names = {candidate.name for candidate in current} if candidates else set()
 
     def decide(candidate: Candidate) -> RetentionDecision:
         name = candidate.name
@@ -206,43 +229,51 @@ def spare(
 def _current(candidates: Sequence[Candidate]) -> list[Candidate]:
     """Select the undamaged candidates, of which a later save at a step stands in for an earlier one."""
     newest_at = {candidate.step: candidate for candidate in candidates if not candidate.damaged}
+    if len(newest_at) == len(candidates):
+        return list(candidates)
     return [candidate for candidate in candidates if newest_at.get(candidate.step) is candidate]
 
 
-def _reasons_to_keep(keep: Keep, current: Sequence[Candidate]) -> _Reasons:
-    reasons: _Reasons = defaultdict(list)
-    recent = RetentionReason(ReasonKind.RECENT, "the newest" if keep.last == 1 else f"one of the last {keep.last}")
-    for candidate in current[-keep.last :]:
-        reasons[candidate.name].append(recent)
+def _rules(keep: Keep, current: Sequence[Candidate]) -> Iterator[_Rule]:
+    recent = "the newest" if keep.last == 1 else f"one of the last {keep.last}"
+    yield _Rule(ReasonKind.RECENT, current[-keep.last :], lambda _: recent)
     if keep.every:
-        _add_milestones(keep.every, current, reasons)
+        yield _milestones(keep.every, current)
     for direction, metric, count in metric_rules(keep):
-        _add_best(direction, metric, count, current, reasons)
+        yield from _best(direction, metric, count, current)
+
+
+def _milestones(every: int, current: Sequence[Candidate]) -> _Rule:
+    kept, due = [], every
+    for candidate in sorted(current, key=attrgetter("step")):
+        if (step := candidate.step) >= due:
+            kept.append(candidate)
+            due = step - step % every + every
+    return _Rule(ReasonKind.MILESTONE, kept, lambda at: f"the first at or past step {kept[at].step // every * every}")
+
+
+def _best(direction: MetricDirection, metric: str, count: int, current: Sequence[Candidate]) -> Iterator[_Rule]:
+    best = _ranked(current, metric, direction)[:count]
+    yield _Rule(ReasonKind.BEST, best, lambda at: f"{direction} {metric}" + (f", place {at + 1}" if at else ""))
+    since = takewhile(lambda each: math.isnan(each.metrics.get(metric, math.nan)), reversed(current))
+    yield _Rule(
+        ReasonKind.UNSCORED, [each for each in since if metric not in each.metrics], lambda _: f"no {metric} yet"
+    )
+
+
+def _ranked(current: Sequence[Candidate], metric: str, direction: MetricDirection) -> list[Candidate]:
+    scored = [each for each in current if not math.isnan(each.metrics.get(metric, math.nan))]
+    return sorted(scored, key=lambda each: each.metrics[metric], reverse=direction == "highest")
+
+
+def _reasons(rules: Sequence[_Rule], names: Collection[str]) -> dict[str, list[RetentionReason]]:
+    """Word every reason why the rules keep the checkpoints of these names."""
+    reasons = defaultdict(list)
+    for kind, kept, text in rules if names else ():
+        for at, candidate in enumerate(kept):
+            if candidate.name in names:
+                reasons[candidate.name].append(RetentionReason(kind, text(at)))
     return reasons
-
-
-def _add_milestones(every: int, current: Sequence[Candidate], reasons: _Reasons) -> None:
-    reached = 0
-    for candidate in sorted(current, key=lambda candidate: candidate.step):
-        if (multiple := candidate.step - candidate.step % every) > reached:
-            text = f"the first at or past step {multiple}"
-            reasons[candidate.name].append(RetentionReason(ReasonKind.MILESTONE, text))
-            reached = multiple
-
-
-def _add_best(
-    direction: MetricDirection, metric: str, count: int, current: Sequence[Candidate], reasons: _Reasons
-) -> None:
-    ranked = best_first(current, metric, direction)
-    for place, candidate in enumerate(ranked[:count], 1):
-        text = f"{direction} {metric}" + (f", place {place}" if place > 1 else "")
-        reasons[candidate.name].append(RetentionReason(ReasonKind.BEST, text))
-    scored = {candidate.name for candidate in ranked}
-    for candidate in reversed(current):
-        if candidate.name in scored:
-            break
-        if metric not in candidate.metrics:
-            reasons[candidate.name].append(RetentionReason(ReasonKind.UNSCORED, f"no {metric} yet"))
 
 
 def _overrule(decisions: Sequence[RetentionDecision], candidates: Sequence[Candidate]) -> list[RetentionDecision]:
@@ -259,12 +290,11 @@ def _overrule(decisions: Sequence[RetentionDecision], candidates: Sequence[Candi
 
 def _safety_net(good: Sequence[Candidate]) -> dict[str, RetentionReason]:
     """Name what no rule may delete or strip: a run that diverges must not rotate away its way back."""
-    full = [candidate for candidate in good if candidate.full]
-    finite = [candidate for candidate in full if candidate.finite]
-    tiers = (
-        ([each for each in finite if each.finite_optimizer], "the newest with finite weights and optimizer state"),
-        (finite, "the newest with finite weights"),
-        (full, "the newest that can resume"),
-        (good, "the newest"),
-    )
-    return {tier[-1].name: RetentionReason(ReasonKind.SAFETY_NET, text) for tier, text in tiers if tier}
+    tiers: dict[str, Callable[[Candidate], bool]] = {
+        "the newest with finite weights and optimizer state": lambda it: it.full and it.finite and it.finite_optimizer,
+        "the newest with finite weights": lambda it: it.full and it.finite,
+        "the newest that can resume": lambda it: it.full,
+        "the newest": lambda it: True,
+    }
+    newest = {text: next(filter(fits, reversed(good)), None) for text, fits in tiers.items()}
+    return {found.name: RetentionReason(ReasonKind.SAFETY_NET, text) for text, found in newest.items() if found}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from restpoint._errors import MismatchError
+from restpoint._format.dtypes import Array
 from restpoint._format.tensors import Region, StoredTensor
 from restpoint._log import listed
 from restpoint._progress import ProgressCallback
@@ -119,7 +120,18 @@ def _compare(saved: StoredTensor, live: Any) -> _Outcome:
     return _Outcome.SAME if exact else _Outcome.ROUNDED
 
 
+def _same_array(saved: Array, live: Array) -> bool:
+    """Compare a few megabytes at a time, since a replay buffer may fill most of the memory."""
+    if saved is live or saved.size != live.size:
+        return saved is live
+    flat, step = live.reshape(-1) if live.flags.c_contiguous else live.flat, 1 << 20
+    parts = ((saved.reshape(-1)[at : at + step], flat[at : at + step]) for at in range(0, saved.size, step))
+    return all(a.tobytes() == b.tobytes() if a.dtype == b.dtype else np.array_equal(a, b) for a, b in parts)
+
+
 def _same_value(saved: Any, live: Any) -> bool:
+    if isinstance(saved, np.ndarray):
+        return _same_array(saved, live) if type(live) is np.ndarray else live is not ABSENT and live is not None
     if isinstance(live, torch.Tensor) and not _is_opaque(live) and live.numel() == 1 and not isinstance(saved, str):
         return bool(live == saved)  # torch turns the plain step of an old checkpoint into a tensor.
     if not isinstance(live, numbers.Number | np.generic | str):

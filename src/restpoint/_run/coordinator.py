@@ -99,7 +99,7 @@ class Coordinator:
                 directory.record_damage(name, cause)
         if reader is not None and reader.damage and reader.name in managed:
             directory.record_damage(reader.name, None)
-        adopted = self._fetch_the_rest(reader, also_needed)
+        self._fetch_the_rest(reader, also_needed)
         attempt = directory.next_attempt(point.step, reader.store.split()[1] if reader else None, self._keep, ranks)
         attempt.settings = point.settings
         self._record_attempt(attempt, reader)
@@ -109,9 +109,9 @@ class Coordinator:
         # A run that starts afresh redoes step 0 too.
         redone_after = point.step if reader else -1
         self._metrics_file = MetricsFile(self.store, directory.generation, redone_after)
-        if adopted:
-            self._metrics_file.write(adopted, durable=True)
         if self.mirror is not None:
+            if reader is not None:
+                self.mirror.fetcher.fetch_metrics(reader, self._metrics_file)
             self.mirror.start(self._keep, redone_after)
         self._latest = {point.step: dict(reader.metrics)} if reader else {}
         self._logged.update(name for found in directory.run_index.managed for name in found.metrics)
@@ -219,7 +219,7 @@ class Coordinator:
 
     def _prune(self, keep: Keep | Policy) -> None:
         with nullcontext(()) if self.mirror is None else self.mirror.pruning() as held:
-            self._warn_of_waiting(self._locked.prune(keep, held))
+            self._warn_of_waiting(self._locked.prune(keep, held, brief=True))
             self._put_off = keep if held else None
 
     def _take_scores(self) -> bool:
@@ -247,19 +247,16 @@ class Coordinator:
                 "; ".join(waiting[0].reasons),
             )
 
-    def _fetch_the_rest(self, resumed: Reader | None, also_needed: Callable[[Reader], Iterable[int]]) -> Rows:
-        """Download the best checkpoints and their scores from any mirror, and return the metrics to adopt from it."""
+    def _fetch_the_rest(self, resumed: Reader | None, also_needed: Callable[[Reader], Iterable[int]]) -> None:
+        """Download the best checkpoints and their scores from any mirror."""
         if self.mirror is None:
-            return {}
+            return
         fetcher = self.mirror.fetcher
         fetcher.fetch_scores()
         if isinstance(self._keep, Keep):
             fetcher.fetch_best(self._keep)
-        if resumed is None:
-            return {}
-        for step in also_needed(resumed):
+        for step in () if resumed is None else also_needed(resumed):
             fetcher.fetch_step(step)
-        return fetcher.metrics_up_to(resumed)
 
     def _record_attempt(self, attempt: AttemptRecord, resumed: Reader | None = None) -> None:
         attempt.config = self._config

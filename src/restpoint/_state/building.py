@@ -6,6 +6,7 @@ from enum import Enum, Flag
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from restpoint._device import accelerator_kind
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 Reuse = Callable[[KeyPath, StoredTensor, torch.Tensor], bool]
 """Given a path, the stored tensor and the live one there, it plans to fill the live one and says so, or declines."""
 _PLAIN = (dict, list, type(None))
+_AS_STORED = {bool, int, float, str, type(None), np.ndarray}
 
 
 class TreeBuilder:
@@ -55,7 +57,7 @@ class TreeBuilder:
         self._classes = KnownClasses(live)
 
     def build(self, saved: Any, path: KeyPath = ()) -> Any:
-        return tree_map(self._leaf, saved, keys=True, path=path, container=self._container)
+        return tree_map(self._leaf, saved, keys=True, path=path, container=self._container, plain=_AS_STORED)
 
     def _name(self, path: KeyPath) -> str:
         return ".".join((self._label, *map(str, path)))

@@ -132,7 +132,8 @@ def tree_state(
     libraries: Collection[str] = (),
 ) -> EntryState:
     """Describe an entry whose state is a tree of values. The keywords are for `stride_details` and `encode_tree`."""
-    tree, tensors = encode_tree(value, entry.name, libraries=libraries)
+    # An optimizer's arrays stay tensors of their own type, since a save looks for NaN in them.
+    tree, tensors = encode_tree(value, entry.name, libraries=libraries, may_pack=entry.role != "optimizer")
     return EntryState(
         entry.name, entry.role, tensors, tree, details={**(details or {}), **stride_details(tensors, usual_strides)}
     )

@@ -1,9 +1,11 @@
 """What the live objects must hold once a restore has ended. `_restore/read_back.py` checks it."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from restpoint._format.tensors import StoredTensor
@@ -12,6 +14,7 @@ from restpoint._torch.tensors import flattened, local
 
 ABSENT = object()
 """Stands for the live value where the object has none."""
+_SCALARS = (int, float, bool, str, type(None))
 
 
 class Expected(NamedTuple):
@@ -47,20 +50,31 @@ def expected_in(label: str, saved: Any, live: Any, *, strict: bool) -> Iterator[
             saved, (live, _) = saved.content[2], flattened(live) or (ABSENT, None)
         else:
             return
-    if isinstance(saved, dict):
+    if isinstance(saved, StoredTensor):
+        yield Expected(label, saved, live, strict)
+    elif isinstance(saved, dict):
         items = live if isinstance(live, Mapping) else {}
         for key, item in saved.items():
             if not isinstance(key, StoredTensor | Tagged):
                 yield from expected_in(f"{label}.{key}", item, items.get(key, ABSENT), strict=strict)
     elif isinstance(saved, list | tuple | deque):
-        parts = [] if live is ABSENT or not hasattr(live, "__len__") or isinstance(live, Mapping) else _listed(live)
-        for index, item in enumerate(saved):
-            part = parts[index] if index < len(parts) else ABSENT
-            if not (type(item) is type(part) and isinstance(item, int | float | str) and item == part):
+        for index, (item, part) in enumerate(zip(saved, chain(_items_of(live), repeat(ABSENT)), strict=False)):
+            if not _is_same_plain_value(item, part):
                 yield from expected_in(f"{label}.{index}", item, part, strict=strict)
-    elif isinstance(saved, StoredTensor | int | float | str):
+    elif isinstance(saved, int | float | str | np.ndarray):
         yield Expected(label, saved, live, strict)
 
 
-def _listed(live: Any) -> list[Any]:
-    return list(live) if getattr(live, "ndim", 1) else []
+def _is_same_plain_value(saved: Any, live: Any) -> bool:
+    """Tell quickly, for the items of a long sequence, whether a closer look is needless."""
+    kind = type(saved)
+    if kind is not type(live):
+        return False
+    if kind is tuple:
+        return len(saved) == len(live) and all(map(_is_same_plain_value, saved, live))
+    return saved is live if kind is np.ndarray else kind in _SCALARS and bool(saved == live)
+
+
+def _items_of(live: Any) -> Iterable[Any]:
+    is_sequence = hasattr(live, "__len__") and not isinstance(live, Mapping) and getattr(live, "ndim", 1)
+    return list(live) if is_sequence else ()

@@ -4,6 +4,7 @@ A key is a relative path with forward slashes. A missing key raises NotFoundErro
 failure raises StorageError, so that an outage is never taken for an empty or damaged run.
 """
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -120,6 +121,12 @@ class Store(ABC):
 
         Without `replace`, returns False and changes nothing if the key exists.
         """
+
+    def publish_pieces(self, key: str, pieces: Iterable[bytes]) -> None:
+        """Replace a file as `publish` does. The pieces may be read from that file. A disk never holds them all."""
+        whole = io.BytesIO()
+        whole.writelines(pieces)
+        self.publish(key, whole.getvalue(), replace=True)
 
     def append(self, key: str, data: bytes, *, durable: bool) -> None:
         """Add to the end of a file, on a store that is `appendable`."""

@@ -6,8 +6,9 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 
 from typing_extensions import Self
 
@@ -135,11 +136,20 @@ class LocalStore(Store):
                 return False
             files.make_folder(folder)
             if replace:
-                _replace(path, data)
+                _replace(path, [data], lambda: data)
             elif not _create(path, data):
                 return False
             files.sync_folder(folder)
         return True
+
+    def publish_pieces(self, key: str, pieces: Iterable[bytes]) -> None:
+        if not self.appendable:
+            return super().publish_pieces(key, pieces)
+        path = self.locate(key)
+        with reporting("write", path):
+            files.make_folder(os.path.dirname(path))
+            _replace(path, pieces, Path(_draft_of(path)).read_bytes)
+            return files.sync_folder(os.path.dirname(path))
 
     def append(self, key: str, data: bytes, *, durable: bool) -> None:
         path = self.locate(key)
@@ -235,17 +245,17 @@ def _draft_of(path: str) -> str:
     return os.path.join(folder, draft_name(name))
 
 
-def _replace(path: str, data: bytes) -> None:
+def _replace(path: str, pieces: Iterable[bytes], whole: Callable[[], bytes]) -> None:
     draft = _draft_of(path)
     try:
-        files.write_file(draft, [data])
+        files.write_file(draft, pieces)
         if files.rename_over(draft, path):
             return
     except BaseException:
         with suppress(OSError):  # The first error is the one to report.
             os.unlink(draft)
         raise
-    files.write_file(path, [data])  # A kill can tear this, so the whole draft stays until it is done.
+    files.write_file(path, [whole()])  # A kill can tear this, so the whole draft stays until it is done.
     os.unlink(draft)
 
 

@@ -14,8 +14,8 @@ from restpoint._torch.wrappers import is_omegaconf
 
 
 class _TorchEncoder(Encoder):
-    def __init__(self, label: str, prefix: str, libraries: Collection[str]) -> None:
-        super().__init__(label)
+    def __init__(self, label: str, prefix: str, libraries: Collection[str], may_pack: bool) -> None:
+        super().__init__(label, may_pack=may_pack)
         self.tensors: dict[str, LiveTensor] = {}
         self._prefix = prefix
         self._libraries = libraries
@@ -25,7 +25,7 @@ class _TorchEncoder(Encoder):
     def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
         if type(value) is torch.Tensor and not unsavable(value):  # Most of an optimizer's leaves.
             return {"$": "tensor", "v": self._keep(value, path)}
-        return super().encode(value, path, depth)
+        return Encoder.encode(self, value, path, depth)  # `super` would add a tenth to each leaf.
 
     def keep_array(self, array: Array, path: str) -> str:
         return self._keep(torch.from_numpy(np.require(array, requirements=["C", "A", "W"])), path)
@@ -83,11 +83,11 @@ def is_record_of(kind: type, libraries: Collection[str]) -> bool:
 
 
 def encode_tree(
-    value: Any, entry: str, *, prefix: str = "", libraries: Collection[str] = ()
+    value: Any, entry: str, *, prefix: str = "", libraries: Collection[str] = (), may_pack: bool = False
 ) -> tuple[Any, dict[str, LiveTensor]]:
     """Encode a value as a JSON tree, and return that with the live tensors that it refers to by name.
 
-    Simple objects of the packages in `libraries` are encoded as their attributes.
+    Simple objects of the packages in `libraries` are encoded as their attributes. `may_pack` is that of `Encoder`.
     """
-    encoder = _TorchEncoder(entry, prefix, libraries)
+    encoder = _TorchEncoder(entry, prefix, libraries, may_pack)
     return encoder.encode_root(value), encoder.tensors
