@@ -3,7 +3,7 @@ VENV := .venv
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test test-slow test-zoo test-early test-oldest lint demo bench
+.PHONY: test test-slow test-zoo test-early test-oldest test-gpu lint demo bench
 
 test: $(READY)
 	$(VENV)/bin/pytest -n 2 --dist loadfile -m "not slow"
@@ -19,6 +19,11 @@ test-early: $(READY)
 
 test-oldest:
 	bash .ci/oldest $(ARGS)
+
+test-gpu: $(READY)
+	$(VENV)/bin/pip install --quiet -c constraints.txt -e ".[bench]"
+	$(VENV)/bin/pytest -m gpu
+	$(VENV)/bin/python -m benchmarks.gpu $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

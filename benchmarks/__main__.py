@@ -9,6 +9,7 @@ import restpoint
 
 NAMES = (
     "saving",
+    "streams",
     "training",
     "restoring",
     "reading",

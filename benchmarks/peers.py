@@ -9,24 +9,34 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.cuda._pin_memory_utils import pin_memory, unpin_memory
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import restpoint
 from benchmarks.harness import files_in, keep_freed_memory, quiet, ready_free_memory
 
 
-def gpt2() -> dict:
-    """GPT-2 124M and AdamW: 1.49 GB after a step."""
+def gpt2(device: torch.device | str = "cpu", **sizes: int) -> dict:
+    """GPT-2 and AdamW. With the default sizes, it has 124M parameters, and the state has 1.49 GB after a step."""
     import transformers
 
     torch.manual_seed(0)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).to(device)
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)}
 
 
-def train_step(state: dict, lock: AbstractContextManager | None = None) -> None:
-    tokens = torch.randint(50_000, (1, 16))
-    state["model"](tokens, labels=tokens).loss.backward()
+def device_of(state: dict) -> torch.device:
+    return next(state["model"].parameters()).device
+
+
+def synchronize(state: dict) -> None:
+    if (device := device_of(state)).type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def train_step(state: dict, lock: AbstractContextManager | None = None, tokens: int = 16) -> None:
+    batch = torch.randint(50_000, (1, tokens), device=device_of(state))
+    state["model"](batch, labels=batch).loss.backward()
     with lock or nullcontext():
         state["optimizer"].step()
     state["optimizer"].zero_grad(set_to_none=False)
@@ -68,6 +78,9 @@ class Peer:
         """Called before a save, outside the timing."""
         ready_free_memory()
 
+    def count_step(self) -> None:
+        """Called after a training step, outside the timing."""
+
     def save(self) -> None: ...
 
     def wait(self) -> None: ...
@@ -93,11 +106,19 @@ class Bare(Peer):
         self.memory = mmap.mmap(-1, -(-4 * sum(sizes) // 4096) * 4096, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self.memory.madvise(mmap.MADV_HUGEPAGE)
         self.targets = torch.frombuffer(self.memory, dtype=torch.float32)[: sum(sizes)].split(sizes)
+        self.pinned = device_of(state).type == "cuda"
+        if self.pinned:
+            pin_memory(self.targets[0].data_ptr(), len(self.memory))
         self.copy()
 
     def copy(self) -> None:
         for target, tensor in zip(self.targets, self.tensors, strict=True):
-            target.copy_(tensor.view(-1))
+            target.copy_(tensor.view(-1), non_blocking=self.pinned)
+        synchronize(self.state)
+
+    def close(self) -> None:
+        if self.pinned:
+            unpin_memory(self.targets[0].data_ptr())
 
     def write(self) -> None:
         self.path.mkdir()
@@ -118,6 +139,10 @@ class Restpoint(Peer):
 
     def prepare(self) -> None:
         """Like the bare write, it takes no new memory."""
+
+    def count_step(self) -> None:
+        self.run.advance()
+        self.path = self.folder / f"checkpoint-{self.run.step}"
 
     def save(self) -> None:
         self.run.save()
@@ -155,8 +180,9 @@ class DcpSync(Peer):
 class DcpAsync(Peer):
     def __init__(self, state: dict, folder: Path) -> None:
         super().__init__(state, folder)
+        on_gpu = device_of(state).type == "cuda"
         options = StagingOptions(
-            use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+            use_pinned_memory=on_gpu, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=on_gpu
         )
         self.stager = DefaultStager(options)
         self.group = torch.distributed.new_group(backend="gloo") if torch.distributed.is_initialized() else None

@@ -68,8 +68,8 @@ def saves(state: dict, folder: Path) -> None:
         return min(rows[name][column] for name in OTHERS)
 
     plain, overlap = rows["restpoint"], rows["restpoint, overlap"]
-    ratio("stall with overlap, to DCP's", overlap["stall s"], rows["DCP async_save"]["stall s"], 0.05)
-    ratio("stall, to the bare copy", plain["stall s"], rows["bare copy"]["stall s"], 1.15)
+    ratio("stall with overlap, to the best peer's", overlap["stall s"], best("stall s"), 1)
+    ratio("stall, to the bare copy", plain["stall s"], rows["bare copy"]["stall s"], 1.1)
     ratio("stall, to DCP's", plain["stall s"], rows["DCP async_save"]["stall s"], 1)
     ratio("first stall with overlap, to the best peer's", overlap["first stall s"], best("first stall s"), 1)
     ratio("until durable, to the bare write", plain["durable s"], rows["bare write"]["durable s"], 1.1)

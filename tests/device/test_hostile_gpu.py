@@ -7,7 +7,7 @@ import torch
 
 import restpoint
 from restpoint._format.blobs import BLOCK
-from restpoint._save import single, staging
+from restpoint._save import copier, pieces, single, snapshot, staging
 from restpoint._stores import LocalStore
 from support.comparing import copy_of, same
 from support.hostile_gpu import HostileGpus
@@ -109,9 +109,11 @@ def test_without_that_check_each_fault_would_reach_the_checkpoint(tmp_path, gpus
 
 
 @pytest.mark.parametrize("extents", [0, 1])
-def test_what_cannot_be_pinned_is_copied_by_blocking_calls(tmp_path, gpus, said, extents):
-    gpus.pin_limit = extents * staging.EXTENT_BLOCKS * BLOCK
-    assert trains_and_saves_right(gpus, tmp_path, two_gpu_state(1 + extents * staging.EXTENT_BLOCKS), overlap=True)
+def test_what_cannot_be_pinned_is_copied_by_blocking_calls(tmp_path, gpus, said, monkeypatch, extents):
+    for module in (staging, pieces, snapshot, copier):
+        monkeypatch.setattr(module, "EXTENT_BLOCKS", 2)
+    gpus.pin_limit = extents * 2 * BLOCK
+    assert trains_and_saves_right(gpus, tmp_path, overlap=True)
     assert said().count("Could not pin the staging buffer for cuda:") == 1
     assert "fast copy" not in said()
     assert bool(gpus.copies) == bool(extents)

@@ -4,12 +4,15 @@ import threading
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import restpoint
-from restpoint._save import staging
+from restpoint._device import devices_of
+from restpoint._save import snapshot, staging
 from restpoint._save.copier import Copier
 from restpoint._save.overlap import OverlapGuard
 from restpoint._save.saver import Saver
+from restpoint._save.speeds import SAMPLE_KEY, measure_speeds
 from restpoint._stores import LocalStore
 from support.comparing import copy_of, same, stored_state
 from support.runs import names, steps
@@ -239,3 +242,49 @@ def test_the_code_after_the_loop_may_change_the_weights(tmp_path, monkeypatch):
         torch.nn.init.zeros_(state["model"][3].weight)
         gate.set()
     assert same(dict(restpoint.open(tmp_path).weights()), before)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_is_put_in_a_tensors_place_after_an_overlapped_save_does_not_reach_it(tmp_path, monkeypatch, device):
+    def run_to_the_save(location, after, **options):
+        model = torch.nn.ParameterList([torch.ones(3, 3, dtype=torch.cfloat).add_(1j).conj(), torch.ones(9)]).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        model[1].sum().backward()
+        optimizer.step()
+        optimizer.state[model[0]] = {"momentum_buffer": model[0].detach().clone().conj()}
+        with restpoint.Run(location, {"model": model, "optimizer": optimizer}, **options) as run:
+            run.save()  # On a GPU, the first is not overlapped.
+            gate.set()
+            run.wait()
+            gate.clear()
+            run.save()
+            after(model, optimizer)
+            gate.set()
+        return stored_state(location)
+
+    def change_all_but_the_values(model, optimizer):
+        model[1].data = torch.zeros(2, device=device)
+        optimizer.state[model[1]]["momentum_buffer"].data = torch.zeros(2, device=device)
+        optimizer.param_groups[0]["lr"] = 7
+        optimizer.state.clear()
+        model.register_buffer("later", torch.ones(1))
+
+    gate = slow_copy(monkeypatch)
+    expected = run_to_the_save(tmp_path / "plain", lambda *_: None)
+    assert run_to_the_save(tmp_path / "overlap", change_all_but_the_values, overlap=True) == expected
+
+
+def test_blocks_are_hashed_on_several_threads_at_once(tmp_path, monkeypatch):
+    together, checksum = threading.Barrier(3), snapshot.checksum
+    monkeypatch.setattr("restpoint._save.saver.cores_per_rank", lambda ranks: 3)
+    monkeypatch.setattr(snapshot, "checksum", lambda data: (together.wait(60), checksum(data))[1])
+    restpoint.save(tmp_path, {"t": torch.arange(staging.BLOCK // 2 + 1, dtype=torch.float32)})
+    assert restpoint.open(tmp_path).verify()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_stages_are_timed_on_a_file_that_is_whole(tmp_path, device):
+    (where,) = devices_of([torch.ones(1, device=device)])
+    speeds = measure_speeds(where, LocalStore(str(tmp_path)), 1 << 20)
+    assert min(speeds) > 0
+    assert [tensor.nbytes for tensor in load_file(tmp_path / SAMPLE_KEY).values()] == [1 << 20]

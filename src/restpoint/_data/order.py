@@ -11,7 +11,7 @@ import xxhash
 from torch.utils.data import BatchSampler
 
 from restpoint._data.samplers import Samplers, same
-from restpoint._data.seeds import ForkedRng, derive, seed_globals
+from restpoint._data.seeds import ForkedRng, derive, seed_globals, seeded_generator
 from restpoint._data.source import State
 from restpoint._data.workers import tell_epoch
 from restpoint._log import log
@@ -134,7 +134,7 @@ class Order:
         # torch's samplers pick up their generator for the first index, so theirs can be put back after it.
         theirs = [(link, link.generator) for link in self._samplers.drawing]
         for link, _ in theirs:
-            link.generator = torch.Generator().manual_seed(self._seed)
+            link.generator = seeded_generator(self._seed)
         try:
             self._iterator = iter(self._samplers.top if self.rest is None else self._share(self.rest))
             return next(self._iterator, _END)
@@ -148,7 +148,7 @@ class Order:
         layout = samplers.layout()
         assert layout is not None
         if isinstance(recipe, int):
-            order = torch.randperm(layout.length, generator=torch.Generator().manual_seed(recipe)).tolist()
+            order = torch.randperm(layout.length, generator=seeded_generator(recipe)).tolist()
         else:
             order = list(range(layout.length) if recipe == "sorted" else samplers.sampler)
         left = order[rest["used"] :]

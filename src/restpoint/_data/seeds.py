@@ -27,6 +27,11 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed & _WORD)
 
 
+def seeded_generator(seed: int) -> torch.Generator:
+    """Make a generator for torch's loader and samplers, which draw on the default device and need one that is there."""
+    return torch.Generator(torch.empty(()).device).manual_seed(seed)
+
+
 def global_states() -> object:
     """Return a value that changes whenever one of the generators of `seed_globals` is drawn from."""
     bits = get_bit_generator()

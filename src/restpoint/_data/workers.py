@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from restpoint._data.seeds import ForkedRng
+from restpoint._data.seeds import ForkedRng, seeded_generator
 from restpoint._data.signal_safe import ignore_signals, signal_safe_context
 
 
@@ -70,7 +69,6 @@ class Workers:
         self._like = loader
         self._job = job
         self._keys = _KeySampler()
-        self._generator = torch.Generator()
         self._loader: DataLoader[Any] | None = None
         # Collected as part of a cycle, torch's iterator loses its queues first, and then waits 5 s for each worker.
         # The finalizer keeps it out of any cycle that this object is in.
@@ -80,9 +78,9 @@ class Workers:
     def run(self, keys: Iterator[Any], seed: int) -> Iterator[Any]:
         """Iterate the job's results in the order of the keys. Of N workers, number i % N gets the ith key."""
         self._keys.current = keys
-        self._generator.manual_seed(seed)
         if self._loader is None or not self._like.persistent_workers:
             self._loader = self._build()
+        self._loader.generator = seeded_generator(seed)
         self._running[:] = [iter(self._loader)]
         return self._running[0]
 
@@ -98,7 +96,6 @@ class Workers:
             batch_size=None,
             sampler=self._keys,
             collate_fn=_unchanged,
-            generator=self._generator,
             worker_init_fn=_enter_worker,
             multiprocessing_context=signal_safe_context(like.multiprocessing_context) if like.num_workers else None,
             num_workers=like.num_workers,

@@ -3,6 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from itertools import chain, compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,11 +40,12 @@ class OverlapGuard:
         ids: set[int] = set()
         for optimizer in optimizers:
             if getattr(type(optimizer).step, "hooked", False):  # Without torch's wrapper on step(), no hook runs.
-                stepped = {id(parameter) for parameter in optimizer.state}  # It is empty for plain SGD.
-                trainable = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
-                ids.update(trainable & stepped if stepped else trainable)
-                for state in optimizer.state.values():
-                    ids.update(map(id, state.values() if isinstance(state, dict) else ()))
+                held = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+                trainable = set(map(id, compress(held, map(attrgetter("requires_grad"), held))))
+                # Plain SGD has no state.
+                ids |= trainable.intersection(map(id, optimizer.state)) if optimizer.state else trainable
+                fields = [state.values() for state in optimizer.state.values() if isinstance(state, dict)]
+                ids.update(map(id, chain.from_iterable(fields)))
         return ids
 
     def watch(self, tensors: list[LiveTensor], label: Callable[[int], str]) -> None:
@@ -90,4 +93,4 @@ class OverlapGuard:
 
 
 def _versions(tensors: list[LiveTensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    return list(map(attrgetter("_version"), tensors))

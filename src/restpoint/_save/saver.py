@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import compress, count
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,8 +29,10 @@ from restpoint._save.staging import StagingBuffer
 from restpoint._save.writer import Save, SaveResult, SaveTarget
 from restpoint._state.app_state import AppState
 from restpoint._state.entry import EntryState
+from restpoint._state.memo import form_of
 from restpoint._threads import Background, cores_per_rank
 from restpoint._torch.shards import GlobalTensor, LiveTensor
+from restpoint._torch.tensors import PLAIN_TYPES
 
 
 class _Captured:
@@ -93,6 +97,7 @@ class Saver:
         if self._pin_for is not None and self._pin_for.has_fast_path and not self.busy:
             self._staging.pin_what_is_warm(self._pin_for)
 
+    @collector_paused()
     def save(
         self,
         app_state: AppState,
@@ -107,13 +112,14 @@ class Saver:
         self.wait()
         started = time.perf_counter()
         captured = self._capture(app_state)
-        plan, sources = captured.plan, captured.sources(captured.plan.items)
-        if overlap:  # Detached, a source that is copied later keeps its memory even if the parameter gets other data.
-            sources = [source.detach() for source in sources]
+        plan, live = captured.plan, captured.live(captured.plan.items)
+        is_plain = set(map(type, live)).issubset(PLAIN_TYPES)
+        sources = live if is_plain else captured.sources(plan.items)
+        if overlap:  # An alias keeps its memory even if the parameter gets other data before it is copied.
+            sources = list(map(attrgetter("data"), sources))
         snapshot = self._snapshot = Snapshot(self._staging, plan, self._cores)
         copier = Copier(snapshot, sources, self._copies)
-        live = captured.live(plan.items) if overlap else []
-        later = copier.that_can_wait(self._deferred(app_state, live)) if overlap else []
+        later = copier.that_can_wait(self._deferred(app_state, live if is_plain else _owners(live))) if overlap else []
         if snapshot.streams and not self._said_streaming:
             self._said_streaming = True
             log.warning(
@@ -133,8 +139,8 @@ class Saver:
             return result
 
         if later:
-            copier.copy(sorted(set(range(len(sources))) - set(later)), last=False)
-            self.guard.watch([live[index] for index in later], lambda number: plan.items[later[number]].label)
+            copier.copy(sorted(set(range(len(sources))).difference(later)), last=False)
+            self.guard.watch(list(map(live.__getitem__, later)), lambda number: plan.items[later[number]].label)
             save.copy_later(partial(copier.copy, later), self.guard)
             save.stall = time.perf_counter() - started
             self._pending = self.background.submit(finish)
@@ -146,6 +152,15 @@ class Saver:
             self.wait()  # The writer gave up while the state was streaming; its error has the whole story.
             raise
         save.stall = time.perf_counter() - started
+
+    def stage(self, app_state: AppState) -> Snapshot:
+        """Copy a state that fits into the staging buffer, and write nothing. This is for timing a save's stages."""
+        self.wait()
+        captured = self._capture(app_state, preview=True)
+        snapshot = Snapshot(self._staging, captured.plan, self._cores)
+        assert not snapshot.streams
+        Copier(snapshot, captured.sources(captured.plan.items), self._copies).copy()
+        return snapshot
 
     @property
     def busy(self) -> bool:
@@ -206,12 +221,12 @@ class Saver:
             )
         self._drifted.update(entries)
 
-    def _deferred(self, app_state: AppState, live: Sequence[LiveTensor]) -> list[int]:
+    def _deferred(self, app_state: AppState, owners: Iterable[object]) -> list[int]:
         """Return the indexes of the tensors that can be copied while training goes on, until the next step."""
         optimizers = (entry.optimizer for entry in app_state.optimizers())
         optimizer_owned = self.guard.optimizer_owned(optimizers) - app_state.mutated_in_forward()
-        owners = (tensor.owner if isinstance(tensor, GlobalTensor) else tensor for tensor in live)
-        return [index for index, owner in enumerate(owners) if owner is not None and id(owner) in optimizer_owned]
+        optimizer_owned.discard(id(None))  # A field of an optimizer's state may be None, and so may an owner.
+        return list(compress(count(), map(optimizer_owned.__contains__, map(id, owners))))
 
     def _describe(self, save: Save, captured: _Captured, app_state: AppState) -> None:
         """Give the save this rank's entry records and small files."""
@@ -239,18 +254,19 @@ class Saver:
             save.late_files |= save.plan.indexes
 
 
+def _owners(live: Iterable[LiveTensor]) -> list[object]:
+    """Return what an optimizer would hold for each tensor."""
+    return [tensor.owner if isinstance(tensor, GlobalTensor) else tensor for tensor in live]
+
+
 def _shape_of(state: EntryState) -> object:
     """Return everything about an entry that a save plan depends on."""
-    tensors = [
-        (name, t.dtype, t.shape, t.is_cpu, isinstance(t, GlobalTensor) and t.sharding)
-        for name, t in state.tensors.items()
-    ]
     files = [(file.key, dict(file.tensors), dict(file.metadata), file.whole) for file in state.weight_files]
     return (
         state.name,
         state.role,
         state.folder,
-        tensors,
+        form_of(state.tensors),
         files,
         list(state.files),
         state.aliases,

@@ -1,7 +1,7 @@
 """The entry of an `nn.Module`, whose weights are saved in the form that its own library loads."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 from typing_extensions import Self
@@ -10,10 +10,12 @@ from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.reader import StoredEntry
 from restpoint._hf.models import PretrainedFiles, layout_of, origin_of
 from restpoint._state.entry import Entry, EntryState
+from restpoint._state.memo import CaptureMemo, outline_of
 from restpoint._state.module_restore import UNINITIALIZED, VERSIONS, ModuleRestore
 from restpoint._state.plan import RestorePlan
 from restpoint._state.replacements import UpdateLog
 from restpoint._state.weights import BareNames, find_aliases, weights_state
+from restpoint._stores import join
 from restpoint._torch.tensors import unsavable
 from restpoint._torch.wrappers import bare_name, unwrap
 
@@ -46,6 +48,7 @@ class ModuleEntry(Entry):
         self.mutated_in_forward = {id(table.weight) for table in tables if table.max_norm is not None}
         self._bare = BareNames(self.module)
         self._updates = UpdateLog()
+        self._memo = CaptureMemo()
         self._versions = {
             bare_name(self.module, f"{path}." if path else "")[:-1]: {"version": part._version}
             for path, part in self.module.named_modules(remove_duplicate=False)
@@ -62,28 +65,42 @@ class ModuleEntry(Entry):
         return self._split(self._state_dict())[0]
 
     def capture(self) -> EntryState:
-        tensors, extra = self._split(self._state_dict())
+        state_dict, pretrained = self._state_dict(), self._pretrained
+        values = list(state_dict.values())
+        outline = outline_of(values, list(state_dict)) if self._keeps_variables else None
+        state = self._memo.recall(outline, values)
+        if state is None or (pretrained and pretrained.aliases(cast(Any, state.tensors)) != state.aliases):
+            state = self._describe(state_dict)
+            self._memo.keep(outline if state.tree is None else None, values, state)
+        # The rest can change while the tensors stay as they are. A name with a slash belongs to the extra state.
+        tensors: Any = state.tensors
+        state.details |= self._updates.details(
+            {name: tensors[name] for name in sorted(state.buffers) if name[:1] != "/"}
+        )
+        if origin := origin_of(self.module):
+            state.details["base"] = origin
+        if pretrained:
+            state.details |= pretrained.details
+            configs = pretrained.configs(tensor for name, tensor in tensors.items() if name[:1] != "/")
+            state.files = {join(self.folder, key): data for key, data in configs.items()}
+        return state
+
+    def _describe(self, state_dict: dict[str, Any]) -> EntryState:
+        tensors, extra = self._split(state_dict)
         details: dict[str, Any] = {"class": type(self.module).__name__, VERSIONS: self._versions}
         for name, cause in [(name, cause) for name, tensor in tensors.items() if (cause := unsavable(tensor))]:
             if not torch.nn.parameter.is_lazy(tensors.pop(name)):
                 raise TypeError(f"state[{self.name!r}] cannot be saved at {name}: {cause}.")
             details.setdefault(UNINITIALIZED, []).append(name)
-        buffers = self._buffers(tensors)
-        details |= self._updates.details({name: tensors[name] for name in sorted(buffers)})
-        if origin := origin_of(self.module):
-            details["base"] = origin
-        if pretrained := self._pretrained:
-            details |= pretrained.details
         return weights_state(
             self,
             tensors,
             extra,
             layout=self.layout,
             weight_files=traits_of(self.layout).file,
-            aliases=pretrained.aliases(tensors) if pretrained else find_aliases(tensors),
-            buffers=buffers,
+            aliases=self._pretrained.aliases(tensors) if self._pretrained else find_aliases(tensors),
+            buffers=self._buffers(tensors),
             details=details,
-            files=pretrained.configs(tensors.values()) if pretrained else None,
         )
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:

@@ -1,11 +1,13 @@
 """Loads a state dict into an optimizer, and undoes what torch's `load_state_dict` does to it on the way."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from restpoint._state.optimizer_forms import code_in, inner_optimizers, parameters_of
 from restpoint._trees import copy_containers, leaves
@@ -24,7 +26,9 @@ def load_optimizer(optimizer: Optimizer, state_dict: Any, *, torch_shaped: bool)
     if torch_shaped and type(optimizer).load_state_dict is Optimizer.load_state_dict:
         _withhold_what_torch_cannot_load(given["state"])
     before = {name: getattr(optimizer, name) for name, _ in sharing}
-    optimizer.load_state_dict(given)
+    uncast = _of_another_dtype(given["state"], parameters_of(optimizer)) if torch_shaped else set()
+    with _WithoutCasts(uncast) if uncast else nullcontext():
+        optimizer.load_state_dict(given)
     for group, its_code in zip(optimizer.param_groups, code, strict=False):
         group.update(its_code)  # torch has made deep copies.
     # torch gives the optimizer that loads new containers, so a scheduler would no longer reach the other one.
@@ -55,6 +59,31 @@ def load_inner(
         inner.state[parameters[name]] = own | fields if isinstance(own, dict) else fields
     for group, settings in zip(inner.param_groups, saved["param_groups"], strict=False):
         group.update(settings)
+
+
+class _WithoutCasts(TorchFunctionMode):
+    """Keeps torch from casting these tensors to their parameters' dtypes. The copies would fill a GPU, for nothing."""
+
+    def __init__(self, ids: set[int]) -> None:
+        super().__init__()
+        self._ids = ids
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.Tensor.to and id(args[0]) in self._ids and kwargs.keys() == {"dtype", "device"}:
+            kwargs = {"device": kwargs["device"]}
+        return function(*args, **kwargs)
+
+
+def _of_another_dtype(state: Mapping[Any, Any], parameters: list[torch.Tensor]) -> set[int]:
+    """Return the ids of the fields, other than scalars, whose dtype is not their parameter's."""
+    return {
+        id(value)
+        for key, fields in state.items()
+        if isinstance(key, int) and 0 <= key < len(parameters) and isinstance(fields, dict)
+        for field, value in fields.items()
+        if isinstance(value, torch.Tensor) and value.dtype != parameters[key].dtype and value.ndim and field != "step"
+    }
 
 
 def _shares(outer: Optimizer, inner: Optimizer, name: str) -> bool:

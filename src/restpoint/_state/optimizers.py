@@ -13,6 +13,7 @@ from restpoint._log import listed
 from restpoint._state.entry import Entry, EntryState, tree_state
 from restpoint._state.expectations import Expected, expected_in
 from restpoint._state.growing import grown_state
+from restpoint._state.memo import CaptureMemo, outline_of_optimizer, with_current_settings
 from restpoint._state.objects import note_overrides
 from restpoint._state.optimizer_forms import (
     INNER,
@@ -68,6 +69,7 @@ class OptimizerEntry(Entry):
         self._first = {id(parameter): parameter for parameter in parameters_of(optimizer)}
         """The parameters that the script started it with. Holding them keeps their ids from being reused."""
         self._masters: dict[int, tuple[torch.Tensor, str]] = {}
+        self._memo = CaptureMemo()
 
     def named_groups(self) -> list[NamedGroup]:
         """Return each group's parameters in order, under names of the form "entry.name"."""
@@ -99,6 +101,19 @@ class OptimizerEntry(Entry):
         return flat_settings(dict(enumerate(groups)), f"{self.name}.param_groups")
 
     def capture(self) -> EntryState:
+        if type(self) is not OptimizerEntry:  # An engine's entry finds its names and tensors elsewhere.
+            return self._describe()
+        outline, tensors = outline_of_optimizer(self.optimizer, self._app_state.name_of)
+        state = self._memo.recall(outline, tensors)
+        if state is not None and (tree := with_current_settings(state.tree, self.optimizer)) is not None:
+            state.tree = tree
+            return state
+        state = self._describe()
+        if outline is not None and with_current_settings(state.tree, self.optimizer) == state.tree:
+            self._memo.keep(outline, tensors, state)
+        return state
+
+    def _describe(self) -> EntryState:
         tree, parameters = self._tree(), parameters_of(self.optimizer)
         details: dict[str, Any] = {"class": type(self.optimizer).__name__}
         if added := {self._label(p): p.requires_grad for p in parameters if id(p) not in self._first}:

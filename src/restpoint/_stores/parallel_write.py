@@ -18,6 +18,8 @@ _STREAMS = 8
 _UNIT = 1 << 20
 """Requests meet only at multiples of this, so that no page of any size is shared by two."""
 _MOST_UNITS = 8
+_REFUSALS = UNSUPPORTED | {errno.ESPIPE, errno.EBUSY, errno.EACCES}
+"""How a mount refuses a seek, or a second descriptor for a file that is being written."""
 
 
 class _InOrderOnlyError(Exception):
@@ -45,7 +47,7 @@ def write_file(path: str, size: int, chunks: Iterable[bytes | memoryview], *, tr
                         file.allocate(size)
                     _send(idle, (_UNIT, first[_UNIT : 2 * _UNIT]))  # It finds out, while the first chunk is at hand.
                 except OSError as error:
-                    if error.errno in UNSUPPORTED or error.errno == errno.ESPIPE:
+                    if error.errno in _REFUSALS:
                         raise _InOrderOnlyError from error
                     raise
                 batches = _requests(chain([first[2 * _UNIT :]], rest), min(len(first), 2 * _UNIT))
