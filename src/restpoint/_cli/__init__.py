@@ -14,7 +14,7 @@ import typer
 from restpoint._cli.exits import reporting_errors
 from restpoint._version import __version__
 
-COMMANDS = ("ls", "show", "verify", "diff", "prune", "pin", "unpin", "copy", "export", "report", "drill")
+COMMANDS = ("ls", "show", "verify", "diff", "prune", "pin", "unpin", "copy", "export", "report", "drill", "doctor")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,9 +1,5 @@
 """Parses and prints `restpoint drill`."""
 
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -42,26 +38,13 @@ def drill(
     """
     from restpoint._ops.drill import drill
 
-    with _exiting_on_signals():
+    with exits.exiting_on_signals():
         result = drill(command, kills=kills, ignore=ignore or (), folder=folder, verbose=verbose)
     if json:
         print_json(_json(result))
     else:
         _print(result, ignore or [])
     raise typer.Exit(exits.BY_OUTCOME[result.finding.outcome])
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Turn SIGTERM and SIGHUP into SystemExit, so that the drill kills the user's command before it ends."""
-    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda received, frame: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _json(result: "DrillResult") -> dict[str, Any]:

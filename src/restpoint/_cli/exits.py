@@ -2,7 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn, ParamSpec
 
 import typer
@@ -44,6 +47,19 @@ def reporting_errors(command: Callable[_P, None]) -> Callable[_P, None]:
             fail(*_explain(error))
 
     return reported
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into SystemExit, so that a command ends its child processes and cleans up."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _explain(error: Exception) -> tuple[str, int]:

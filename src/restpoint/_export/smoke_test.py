@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import msgspec
 
 from restpoint._adapters.detect import PEFT_CONFIG
 from restpoint._adapters.parts import read_adapters
+from restpoint._children import module_command
 from restpoint._errors import NotFoundError
 from restpoint._export.bases import enclosing_pipeline
 from restpoint._export.folder import ModelFolder, open_folder
@@ -130,12 +130,9 @@ def environment(cache: str) -> dict[str, str]:
 def _ask_child(request: SmokeRequest, scratch: str) -> SmokeTest:
     files = LocalStore(scratch)
     files.publish("request.json", msgspec.json.encode(request))
-    # Nothing may be imported from the working folder. Python 3.10 lacks -P, which does the same.
-    program = "import sys; sys.path[:] = filter(None, sys.path); import restpoint._export.smoke_child.__main__"
-    command = [sys.executable, "-c", program]
     try:
         child = subprocess.run(
-            [*command, files.locate("request.json"), files.locate("answer.json")],
+            module_command("restpoint._export.smoke_child", files.locate("request.json"), files.locate("answer.json")),
             cwd=scratch,
             env=environment(os.path.join(scratch, "cache")),
             stdin=subprocess.DEVNULL,

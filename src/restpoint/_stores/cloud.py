@@ -36,6 +36,11 @@ class CloudStore(Store):
         self._root = root
         self.location = join(bucket.url, root)
 
+    @property
+    def conditional(self) -> bool:
+        """False once the server has refused or ignored a conditional write."""
+        return self._bucket.conditional
+
     def child(self, key: str) -> "CloudStore":
         return CloudStore(self._bucket, self._path(key), self._leases)
 

@@ -1,0 +1,21 @@
+"""Compares the installed versions with those that restpoint is tested with. It imports none of the libraries."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+from restpoint._format.integrity import Check
+from restpoint._tested import TESTED, minor_version
+
+
+def version_checks() -> Iterator[Check]:
+    """Give a check for each library that is installed. An untested version may well work, so it does not fail."""
+    for name, tested in TESTED.items():
+        try:
+            version = platform.python_version() if name == "python" else metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+        if tested.oldest <= minor_version(version) <= tested.newest:
+            yield Check(name, "passed", version)
+        else:
+            yield Check(name, "not checked", f"{version} is not tested; restpoint is tested with {tested}")
