@@ -42,6 +42,10 @@ class MismatchError(CheckpointError):
     __module__ = "restpoint"
 
 
+class UnsupportedError(CheckpointError):
+    """The checkpoint is in a variant of a format that restpoint does not read. Nothing is known to be damaged."""
+
+
 class BusyError(CheckpointError):
     """Another process writes to this location."""
 

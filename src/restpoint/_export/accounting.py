@@ -17,7 +17,7 @@ from restpoint._export.source import ExportSource
 from restpoint._foreign.base import ForeignEntry
 from restpoint._foreign.formats.pipeline import PIPELINE_INDEX, components
 from restpoint._format.layouts import Layout, traits_of
-from restpoint._format.reader import StoredEntry
+from restpoint._format.reader import MASTERS_OF, StoredEntry
 from restpoint._hf.sentence_encoders import MODULES, is_encoder_file
 from restpoint._log import option
 from restpoint._stores import join
@@ -207,6 +207,8 @@ def _holds(key: str, keys: Iterable[str]) -> bool:
 
 def _keys_of(entry: StoredEntry) -> set[str]:
     """List the files that a set of weights is read from, with their index."""
+    if isinstance(entry, ForeignEntry) and MASTERS_OF in entry.details:  # Broken shards must not stop an export.
+        return {key for key in entry.file_keys if key.rpartition("/")[2] != CONFIG}
     keys = {chunk.blob.key for tensor in entry.tensors.values() for chunk in tensor.chunks}
     if isinstance(entry, ForeignEntry):
         return keys | {key for key in entry.file_keys if key.rpartition("/")[2] != CONFIG}

@@ -21,7 +21,8 @@ TEXT_LIMIT = 1 << 20
 _TRAINING_FILE = re.compile(
     r"(optim(izer)?|scheduler|scaler|sampler|rng_state|random_states|dl_state_dict|custom_checkpoint)(_\d+)?"
     r"\.(pt|pth|bin|pkl|safetensors)"
-    r"|train(er|ing)?_(state|args|config|log|params)\.\w+|ds_config\w*\.json|zero_to_fp32\.py|latest(_checkpoint\.txt)?"
+    r"|train(er|ing)?_(state|args|config|log|params)\.\w+|(ds|fsdp)_config\w*\.json|zero_to_(fp32|torch)\.py"
+    r"|latest(_checkpoint(ed_iteration)?\.txt)?"
     r"|(all|train|eval|test|predict)_results\.json|(metrics|logging)\.(jsonl|csv)|hparams\.yaml|.+\.log|nohup\.out"
     r"|events\.out\.tfevents.*|checkpoint.*\.(pt|pth|tar)|.+\.distcp|(extra_state|rank_local)\..+"
 )

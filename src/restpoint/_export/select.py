@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from restpoint._errors import CheckpointError, MismatchError, NotFoundError
 from restpoint._foreign.contents import weights_entry
-from restpoint._foreign.pickle.rebuild import Placeholder
+from restpoint._foreign.pickle.rebuild import Placeholder, Unreadable
 from restpoint._format.layouts import Layout, traits_of
 from restpoint._format.names import is_ema_name
 from restpoint._format.reader import Reader, StoredEntry, state_dicts_in
@@ -210,6 +210,8 @@ def _shadows(reader: Reader) -> dict[str, WeightChoice]:
 def readable_tensors(entry: StoredEntry) -> dict[str, StoredTensor]:
     """Return a set's tensors. Raises if one cannot be read."""
     extra = entry.value() or {}
+    if lost := [f"{name} ({value.why_unread})" for name, value in extra.items() if isinstance(value, Unreadable)]:
+        raise CheckpointError(f"{entry.name} has tensors that cannot be read: {listed(lost)}.")
     if unread := [name for name, value in extra.items() if isinstance(value, Placeholder) and value.is_tensor]:
         raise CheckpointError(f"{entry.name} has tensors that safetensors cannot hold: {listed(unread)}.")
     return dict(entry.tensors)

@@ -13,7 +13,7 @@ from restpoint._foreign.folder import Folder, is_named_like_tensors
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._format.blobs import Blob
 from restpoint._format.integrity import Check, ChecksumPass
-from restpoint._format.reader import Reader, StoredEntry
+from restpoint._format.reader import MASTERS_OF, Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
 from restpoint._stores import join
@@ -38,11 +38,14 @@ class ForeignEntry(StoredEntry):
 
 
 class LatestFile(NamedTuple):
-    """A file in a run's folder in which the tool writes the name of each checkpoint once it is finished."""
+    """A file in a run's folder in which the tool writes the name or step of each checkpoint once it is finished."""
 
     key: str
-    prefix: str
-    """How the names of those checkpoints begin."""
+    prefix: str | None = None
+    """How the names of those checkpoints begin, if one that is newer than the named one must be unfinished.
+
+    Without it, the tool may save one and leave the file as it is. That one is then intact, and outside the sequence.
+    """
 
 
 class ForeignReader(Reader):
@@ -76,6 +79,11 @@ class ForeignReader(Reader):
     def open_file(cls, folder: Folder, key: str) -> Reader:
         """Open a file that `recognises_file` accepted."""
         return cls(folder, key)
+
+    @classmethod
+    def open_part(cls, folder: Folder, key: str) -> Reader | None:
+        """Open the checkpoint of which a file is one rank's shard. Read alone, it would pass for whole tensors."""
+        return None
 
     def read_entries(self) -> Iterable[ForeignEntry]:
         """Yield the entries, reading only the weights' headers, so that a broken optimizer does not hide them."""
@@ -119,7 +127,7 @@ class ForeignReader(Reader):
 
     def _check_headers(self) -> None:
         for entry in self.entries.values():
-            for container in entry.containers if entry.role == "weights" else ():
+            for container in entry.containers if entry.role == "weights" and MASTERS_OF not in entry.details else ():
                 container.check_structure()
 
     def _check_files(self) -> None:
@@ -131,12 +139,12 @@ class ForeignReader(Reader):
 
     def unread_tensors(self) -> list[str]:
         values = [item for entry in self.weight_sets().values() for item in (entry.value() or {}).items()]
-        odd = [name for name, value in values if isinstance(value, Placeholder) and value.is_tensor]
+        odd = [(name, value) for name, value in values if isinstance(value, Placeholder) and value.is_tensor]
         read = {tensor for entry in self.entries.values() for tensor in entry.tensors.values()}
         counts = {container.file_keys[0]: count for container in self.containers if (count := container.unread(read))}
         return [
             *(f"{count:,} in {key}, inside objects that only their own code loads" for key, count in counts.items()),
-            *(f"{name} (sparse, quantised or wrapped)" for name in odd),
+            *(f"{name} ({value.why_unread})" for name, value in odd),
         ]
 
     def _check_rest(self) -> Iterator[Check]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from restpoint._foreign.folder import Folder
 from restpoint._foreign.pickle.archive import Archive, Crcs
@@ -9,6 +10,7 @@ from restpoint._format.blobs import Blob
 from restpoint._format.integrity import Check, ChecksumPass
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
+from restpoint._trees import leaves
 
 ChunkStarts = Mapping[Blob, Sequence[int]]
 """A selection of tensors: for each file, the first bytes of their chunks in it, sorted."""
@@ -78,6 +80,32 @@ class TorchSaveFile(PlainFile):
 
     def unread(self, read: Collection[StoredTensor]) -> int:
         return self.folder.torch_file(self.key).count_unread(read)
+
+
+class TorchSaveShards(Container):
+    """Files that torch.save wrote on several ranks, whose tensors are read as parts of whole ones."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def accounted_for(self) -> Iterable[Any]:
+        """Give the trees whose tensors are parts or copies of those that the entries have."""
+        raise NotImplementedError
+
+    @property
+    def _files(self) -> list[TorchSaveFile]:
+        return [TorchSaveFile(key, self.folder) for key in self.file_keys]
+
+    def archives(self, selection: ChunkStarts | None) -> Iterable[Archive]:
+        return [archive for file in self._files for archive in file.archives(selection)]
+
+    def unguarded_as(self) -> str | None:
+        return next(filter(None, (file.unguarded_as() for file in self._files)), None)
+
+    def unread(self, read: Collection[StoredTensor]) -> int:
+        trees = self.accounted_for() if self.file_keys else ()
+        known = {*read, *(tensor for tree in trees for _, tensor in leaves(tree, StoredTensor))}
+        return sum(file.unread(known) for file in self._files)
 
 
 def crc_pass(containers: Sequence[Container], tensors: Iterable[StoredTensor] | None) -> ChecksumPass:

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 from restpoint._adapters.detect import adapter_layout
+from restpoint._errors import UnsupportedError
 from restpoint._foreign.base import ForeignEntry
 from restpoint._foreign.containers import Container
 from restpoint._foreign.pickle.rebuild import Placeholder
@@ -16,6 +18,8 @@ from restpoint._format.reader import Role, StoredEntry
 from restpoint._format.tensors import StoredTensor
 
 _MODEL_KEYS = ("state_dict", "model", "module", "model_state_dict", "model_state")
+_STEP_KEYS = ("global_step", "step", "global_steps", "iter_num")
+"""The last two are DeepSpeed's and nanoGPT's."""
 _PREFIXED_SETS = ("net", "net_ema")
 _MODULE_LIMIT = 100_000
 _OBJECT_LIMIT = 16
@@ -44,8 +48,22 @@ class LazyTensors(Mapping[str, StoredTensor]):
 
 def state_entry(name: str, role: Role, read: Callable[[], Any], containers: Iterable[Container] = ()) -> ForeignEntry:
     """Make an entry that is not weights. `read` gives its value, and is not called until that is needed."""
-    tensors = LazyTensors(lambda: tensors_in(read(), name))
-    return ForeignEntry(name, role, tensors, lambda: resolved(read()), containers=list(containers))
+
+    def tensors() -> dict[str, StoredTensor]:
+        with suppress(UnsupportedError):  # They count as not read, and asking for the value raises it.
+            return tensors_in(read(), name)
+        return {}
+
+    return ForeignEntry(name, role, LazyTensors(tensors), lambda: resolved(read()), containers=list(containers))
+
+
+def entry_of_any(name: str, value: Any) -> Iterator[ForeignEntry]:
+    """Sort out what a script has added to its tool's checkpoint under one key."""
+    role = role_of(value, name) if isinstance(value, dict) else None
+    if role == "weights":
+        yield from weight_sets(name, value)
+    else:
+        yield state_entry("scaler" if role == "scaler" else name, role or "value", partial(_same, value))
 
 
 def weights_entry(name: str, state: Mapping[str, Any], *, layout: str = "", folder: str = "") -> ForeignEntry:
@@ -53,7 +71,7 @@ def weights_entry(name: str, state: Mapping[str, Any], *, layout: str = "", fold
     adapter = adapter_layout(state) if layout in ("", Layout.MODULE) else None
     entry = ForeignEntry(name, "weights", layout=adapter or layout or Layout.MODULE, folder=folder)
     if traits_of(entry.layout).whole_model:
-        state, prefix = _unwrapped(state)
+        state, prefix = unwrapped(state)
         if prefix:
             entry.details["prefix"] = prefix
     entry.tensors = {key: value for key, value in state.items() if isinstance(value, StoredTensor)}
@@ -62,7 +80,7 @@ def weights_entry(name: str, state: Mapping[str, Any], *, layout: str = "", fold
     return entry
 
 
-def _unwrapped(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
+def unwrapped(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
     """Take the wrappers out of the names, and give the prefix that all of them lost.
 
     DDP's `module.` goes only if every name has it: in any other place, it is a real child.
@@ -83,7 +101,7 @@ def weight_sets(name: str, state: Mapping[str, Any], *, split: bool = False) -> 
     if not (split or tops == set(_PREFIXED_SETS)):
         yield entry
         return
-    rest = dict(_unwrapped(state)[0])
+    rest = dict(unwrapped(state)[0])
     for top in _PREFIXED_SETS:
         if part := {key[len(top) + 1 :]: rest.pop(key) for key in list(rest) if key.startswith(f"{top}.")}:
             entry = weights_entry(top, part)
@@ -121,8 +139,10 @@ def entries_of(tree: Any) -> list[ForeignEntry]:
 
 def step_of(tree: Any) -> int | None:
     """Find the step at the top of a saved tree."""
-    counts = (count_in(tree.get(key)) for key in ("global_step", "step")) if isinstance(tree, dict) else ()
-    return next((count for count in counts if count is not None), None)
+    if not isinstance(tree, dict):
+        return None
+    keys = (*_STEP_KEYS, "iteration") if "checkpoint_version" in tree else _STEP_KEYS  # Only Megatron's is known.
+    return next((count for key in keys if (count := count_in(tree.get(key))) is not None), None)
 
 
 def values_of(entries: Mapping[str, StoredEntry]) -> dict[str, Any]:

@@ -9,9 +9,10 @@ from contextlib import suppress
 
 from restpoint._errors import CheckpointError, DamagedError
 from restpoint._foreign.detect import folder_format
-from restpoint._foreign.folder import Folder
+from restpoint._foreign.folder import Folder, is_numbered
+from restpoint._foreign.found import warn_of_passed_over
 from restpoint._foreign.nested import nested_run
-from restpoint._foreign.runs import is_numbered, scan_foreign
+from restpoint._foreign.runs import scan_foreign
 from restpoint._format.reader import Reader
 from restpoint._log import log
 from restpoint._stores import Store
@@ -39,6 +40,7 @@ def continuable(store: Store) -> list[Reader]:
     if sequence:
         for error in broken:
             log.warning("%s It is left as it is.", error)
+        warn_of_passed_over(sequence[-1], run.others.values())
         return sequence
     if strays := [reader for reader in run.others.values() if _shows_training(reader)]:
         raise _cannot_continue(store, strays[-1])

@@ -34,6 +34,11 @@ def file_reader(folder: Folder, key: str) -> Reader:
     raise NotFoundError(f"{folder.store.locate(key)} is not a checkpoint in any format that restpoint reads.")
 
 
+def open_part(folder: Folder, key: str) -> Reader | None:
+    """Open the checkpoint of which a file is one rank's shard, or give None for any other file."""
+    return next(filter(None, (kind.open_part(folder, key) for kind in FORMATS)), None)
+
+
 def latest_files() -> list[LatestFile]:
     """List the files by which formats name the newest checkpoint of a run."""
     return [kind.latest_file for kind in FORMATS if kind.latest_file]

@@ -5,10 +5,9 @@ from typing import TypeVar
 
 from restpoint._errors import DamagedError, NotFoundError, StorageError
 from restpoint._foreign.detect import folder_format, is_ours
-from restpoint._foreign.folder import Folder
-from restpoint._foreign.runs import is_numbered
+from restpoint._foreign.folder import Folder, is_numbered
 from restpoint._format.manifest import MANIFEST
-from restpoint._format.reader import Reader, StoredEntry
+from restpoint._format.reader import MASTERS_OF, Reader, StoredEntry
 from restpoint._native.folders import MARKER
 from restpoint._native.reader import NativeReader
 from restpoint._stores import Store, join
@@ -75,7 +74,7 @@ def if_it_holds(reader: _R, path: str) -> _R | None:
     files = reader.files
     if path not in files and not any(key.startswith(f"{path}/") for key in files):
         return None
-    sets = reader.weight_sets()
+    sets = {name: entry for name, entry in reader.weight_sets().items() if MASTERS_OF not in entry.details}
     if len(sets) > 1:
         homes = [name for name, entry in sets.items() if entry.folder and f"{path}/".startswith(f"{entry.folder}/")]
         if not homes and path.endswith((".safetensors", ".bin")) and not reader.traits.declares_entries:

@@ -1,7 +1,7 @@
 """A folder of model files, in which each listing is made once and each file is opened once."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from restpoint._errors import DamagedError, GoneError
 from restpoint._foreign.pickle.torchfile import TorchFile, is_torch_file, read_torch_file
 from restpoint._format.blobs import Blob
 from restpoint._format.tensorfile import is_safetensors
+from restpoint._log import listed
 from restpoint._stores import Listing, Store, join
 
 TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|pkl|tar)", re.DOTALL)
@@ -18,6 +19,9 @@ TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|pkl|tar)", re.DOTALL
 
 _OTHER_FRAMEWORK = re.compile(r".*\.(h5|keras|msgpack|npy|npz|ot|onnx|onnx_data|pb|tflite|gguf|mlmodel)", re.DOTALL)
 """The names of files of tensors in formats that restpoint does not read."""
+
+_NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|iter|iteration|step|global_step|model|snapshot)[-_=]?[0-9]+")
+_RANK_LIMIT = 1 << 20
 
 Keys = list[str]
 
@@ -82,6 +86,15 @@ class Folder:
         """Give the keys of the files in `at` whose whole name matches a regex, in natural order."""
         return sorted((join(at, name) for name in self.list(at).files if re.fullmatch(pattern, name)), key=natural)
 
+    def of_each_rank(self, ranks: int, key_of: Callable[[int], str]) -> Keys:
+        """Give the key of each rank's file, or raise DamagedError if any is missing."""
+        keys = [key_of(rank) for rank in range(min(ranks, _RANK_LIMIT))]
+        if missing := [key for key in keys if not self.has(key)]:
+            self.store.require_reachable(missing[0])
+            verb = "is" if len(missing) == 1 else "are"
+            raise self.damaged(listed(missing, 4), f"{verb} missing, though {ranks:,} rank(s) saved this checkpoint")
+        return keys
+
     def damaged(self, key: str, cause: str) -> DamagedError:
         """Make the error for a file. `cause` goes on from its name, as "is missing" does."""
         return self._new_blob(key, 0).damaged(cause)
@@ -102,6 +115,10 @@ class Folder:
         if key not in self._heads:
             self._heads[key] = self.store.read(key, 0, 256)
         return self._heads[key]
+
+    def short_text(self, key: str) -> str:
+        """Read a file that holds one name or number."""
+        return self.head(key).decode("utf-8-sig", "replace").strip()
 
     def starts_like_tensors(self, key: str) -> bool:
         """Tell whether a file begins as safetensors, torch.save or GGUF does, whatever it is called."""
@@ -136,6 +153,11 @@ def _require_present(store: Store, key: str) -> None:
 def is_named_like_tensors(key: str) -> bool:
     """Tell whether a file's name is that of a file of tensors, whether or not restpoint reads its format."""
     return bool(TENSOR_FILE.fullmatch(key) or _OTHER_FRAMEWORK.fullmatch(key))
+
+
+def is_numbered(name: str) -> bool:
+    """Tell whether the last part of a path is named like one of a series, as checkpoint-500 and epoch_3.pt are."""
+    return bool(_NUMBERED.match(name.rpartition("/")[2]))
 
 
 def natural(name: str) -> list[Any]:

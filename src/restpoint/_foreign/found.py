@@ -1,9 +1,11 @@
 """The checkpoints that lie at a location, and the choice of one by its step or by a metric."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from restpoint._errors import CheckpointError, DamagedError, NotFoundError, UsageError
+from restpoint._foreign.base import ForeignReader
 from restpoint._format.reader import Depth, Reader
 from restpoint._log import listed, log
 from restpoint._native.mirror_status import MirrorStatus, read_mirror_status
@@ -91,6 +93,7 @@ class Found:
                 continue
             for passed_over in errors:
                 log.warning("%s Opening %s.", passed_over, reader.name)
+            warn_of_passed_over(reader, self.others)
             if aside := [other.location for other in self.others if other.step is None]:
                 log.info("Opening %s, the newest with a step, and not the weights in %s.", reader.name, listed(aside))
             return reader
@@ -139,3 +142,8 @@ class Found:
         names = {name for reader in self.checkpoints if reader.damage is None for name in reader.metrics}
         seen = listed(sorted(names), 20) or "none"
         raise NotFoundError(f"No checkpoint in {self.location} has a value for {metric!r}. Metrics seen: {seen}.")
+
+
+def warn_of_passed_over(newest: Reader, others: Iterable[Reader]) -> None:
+    """Warn of the checkpoints that are further on than the one that their tool's file names as the latest."""
+    warn_of_later_steps(newest, [other for other in others if isinstance(other, ForeignReader) and other.latest_file])

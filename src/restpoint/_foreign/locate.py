@@ -12,15 +12,16 @@ from restpoint._foreign.detect import (
     folder_format,
     is_ours,
     latest_files,
+    open_part,
     pointed_at,
     require_own_target,
 )
 from restpoint._foreign.enclosing import foreign_around, if_it_holds, ours_around, ours_in
-from restpoint._foreign.folder import Folder
+from restpoint._foreign.folder import Folder, is_numbered
 from restpoint._foreign.found import Found as Found
 from restpoint._foreign.found import Step as Step
 from restpoint._foreign.nested import nested_run
-from restpoint._foreign.runs import ForeignRun, is_numbered, scan_foreign
+from restpoint._foreign.runs import ForeignRun, scan_foreign
 from restpoint._format.reader import Depth, Reader
 from restpoint._log import log
 from restpoint._native.attempts import HOME
@@ -85,14 +86,14 @@ def _at_file(folder: Folder, key: str) -> Found:
     reader: Reader | None
     if reader := ours_around(folder.store, key):
         return Found.single(reader)
-    if key in (METRICS, *(file.key for file in latest_files())):
+    if key in (METRICS, *(file.key for file in latest_files())) and not folder.starts_like_tensors(key):
         return find(folder.store)
     if target := pointed_at(folder, key):
         require_own_target(folder, key)
         return find(folder.store.child(target))
-    if reader := foreign_around(folder.store, key):
-        return Found.single(reader)
     kind = None if is_ours(folder) else folder_format(folder)
+    if reader := open_part(folder, key) or foreign_around(folder.store, key):
+        return Found.single(reader)
     if not could_be_checkpoint(folder, key):  # A config or the like stands for its folder.
         reader = kind(folder) if kind else ours_in(folder)
     elif kind:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from restpoint._foreign.folder import Folder
-from restpoint._foreign.runs import ForeignRun, is_holder, is_numbered, version_in
+from restpoint._foreign.folder import Folder, is_numbered
+from restpoint._foreign.runs import ForeignRun, is_holder, version_in
 from restpoint._native.scan import RunIndex, scan_run
 from restpoint._stores import join
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from restpoint._errors import CheckpointError, DamagedError, GoneError, StorageError
-from restpoint._foreign.base import LatestFile
+from restpoint._foreign.base import ForeignReader
 from restpoint._foreign.detect import (
     file_reader,
     folder_format,
@@ -15,13 +15,12 @@ from restpoint._foreign.detect import (
     latest_files,
     pointed_at,
 )
-from restpoint._foreign.folder import Folder, natural
+from restpoint._foreign.folder import Folder, is_numbered, natural
 from restpoint._foreign.weights import is_shard, main_files
 from restpoint._format.reader import Depth, Reader
 from restpoint._native.scan import step_in_name
 from restpoint._stores import join
 
-_NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|iter|iteration|step|global_step|model|snapshot)[-_=]?[0-9]+")
 _HOLDERS = re.compile(r"checkpoints|lightning_logs|version_\d+")
 """The folders in which tools put a run's checkpoints, one to three levels down."""
 
@@ -54,6 +53,7 @@ def scan_foreign(folder: Folder, *, numbered_only: bool = False) -> ForeignRun:
     sequence = {name: reader for name, reader in found.items() if _in_sequence(name, reader)}
     if not (sequence or numbered_only or any(map(is_numbered, run.unreadable))):
         sequence = found
+    sequence = _up_to_the_latest(folder, found, sequence, run.unreadable)
     run.others = {name: reader for name, reader in found.items() if name not in sequence}
     by_step = all(reader.step is not None for reader in sequence.values())
     series = {re.split(r"[0-9]", name, maxsplit=1)[0] for name in sequence}
@@ -65,11 +65,6 @@ def scan_foreign(folder: Folder, *, numbered_only: bool = False) -> ForeignRun:
 
     run.checkpoints = {name: sequence[name] for name in sorted(sequence, key=order_key)}
     return run
-
-
-def is_numbered(name: str) -> bool:
-    """Tell whether the last part of a path is named like one of a series, as checkpoint-500 and epoch_3.pt are."""
-    return bool(_NUMBERED.match(name.rpartition("/")[2]))
 
 
 def is_holder(name: str, at: str) -> bool:
@@ -86,6 +81,30 @@ def _in_sequence(name: str, reader: Reader) -> bool:
     return is_numbered(name) or (reader.step is not None and bool(re.search(r"(^|/)(last|latest|final)\b[^/]*$", name)))
 
 
+def _up_to_the_latest(
+    folder: Folder, found: dict[str, Reader], sequence: dict[str, Reader], unreadable: dict[str, CheckpointError]
+) -> dict[str, Reader]:
+    """End a sequence with the checkpoint from which its tool would resume, where a file beside it names one."""
+    series: dict[tuple[str, str], dict[str, Reader]] = {}
+    for path, reader in found.items():
+        if isinstance(reader, ForeignReader) and reader.latest_file and reader.latest_file.prefix is None:
+            series.setdefault((path.rpartition("/")[0], reader.latest_file.key), {})[path] = reader
+    sequence = dict(sequence)
+    for (at, file), members in series.items():
+        if not folder.has(key := join(at, file)) or not (text := folder.short_text(key)):
+            continue
+        by_step = [path for path, reader in members.items() if str(reader.step) == text]
+        latest = join(at, text) if join(at, text) in members else next(iter(by_step), None)
+        if latest is not None:
+            last = members[latest].step or 0
+            later = {path for path, reader in members.items() if (reader.step or 0) > last}
+            sequence = {path: reader for path, reader in sequence.items() if path not in later}
+            sequence[latest] = members[latest]
+        elif not any(re.fullmatch(rf"(.*_0*)?{re.escape(text)}", name) for name in folder.list(at).folders):
+            unreadable[join(at, text[:200])] = folder.damaged(key, f"names {text[:200]!r}, which is missing")
+    return sequence
+
+
 def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str, Reader | CheckpointError]]:
     """Yield each checkpoint in a folder, or the error that opening it gave, under its path from the run."""
     listing = folder.list()
@@ -95,7 +114,7 @@ def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str
                 folder.store.require_reachable(name)
             except StorageError as error:
                 yield join(at, name), error
-    newest = {file: named for file in latest_files() if (named := _named_in(folder, file)) is not None}
+    newest = {file: folder.short_text(file.key) for file in latest_files() if file.prefix and folder.has(file.key)}
     for file, name in newest.items():
         if name not in (*listing.folders, *listing.files):
             yield join(at, name[:200] or file.key), folder.damaged(file.key, f"names {name[:200]!r}, which is missing")
@@ -108,7 +127,7 @@ def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str
             elif (reader := _folder_member(child)) is None and is_holder(name, at):
                 yield from _members(child, join(at, name), numbered_only)
             for file, latest in newest.items():
-                if reader and latest and name.startswith(file.prefix) and natural(name) > natural(latest):
+                if reader and latest and name.startswith(file.prefix or "") and natural(name) > natural(latest):
                     raise folder.damaged(name, f"is newer than what {file.key} names, so its save did not finish")
         except StorageError:
             if is_numbered(name) or _HOLDERS.fullmatch(name):
@@ -121,10 +140,6 @@ def _members(folder: Folder, at: str, numbered_only: bool) -> Iterator[tuple[str
         else:
             if reader:
                 yield join(at, name), reader
-
-
-def _named_in(folder: Folder, file: LatestFile) -> str | None:
-    return folder.head(file.key).decode("utf-8-sig", "replace").strip() if folder.has(file.key) else None
 
 
 def _candidates(folder: Folder, numbered_only: bool) -> list[str]:

@@ -1,7 +1,7 @@
 """Files of weights: safetensors or torch.save, one file or shards under an index, and the names that libraries use."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from restpoint._adapters.detect import PEFT_CONFIG, declared_layout, settings_in_metadata
@@ -102,6 +102,18 @@ def read_weights(folder: Folder, key: str, name: str) -> ForeignEntry:
     if is_shard(key):
         key = _index_of(folder, key)
     state, metadata, containers = _read_shards(folder, key) if INDEX.fullmatch(key) else _read_file(folder, key)
+    entry = described_weights(folder, at, name, state, containers, declared_layout(key, metadata))
+    if metadata.keys() - {"format"} or metadata.get("format", "pt") != "pt":
+        entry.details = {"metadata": metadata} | entry.details
+    if (settings := settings_in_metadata(entry.layout, metadata, folder.blob(key))) is not None:
+        entry.details["config"] = settings
+    return entry
+
+
+def described_weights(
+    folder: Folder, at: str, name: str, state: Mapping[str, Any], containers: list[Container], layout: str | None = None
+) -> ForeignEntry:
+    """Make a set of weights from a state dict, with what the configs in `at` say of it."""
 
     def config_in(file: str) -> dict[str, Any] | None:
         if not folder.has(join(at, file)):
@@ -109,19 +121,12 @@ def read_weights(folder: Folder, key: str, name: str) -> ForeignEntry:
         containers.append(PlainFile(join(at, file)))
         return folder.json(join(at, file))
 
-    layout = declared_layout(key, metadata)
     config = {} if layout else config_in("config.json") or {}
     entry = weights_entry(name, state, layout=layout or library_of(config), folder=at)
-    if metadata.keys() - {"format"} or metadata.get("format", "pt") != "pt":
-        entry.details["metadata"] = metadata
     classes = config.get("architectures") or [config.get("_class_name")]
     if isinstance(classes, list) and isinstance(classes[0], str):
         entry.details["class"] = classes[0]
-    if entry.layout == Layout.PEFT:
-        settings = config_in(PEFT_CONFIG)
-    else:
-        settings = settings_in_metadata(entry.layout, metadata, folder.blob(key))
-    if settings is not None:
+    if entry.layout == Layout.PEFT and (settings := config_in(PEFT_CONFIG)) is not None:
         entry.details["config"] = settings
     entry.containers = containers
     return entry

@@ -24,6 +24,9 @@ Role = Literal["weights", "optimizer", "scheduler", "scaler", "data", "generator
 RNG_ENTRY = "restpoint.rng"
 """The name of the entry that holds the global RNGs."""
 
+MASTERS_OF = "masters_of"
+"""The detail of a set of weights that has a training engine's own copy of another set, which it names."""
+
 
 def _nothing() -> None:
     return None

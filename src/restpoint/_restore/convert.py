@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from restpoint._format.reader import Depth, Reader, StoredEntry
+from restpoint._format.reader import MASTERS_OF, Depth, Reader, StoredEntry
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
 from restpoint._restore.convert_state import as_plain, optimizer_by_name, rngs_of_this_rank, scheduler_problems
@@ -26,7 +26,7 @@ def convert_entries(
 ) -> dict[str, StoredEntry]:
     """Give what to restore each live entry from. An entry that is left out stays as it is, and the plan says why."""
     _check_integrity(reader, entries)
-    stored = {name: saved for name, saved in reader.entries.items() if not plan.skips(name)}
+    stored = {name: saved for name, saved in _one_copy_of_each(reader, entries).items() if not plan.skips(name)}
     pairs = pair_entries(reader, stored, entries, scope)
     prefixes = {name: saved.details.get("prefix", "") for name, saved in pairs.items() if saved.role == "weights"}
     converted: dict[str, StoredEntry] = {}
@@ -49,11 +49,22 @@ def convert_entries(
     return converted
 
 
+def _one_copy_of_each(reader: Reader, entries: Mapping[str, Entry]) -> dict[str, StoredEntry]:
+    """Choose between a consolidated model and its masters. Training goes on from the masters, which are not rounded."""
+    stored = dict(reader.entries)
+    for name, masters in reader.entries.items():
+        if (model := masters.details.get(MASTERS_OF)) is not None:
+            chosen = masters if any(entry.role == "optimizer" for entry in entries.values()) else stored[model]
+            stored[model] = replace(chosen, name=model, details=chosen.details | {"sets": [model, name]})
+            del stored[name]
+    return stored
+
+
 def _check_integrity(reader: Reader, entries: Mapping[str, Entry]) -> None:
     """Test the checksums before anything changes. A zip's cover whole members, so they need their own pass."""
     tensors: list[StoredTensor] | None = None
     if all(entry.role == "weights" for entry in entries.values()):  # Weights may come from an otherwise broken one.
-        sets = reader.weight_sets().values()
+        sets = [saved for saved in reader.weight_sets().values() if MASTERS_OF not in saved.details]
         tensors = [tensor for saved in sets for _, tensor in leaves([dict(saved.tensors), saved.value()], StoredTensor)]
     reader.integrity(Depth.CHECKSUMS, tensors=tensors)
 
@@ -69,7 +80,8 @@ def _convert(
     whole = {**saved.tensors, **(saved.value() or {})} if saved.role == "weights" else saved.value()
     value = reader.convert_state(saved.role, as_plain(whole, entry.name, plan))
     if isinstance(entry, OptimizerEntry):
-        return _holding(optimizer_by_name(entry, value, prefixes, plan), entry)
+        converted = _holding(optimizer_by_name(entry, value, prefixes, plan), entry)
+        return converted and replace(converted, details=saved.details)
     if isinstance(entry, ObjectEntry) and entry.role == "scheduler":
         for problem in scheduler_problems(value, entry.value):
             plan.mismatch(f"{entry.name}: {problem}")

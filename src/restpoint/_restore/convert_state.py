@@ -51,6 +51,8 @@ def as_plain(tree: Any, label: str, plan: RestorePlan) -> Any:
         if name.startswith("torch.") and isinstance(vars(torch).get(name.removeprefix("torch.")), torch.dtype):
             return Tagged("dtype", name.removeprefix("torch."))
         where = ".".join(map(str, (label, *path)))
+        if name and getattr(value, "why_unread", None) == name:
+            return plan.mismatch(f"{where} cannot be read: {name}")
         return plan.mismatch(f"{where} is a pickled {name or type(value).__name__}, which restpoint does not rebuild")
 
     return tree_map(plain, tree, keys=True)
@@ -66,8 +68,7 @@ def optimizer_by_name(
     live = entry.named_groups()
     parameters = {name: parameter for group in live for name, parameter in group.items()}
     known = _aliases(parameters, prefixes)
-    own = entry.optimizer.state_dict()
-    if isinstance(saved, dict) and not has_torch_shape(own, entry.optimizer) and saved.keys() == own.keys():
+    if isinstance(saved, dict) and _has_shape_of_its_own(saved, entry.optimizer):
         plan.note(f"The state of {entry.name} has a shape of its own, and was matched to its parameters by position.")
         return {"state": {}, "param_groups": [{"params": list(group)} for group in live], WHOLE: saved}
     if isinstance(saved, dict) and "param_groups" not in saved:
@@ -89,13 +90,16 @@ def optimizer_by_name(
         return None
     by_text = {str(key): name for key, name in names.items()}  # DCP turns the keys of a dict into text.
     state = {by_text.get(str(key), key): item for key, item in saved.get("state", {}).items()}
+    live_group_of = {
+        name: group for names_here, group in zip(live, entry.optimizer.param_groups, strict=True) for name in names_here
+    }
+    if groups and all(group.keys() <= {"params", "step"} for group in groups):  # DeepSpeed's elastic checkpoint.
+        plan.note(f"The checkpoint does not hold the settings of {entry.name}, so the script's stay.")
+        groups = [live_group_of.get(names[group["params"][0]], {}) | group for group in groups if group["params"]]
     problems = [*_setting_problems(groups, entry.optimizer), *_shape_problems(state, parameters, entry.optimizer, plan)]
     for problem in problems[:5]:
         plan.mismatch(f"{entry.name}: {problem}")
     plan.note(f"The state of {entry.name} was matched to its parameters by {how}.")
-    live_group_of = {
-        name: group for names_here, group in zip(live, entry.optimizer.param_groups, strict=True) for name in names_here
-    }
     converted = []
     for group in groups:
         members = [names[key] for key in group["params"]]
@@ -103,6 +107,14 @@ def optimizer_by_name(
         settings = {key: value for key, value in group.items() if key not in (*_IMPLEMENTATION, "param_names")}
         converted.append({key: script[key] for key in _LATER if key in script} | settings | {"params": members})
     return {**saved, "state": state, "param_groups": converted}
+
+
+def _has_shape_of_its_own(saved: dict[Any, Any], optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether a saved state has the keys of an optimizer whose state dict is not shaped like torch's."""
+    if _is_optimizer_state(saved) and all(isinstance(key, str) for g in saved["param_groups"] for key in g["params"]):
+        return False  # ZeRO-3's inner optimizer cannot give a state dict, and its checkpoints always have names.
+    own = optimizer.state_dict()
+    return not has_torch_shape(own, optimizer) and saved.keys() == own.keys()
 
 
 def _aliases(parameters: Mapping[str, torch.Tensor], prefixes: Mapping[str, str]) -> dict[str, str]:

@@ -30,6 +30,8 @@ def under_live_names(entry: Entry, saved: StoredEntry, plan: RestorePlan) -> Sto
     live = {bare_name(module, key): value for key, value in module.state_dict(keep_vars=True).items()}
     tensors = {name: tensor for name, tensor in saved.tensors.items() if not name.endswith("_extra_state")}
     extra = {name: tensor for name, tensor in saved.tensors.items() if name not in tensors} | (saved.value() or {})
+    is_lost = {name for name, item in extra.items() if getattr(item, "is_tensor", False)}
+    extra = {name: item for name, item in extra.items() if not (name in is_lost and plan.skips(entry.name, name))}
     extra = as_plain(extra, entry.name, plan)
     if (
         _COUNT in tensors

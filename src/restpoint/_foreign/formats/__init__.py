@@ -10,13 +10,17 @@ from restpoint._foreign.formats import (
     acestep,
     cosmos,
     dcp,
+    dcp_safetensors,
+    dcp_writers,
     lightning,
     models,
     pipeline,
     saved,
     torchscript,
     trainer,
+    verl,
 )
+from restpoint._foreign.formats.deepspeed.reader import DeepSpeedReader
 
 FORMATS: list[type[ForeignReader]] = [
     pipeline.PipelineReader,
@@ -24,7 +28,12 @@ FORMATS: list[type[ForeignReader]] = [
     trainer.TrainerReader,
     acestep.AceStepReader,
     accelerate.AccelerateReader,
+    DeepSpeedReader,
+    verl.VerlReader,
+    dcp_writers.ShardedLightningReader,
+    dcp_writers.MegatronReader,
     dcp.DcpReader,
+    dcp_safetensors.RankSafetensorsReader,
     models.ModelReader,
     torchscript.TorchScriptReader,
     lightning.LightningReader,

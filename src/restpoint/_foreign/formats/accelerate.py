@@ -4,15 +4,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from restpoint._errors import DamagedError
 from restpoint._foreign.base import ForeignEntry, ForeignReader
 from restpoint._foreign.configs import config_in
-from restpoint._foreign.containers import TorchSaveFile
+from restpoint._foreign.containers import Container, TorchSaveFile
 from restpoint._foreign.contents import role_of, state_entry, weights_entry
 from restpoint._foreign.folder import Folder
 from restpoint._foreign.formats.dcp import Dcp, is_dcp
+from restpoint._foreign.formats.deepspeed.reader import details_of_tags, tags_in, with_tags
+from restpoint._foreign.formats.deepspeed.tag import Tag
 from restpoint._foreign.values import plain
 from restpoint._foreign.weights import read_weights, sets_below, sets_in
 from restpoint._format.reader import RNG_ENTRY, Role, Traits
@@ -42,7 +45,7 @@ class AccelerateReader(ForeignReader):
         super().__init__(folder)
         # checkpoint_N counts saves, and the step in the RNG file counts batches since gradients were last applied.
         name = re.fullmatch(r"checkpoint-([0-9]{1,18})", self.folder.name)
-        self.step = int(name[1]) if name else None
+        self.step = int(name[1]) if name else details_of_tags(self._tags).get("global_steps")
 
     @classmethod
     def recognises_folder(cls, folder: Folder) -> bool:
@@ -51,6 +54,8 @@ class AccelerateReader(ForeignReader):
     def _check_finished(self) -> None:
         if not self.folder.has("random_states_0.pkl"):
             raise self.folder.damaged("random_states_0.pkl", "is missing, so Accelerate did not finish this save")
+        with suppress(DamagedError):  # A variant that cannot be read at all is no member of the run.
+            _ = self._tags and self.entries
 
     def read_entries(self) -> Iterable[ForeignEntry]:
         folder = self.folder
@@ -61,6 +66,7 @@ class AccelerateReader(ForeignReader):
         for key in folder.matching(r".+\.safetensors"):
             if not any(key in entry.file_keys for entry in sets):
                 sets.append(read_weights(folder, key, key.removesuffix(".safetensors")))
+        sets = list(with_tags(sets, self._tags))
         if not sets:
             raise folder.damaged("model.safetensors", "is missing")
         yield from sets
@@ -68,6 +74,13 @@ class AccelerateReader(ForeignReader):
             yield from (file_entry(folder, key, name, role) for key in folder.matching(pattern))
         yield from (_custom_entry(folder, key) for key in folder.matching(r"custom_checkpoint_\d+\.pkl"))
         yield from rng_entries(folder, _RANDOM_STATES)
+
+    def other_containers(self) -> Iterable[Container]:
+        return self._tags
+
+    @cached_property
+    def _tags(self) -> list[Tag]:
+        return tags_in(self.folder, r"pytorch_model(_\d+)?")
 
     def convert_state(self, role: Role, value: Any) -> Any:
         return global_rngs(value, _RNG_KEYS) if role == "rng" else value
@@ -78,7 +91,7 @@ class AccelerateReader(ForeignReader):
 
     @property
     def details(self) -> Mapping[str, Any]:
-        known = {"ranks": len(self.folder.matching(_RANDOM_STATES))}
+        known = details_of_tags(self._tags) | {"ranks": len(self.folder.matching(_RANDOM_STATES))}
         has_config = self.folder.has("train_config.json")
         return known | ({"train_config": plain(self.folder.json("train_config.json"))} if has_config else {})
 

@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint: a pickled `.metadata`, and files in which each chunk is a small torch.save zip."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -200,7 +201,8 @@ class DcpReader(ForeignReader):
         self._dcp = Dcp(folder)
         tree = self._dcp.tree()
         inner = list(tree.values()) if isinstance(tree, dict) and len(tree) == 1 else []
-        self.step = next((step for step in map(step_of, (tree, *inner)) if step is not None), None)
+        inner += [tree.get("train_state")] if isinstance(tree, dict) else []  # torchtitan's.
+        self.step = next((step for step in map(step_of, (tree, *inner)) if step is not None), titan_step(folder))
 
     def read_entries(self) -> Iterable[ForeignEntry]:
         return self._dcp.entries()
@@ -216,6 +218,11 @@ class DcpReader(ForeignReader):
     def details(self) -> Mapping[str, Any]:
         ranks = len({name.split("_")[2] for name in self.folder.matching(_DATA)})
         return {"ranks": ranks, **plain(values_of(self.entries))}
+
+
+def titan_step(folder: Folder) -> int | None:
+    """Read the step from the name that torchtitan gives a folder. Its last save may hold nothing but the model."""
+    return int(name[1]) if (name := re.fullmatch(r"step-([0-9]{1,18})", folder.name)) else None
 
 
 def _text(value: object) -> str:

@@ -13,6 +13,9 @@ from restpoint._foreign.containers import Container, TorchSaveFile
 from restpoint._foreign.folder import Folder
 from restpoint._foreign.formats.accelerate import file_entry, fsdp_folders, global_rngs, rng_entries
 from restpoint._foreign.formats.dcp import Dcp
+from restpoint._foreign.formats.deepspeed.files import is_tag
+from restpoint._foreign.formats.deepspeed.reader import details_of_tags, tags_in, with_tags
+from restpoint._foreign.formats.deepspeed.tag import Tag
 from restpoint._foreign.pickle.rebuild import Placeholder
 from restpoint._foreign.values import count_in, number_in, plain
 from restpoint._foreign.weights import main_files, sets_below, sets_in
@@ -20,6 +23,7 @@ from restpoint._format.reader import Role, Traits
 
 _STATE = "trainer_state.json"
 _ARGUMENTS = "training_args.bin"
+_TAG = r"global_step\d+"
 _STATE_FILES: dict[str, Role] = {
     "optimizer.pt": "optimizer",
     "optimizer.bin": "optimizer",
@@ -55,7 +59,7 @@ class TrainerReader(ForeignReader):
         # `save_model` writes the arguments too, and `save_state` the state alone: neither makes a checkpoint.
         named = re.fullmatch(r"checkpoint-\d+", folder.name)
         if folder.has(_STATE):
-            return bool(named or main_files(folder) or folder.has("optimizer.pt"))
+            return bool(named or main_files(folder) or folder.has("optimizer.pt") or _is_lone_save(folder))
         return folder.has(_ARGUMENTS) and bool(named or folder.has("optimizer.pt"))
 
     @cached_property
@@ -67,14 +71,16 @@ class TrainerReader(ForeignReader):
             raise self.folder.damaged(_STATE, "is missing, so the Trainer did not finish this save")
         if count_in(self._state.get("global_step")) is None:
             raise self.folder.damaged(_STATE, "has no global_step")
+        with suppress(DamagedError):  # A variant that cannot be read at all is no member of the run.
+            _ = self._tags and self.entries
 
     def _check_files(self) -> None:
         super()._check_files()
-        # The Trainer writes all three or, with save_only_model, none. DeepSpeed keeps its own in global_stepN/.
+        # The Trainer writes all three or, with save_only_model, none. DeepSpeed's tags check their own.
         present = {
             role: any(entry.role == role for entry in self.entries.values()) for role in ("optimizer", "scheduler")
         }
-        deepspeed = any(name.startswith("global_step") for name in self.folder.list().folders)
+        deepspeed = self._tags or any(is_tag(self.folder, name) for name in self.folder.folders)
         if self.folder.matching(r"rng_state(_\d+)?\.pth|scheduler\.pt|optimizer\.pt") and not deepspeed:
             for role in (role for role, there in present.items() if not there):
                 raise self.folder.damaged(f"{role}.pt", "is missing, though the rest of the training state is there")
@@ -84,6 +90,8 @@ class TrainerReader(ForeignReader):
         sets = list(sets_in(folder)) or list(sets_below(folder))
         sharded = [entry for dcp in self._fsdp_folders for entry in dcp.entries()]
         sets += [entry for entry in sharded if not sets or entry.role != "weights"]
+        has_scheduler = folder.has("scheduler.pt")  # That is the one that the Trainer steps and loads.
+        sets = [e for e in with_tags(sets, self._tags) if not (has_scheduler and e.name == "scheduler")]
         if not sets:
             raise folder.damaged("model.safetensors", "is missing")
         yield from sets
@@ -94,6 +102,7 @@ class TrainerReader(ForeignReader):
         if self.folder.has(_ARGUMENTS):
             yield TorchSaveFile(_ARGUMENTS, self.folder)
         yield from self._fsdp_folders
+        yield from self._tags
 
     def convert_state(self, role: Role, value: Any) -> Any:
         return global_rngs(value, _RNG_KEYS) if role == "rng" else value
@@ -101,6 +110,10 @@ class TrainerReader(ForeignReader):
     @cached_property
     def _fsdp_folders(self) -> list[Dcp]:
         return fsdp_folders(self.folder)
+
+    @cached_property
+    def _tags(self) -> list[Tag]:
+        return tags_in(self.folder, _TAG, only_latest=True)
 
     @property
     def epoch(self) -> float | None:
@@ -131,4 +144,9 @@ class TrainerReader(ForeignReader):
             value = self._arguments.get(name)
             # An enum is pickled as a call with its value.
             known[name] = value.arguments[0] if isinstance(value, Placeholder) and value.arguments else value
-        return {name: plain(value) for name, value in known.items() if value is not None}
+        return {name: plain(value) for name, value in known.items() if value is not None} | details_of_tags(self._tags)
+
+
+def _is_lone_save(folder: Folder) -> bool:
+    """Tell a renamed checkpoint of ZeRO-3, which has no file of weights, from the top of a run."""
+    return len(folder.folders) == 1 and bool(tags_in(folder, _TAG))

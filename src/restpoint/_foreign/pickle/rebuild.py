@@ -46,8 +46,27 @@ class Placeholder:
             self.name.startswith(("torch._utils._rebuild_", "torch._tensor._rebuild_")) or "ShardedTensor" in self.name
         )
 
+    @property
+    def why_unread(self) -> str:
+        """Why its values cannot be read, if it is a tensor."""
+        return "sparse, quantised or wrapped"
+
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+class Unreadable(Placeholder):
+    """Stands for a tensor that a checkpoint names, but whose values cannot be put together. The name says why."""
+
+    __slots__ = ()
+
+    @property
+    def is_tensor(self) -> bool:
+        return True
+
+    @property
+    def why_unread(self) -> str:
+        return self.name
 
 
 @dataclass(eq=False)
@@ -115,7 +134,10 @@ def call(name: str, arguments: tuple[Any, ...], spend: Callable[[int], None]) ->
     if name in _COPYING and arguments and hasattr(arguments[0], "__len__"):
         spend(len(arguments[0]))
     if name in _SUBCLASS_TENSORS and _name_of(arguments[0]) not in _SUBCLASS_TENSORS:
-        return call(_name_of(arguments[0]), tuple(arguments[2][:8]), spend)
+        tensor = call(_name_of(arguments[0]), tuple(arguments[2][:8]), spend)
+        if isinstance(tensor, Placeholder) and len(arguments) > 3:
+            tensor.state = arguments[3]  # A wrapper has its inner tensors there.
+        return tensor
     value = rebuild(*arguments)
     return Placeholder(name, arguments) if value is None else value
 
