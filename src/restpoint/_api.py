@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -70,7 +70,7 @@ class Checkpoint:
         ones. If `state` has sharded tensors, every rank must call this.
         """
         from restpoint._binders import bind_state
-        from restpoint._dist.join import local_group
+        from restpoint._dist.join import join_group, local_group
         from restpoint._restore.restore import restore
         from restpoint._state.terms import ON_LARGER, CallerTerms
 
@@ -80,12 +80,13 @@ class Checkpoint:
             on_larger=ON_LARGER,
             on_weights_only="To load its weights, restore only the modules.",
         )
-        with closing(bind_state(state, rng=False)) as app_state:
-            entries, patterns = app_state.entries(), skip_patterns(skip)
+        with ExitStack() as stack:
+            entries = stack.enter_context(closing(bind_state(state, rng=False))).entries()
+            patterns, together = skip_patterns(skip), any(entry.restores_together for entry in entries.values())
             restore(
                 self._reader,
                 entries,
-                local_group(),
+                stack.enter_context(closing(join_group())) if together else local_group(),
                 scope="given",
                 skip=patterns,
                 grow=skip_patterns(grow, "grow"),

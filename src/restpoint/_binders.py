@@ -4,9 +4,11 @@ To add a kind, subclass `Entry`, give it a `bind` class method, and add that met
 """
 
 from collections.abc import MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 from restpoint._adapters.entries.binders import bind_adapter
+from restpoint._engines.deepspeed.binders import bind_deepspeed
 from restpoint._engines.unsupported import refuse_unsupported_engine
 from restpoint._state.app_state import AppState, Binder
 from restpoint._state.entry import Entry
@@ -19,6 +21,7 @@ from restpoint._state.sentence_encoders import bind_sentence_encoder
 from restpoint._state.values import ValueEntry
 
 BINDERS: list[Binder] = [
+    partial(bind_deepspeed, [bind_adapter, bind_sentence_encoder, ModuleEntry.bind]),
     refuse_unsupported_engine,
     bind_adapter,
     bind_sentence_encoder,

@@ -1,9 +1,13 @@
 """Starts real DeepSpeed engines on gloo ranks, without a GPU and without compiling anything."""
 
+import gc
 import multiprocessing
 import os
 import pickle
 import uuid
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import torch.distributed as dist
@@ -13,10 +17,8 @@ from support.scripts import ranks
 
 
 def launch(folder, size, target, *args, **options):
-    """Like `ranks.launch`, but the ranks fork from one process that has imported DeepSpeed."""
-    results = Path(folder) / f"results-{uuid.uuid4().hex}"
-    assert processes.run(_launcher, results, size, target, args, options) == 0
-    return pickle.loads(results.read_bytes())
+    """Like `ranks.launch`, but the ranks fork from a process that has imported DeepSpeed once for all launches."""
+    return pickle.loads(_launcher().submit(_launch, folder, size, target, args, options).result())
 
 
 def succeeded(results):
@@ -27,9 +29,13 @@ def succeeded(results):
     return results
 
 
-def _launcher(results, size, target, args, options):
-    prepare()
-    results.write_bytes(pickle.dumps(fork_ranks(results.parent, size, target, *args, **options)))
+@cache
+def _launcher():
+    return ProcessPoolExecutor(1, processes.context, prepare)
+
+
+def _launch(folder, size, target, args, options):
+    return pickle.dumps(fork_ranks(folder, size, target, *args, **options))
 
 
 def prepare():
@@ -39,6 +45,9 @@ def prepare():
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would take minutes to compile.
     deepspeed.utils.logger.setLevel("ERROR")
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch computes in float16 on any CPU, if slowly.
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
+    gc.freeze()  # DeepSpeed collects garbage several times for each engine that it makes.
 
 
 def fork_ranks(folder, size, target, *args, **options):

@@ -12,9 +12,8 @@ from restpoint._torch.wrappers import unwrap
 _BY_CLASS = {
     "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use FSDP2 (fully_shard)",
     "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer; use FSDP2 (fully_shard) or a plain optimizer",
-    "DeepSpeedEngine": "DeepSpeed; use its own save_checkpoint",
-    "DeepSpeedOptimizerWrapper": "DeepSpeed; use its own save_checkpoint",
-    "ZeROOptimizer": "DeepSpeed ZeRO; use its own save_checkpoint",
+    "DeepSpeedEngine": "a DeepSpeed engine inside another object; give the engine a name of its own in the state",
+    "DeepSpeedOptimizer": "DeepSpeed's optimizer without its engine; add the engine to the state",
 }
 
 
@@ -29,7 +28,7 @@ def _engine_of(value: object) -> str | None:
     if isinstance(value, torch.nn.Module):
         for parameter in value.parameters():
             if hasattr(parameter, "ds_id"):
-                return "DeepSpeed ZeRO-3, whose parameters are placeholders; use its own save_checkpoint"
+                return "a module of DeepSpeed ZeRO-3 without its engine; put the engine in the state in its place"
             if getattr(parameter, "tensor_model_parallel", False):
                 return "Megatron's tensor parallelism; use its own checkpoints, or DTensor"
         kinds = {type(module) for module in value.modules()}

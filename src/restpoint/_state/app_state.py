@@ -36,23 +36,19 @@ class AppState:
 
     def entries(self) -> dict[str, Entry]:
         """Return the entries in the order of a restore. The dict is read afresh, since the user may have changed it."""
-        bound = {}
-        for name, value in self.state.items():
-            old = self._bound.get(name)
-            if old is not None and old[0] is value:
-                bound[name] = old
-                continue
-            entry = self._bind(name, value)
-            # Plain data keeps its entry when it is replaced, since that has seen what it started as.
-            bound[name] = value, old[1] if old is not None and type(old[1]) is type(entry) is ValueEntry else entry
-        for name, (_, entry) in self._bound.items():
-            if name not in bound or bound[name][1] is not entry:
-                entry.close()
-                if entry.role != "value":
-                    self._names.clear()
+        values = dict(self.state)
+        for name in list(values):
+            values |= self._entry(name, values[name]).brings(values)
+        bound = {name: (value, self._entry(name, value)) for name, value in values.items()}
+        for name in self._bound.keys() - bound.keys():
+            self._drop(self._bound[name][1])
         self._bound = bound
         entries = [*(entry for _, entry in bound.values()), *self._extra.values()]
         return {entry.name: entry for entry in sorted(entries, key=lambda entry: _ORDER.index(entry.role))}
+
+    def entry_of(self, name: str) -> Entry:
+        """Return the entry of one value of the state. A binder may ask for that of another value."""
+        return self._entry(name, self.state[name])
 
     def capture(self, *, preview: bool = False) -> list[EntryState]:
         """Describe every entry as it is at this moment. Each tensor is then a plain one or a `GlobalTensor`."""
@@ -78,6 +74,24 @@ class AppState:
         for _, entry in self._bound.values():
             entry.close()
         self._bound = {}
+
+    def _entry(self, name: str, value: Any) -> Entry:
+        old = self._bound.get(name)
+        if old is not None and old[0] is value:
+            return old[1]
+        entry = self._bind(name, value)
+        # Plain data keeps its entry when it is replaced, since that has seen what it started as.
+        if old is not None and type(old[1]) is type(entry) is ValueEntry:
+            entry = old[1]
+        elif old is not None:
+            self._drop(old[1])
+        self._bound[name] = value, entry
+        return entry
+
+    def _drop(self, entry: Entry) -> None:
+        entry.close()
+        if entry.role != "value":
+            self._names.clear()
 
     def _bind(self, name: str, value: Any) -> Entry:
         if not isinstance(name, str) or not name:

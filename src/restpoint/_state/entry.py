@@ -12,6 +12,7 @@ from restpoint._format.tensors import Shape
 from restpoint._format.tree import version_of
 from restpoint._state.strides import stride_details
 from restpoint._torch.shards import LiveTensor
+from restpoint._torch.stand_ins import StandIn
 from restpoint._torch.trees import encode_tree
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 MAIN = "model"
 """The entry whose weights lie at the top of a checkpoint. Other weights lie in a folder of their entry's name."""
+MIXED_PRECISION = "mixed_precision"
+"""The detail of weights of which the trained ones are master copies, and the rest have a lower precision."""
 
 
 @dataclass
@@ -78,14 +81,24 @@ class Entry(ABC):
     """Whether a checkpoint may lack it. A restore then leaves it as it is."""
     mutated_in_forward: Collection[int] = ()
     """The ids of its parameters that a forward pass changes, so that an optimizer step is not their only writer."""
+    restores_together = False
+    """Whether its restore has a collective, so that a rank which fails must not leave the others waiting in that."""
+    takes_any_precision = False
+    """Whether its floats may be restored from another dtype."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.stand_ins: dict[int, StandIn] = {}
+        """By the id of a module's parameter, what is saved and filled in its place. An engine's entry adds these."""
 
     @property
     def folder(self) -> str:
         """The folder of its weights in a checkpoint."""
         return "" if self.name == MAIN else self.name
+
+    def brings(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return further values to save and restore with it, under names that `state` does not have."""
+        return {}
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """Return the tensors that an optimizer may hold, under their names without wrappers."""

@@ -109,6 +109,11 @@ class Growth:
         return {stored for stored, _ in self._grown}
 
 
+def is_moment(key: object) -> bool:
+    """Tell whether a field of an optimizer's state has one value for each element, which begins at zero."""
+    return bool(_MOMENT.fullmatch(str(key)))
+
+
 def is_within(shape: Shape, larger: Shape) -> bool:
     """Tell whether a shape has the other's axes, and is no longer along any."""
     return len(shape) == len(larger) and all(size <= most for size, most in zip(shape, larger, strict=True))
@@ -132,8 +137,8 @@ def grown_state(state: Any, saved_shape: Shape, shape: Shape) -> dict[Any, Any] 
         return None
     grown = dict(state)
     for key, item in state.items():
-        is_moment = isinstance(item, StoredTensor) and item.dtype.kind == "float" and _MOMENT.fullmatch(str(key))
-        if is_moment and item.shape == saved_shape:
+        is_float = isinstance(item, StoredTensor) and item.dtype.kind == "float"
+        if is_float and is_moment(key) and item.shape == saved_shape:
             grown[key] = _with_zeros(item, shape)
         elif isinstance(item, Tagged) or any(
             tensor.count > 1 or tensor.shape == saved_shape for _, tensor in leaves(item, StoredTensor)

@@ -19,6 +19,7 @@ from restpoint._state.load_hooks import LoadHooks, load_strictly
 from restpoint._state.plan import RestorePlan
 from restpoint._state.replacements import MOVED, REPLACED
 from restpoint._state.weights import BareNames
+from restpoint._torch.stand_ins import StandIn
 from restpoint._torch.tensors import (
     TORCH_DTYPES,
     checksum_of,
@@ -40,9 +41,11 @@ VERSIONS = "versions"
 class ModuleRestore:
     """The restore of one module from one stored entry. `state_dict` is the module's own, with its live tensors."""
 
-    def __init__(self, name: str, module: nn.Module, state_dict: Any, saved: StoredEntry, plan: RestorePlan) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, bare: BareNames, state_dict: Any, saved: StoredEntry, plan: RestorePlan
+    ) -> None:
         self._name, self._module, self._saved, self._plan = name, module, saved, plan
-        self._bare, self._hooks = BareNames(module), LoadHooks(module)
+        self._bare, self._hooks = bare, LoadHooks(module)
         self._keys = {self._bare[key]: key for key in state_dict}
         self._live, self._extra = self._bare.split(state_dict)
         self._stored = dict(saved.tensors)
@@ -232,7 +235,9 @@ def _copy_of_dict(state_dict: Mapping[str, Any], changes: Mapping[str, Any]) -> 
 
 def _can_copy(value: object) -> bool:
     """Tell whether a value is a tensor that torch can load from a copy, as an expanded one is not."""
-    return isinstance(value, torch.Tensor) and not unsavable(value) and not is_expanded(local(value))
+    if not isinstance(value, torch.Tensor) or isinstance(value, StandIn):
+        return False
+    return not unsavable(value) and not is_expanded(local(value))
 
 
 def _device_of_copy(live: torch.Tensor) -> torch.device:

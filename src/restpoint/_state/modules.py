@@ -46,7 +46,7 @@ class ModuleEntry(Entry):
         self._keeps_variables = "keep_vars" in _parameters_of(self.module.state_dict)
         tables = (part for part in module.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag))
         self.mutated_in_forward = {id(table.weight) for table in tables if table.max_norm is not None}
-        self._bare = BareNames(self.module)
+        self._bare = BareNames(self.module, self.stand_ins)
         self._updates = UpdateLog()
         self._memo = CaptureMemo()
         self._versions = {
@@ -58,7 +58,7 @@ class ModuleEntry(Entry):
 
     def parameters(self) -> dict[str, torch.Tensor]:
         tensors, _ = self._split(self._state_dict())
-        named = {bare_name(self.module, name): parameter for name, parameter in self.module.named_parameters()}
+        named = {bare_name(self.module, key): self.stand_ins.get(id(p), p) for key, p in self.module.named_parameters()}
         return named | tensors | named  # A state dict may hold a converted copy under a parameter's name.
 
     def held(self) -> dict[str, torch.Tensor]:
@@ -109,7 +109,7 @@ class ModuleEntry(Entry):
             return plan.mismatch(f"{self.name} is a whole model here, but {saved.layout} weights were saved; {advice}")
         extra = dict(saved.value() or {})
         self._plan_count(extra, plan)
-        restore = ModuleRestore(self.name, self.module, self._state_dict(), saved, plan)
+        restore = ModuleRestore(self.name, self.module, self._bare, self._state_dict(), saved, plan)
         return restore.plan(extra, self._updates.recorded(saved))
 
     def _plan_count(self, extra: dict[str, Any], plan: RestorePlan) -> None:

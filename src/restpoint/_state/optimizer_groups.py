@@ -13,6 +13,8 @@ NamedGroup = dict[str, torch.Tensor]
 
 ADDED = "added"
 """The detail that names the parameters which joined the optimizer in mid-run, each with its `requires_grad`."""
+TRAINED_ONLY = "trained_only"
+"""The detail which says that an engine took the frozen parameters out of the groups."""
 
 
 class GroupMismatchError(Exception):

@@ -30,6 +30,7 @@ from restpoint._state.optimizer_forms import (
 )
 from restpoint._state.optimizer_groups import (
     ADDED,
+    TRAINED_ONLY,
     GroupMismatchError,
     NamedGroup,
     add_parameters,
@@ -129,9 +130,9 @@ class OptimizerEntry(Entry):
         return tree_state(self, tree, details, usual_strides=usual, libraries=libraries_of(self.optimizer))
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
-        kind, saved_kind = type(self.optimizer).__name__, saved.details.get("class")
-        if saved_kind not in (None, kind):
-            return plan.mismatch(f"{self.name}: the checkpoint has the state of {saved_kind}, and this is {kind}")
+        kinds, saved_kind = self._kinds(), saved.details.get("class")
+        if saved_kind not in (None, *kinds):
+            return plan.mismatch(f"{self.name}: the checkpoint has the state of {saved_kind}, and this is {kinds[0]}")
         stored, live, added = saved.value(), self._tree(), saved.details.get(ADDED, {})
         saved_groups = [group["params"] for group in stored["param_groups"]]
         groups = with_added(self.named_groups(), saved_groups, self._addable(added))
@@ -139,6 +140,7 @@ class OptimizerEntry(Entry):
         saved_names = {name for group in saved_groups for name in group}
         fresh = {name for name in (*parameters, *saved_names) if plan.skips(*self._split(name, parameters))}
         fresh |= {name for name, p in parameters.items() if plan.fresh and _key_of(p) in plan.fresh}
+        fresh |= self._left_alone(saved, stored, parameters)
         stored, unfit = self._grow(stored, parameters, fresh, plan)
         try:
             order = match_groups(saved_groups, groups, fresh)
@@ -165,9 +167,19 @@ class OptimizerEntry(Entry):
             inner = {at: inner_state(held, self._label) for at, held in inner_optimizers(self.optimizer).items()}
             return expected_in(self.name, wanted, self._tree() | {INNER: inner}, strict=True)
 
-        plan.then(self.name, lambda: add_parameters(self.optimizer, groups, added))
-        plan.then(self.name, lambda: self._load(built, parameters))
+        plan.then(self.name, lambda: self._load(built, groups, added))
         return plan.expect(self.name, look)
+
+    def _kinds(self) -> tuple[str, ...]:
+        """Name the classes whose state it can take, its own first."""
+        return (type(self.optimizer).__name__,)
+
+    def _left_alone(self, saved: StoredEntry, stored: Mapping[str, Any], parameters: NamedGroup) -> set[str]:
+        """Name the frozen parameters that only one side lists, because the other side's engine drops them."""
+        if not saved.details.get(TRAINED_ONLY):
+            return set()
+        frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
+        return frozen.difference(*(group["params"] for group in stored["param_groups"]))
 
     def _grow(
         self, stored: dict[str, Any], parameters: NamedGroup, fresh: set[str], plan: RestorePlan
@@ -294,7 +306,9 @@ class OptimizerEntry(Entry):
         note_overrides(plan, label, settings, _without(group, moving))
         return settings
 
-    def _load(self, built: dict[str, Any], parameters: NamedGroup) -> None:
+    def _load(self, built: dict[str, Any], groups: list[NamedGroup], added: Mapping[str, bool]) -> None:
+        add_parameters(self.optimizer, groups, added)
+        parameters = {name: parameter for group in groups for name, parameter in group.items()}
         optimizer, inner = self.optimizer, built.pop(INNER)
         own, index = optimizer.state_dict(), {self._label(p): n for n, p in enumerate(parameters_of(optimizer))}
         if WHOLE in built:

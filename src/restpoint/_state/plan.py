@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from restpoint._format.reader import RNG_ENTRY, StoredEntry
 from restpoint._format.tensors import Shape, StoredTensor, row_major, same_bits, tiles
 from restpoint._log import listed
 from restpoint._state.building import Reuse, TreeBuilder, empty_for
+from restpoint._state.entry import MIXED_PRECISION, Entry
 from restpoint._state.expectations import Converted, Expected
 from restpoint._state.growing import Growth, is_within
 from restpoint._state.skipping import means
@@ -20,9 +21,6 @@ from restpoint._state.terms import BASE_CHECK, RUN_TERMS, CallerTerms
 from restpoint._torch.reserved import ReservedMemory
 from restpoint._torch.shards import LiveTensor
 from restpoint._torch.tensors import TORCH_DTYPES, identity, unsavable
-
-if TYPE_CHECKING:
-    from restpoint._state.entry import Entry
 
 Fill = tuple[StoredTensor, LiveTensor]
 """A stored tensor, and the live tensor that takes its values."""
@@ -80,6 +78,7 @@ class RestorePlan:
         self._expectations: list[tuple[str, Callable[[], Iterable[Expected | Converted]]]] = []
         self._filled: list[Expected] = []
         self._strides: dict[StoredTensor, Shape] = {}
+        self._any_precision = False
         self._noted_casts: set[str] = set()
         self._used: set[StoredTensor] = set()
         self._passed_over: set[StoredTensor] = set()
@@ -108,11 +107,12 @@ class RestorePlan:
                 yield from look()
         yield from self._filled
 
-    def add(self, entry: "Entry", saved: StoredEntry) -> None:
+    def add(self, entry: Entry, saved: StoredEntry) -> None:
         """Let an entry plan its restore. Each stored weight must then have a use, and be found again afterwards."""
         self._strides.update(recorded_strides(saved))
         problems = len(self.problems)
-        entry.plan_restore(saved, self)
+        with self.any_precision(entry.takes_any_precision or bool(saved.details.get(MIXED_PRECISION))):
+            entry.plan_restore(saved, self)
         if entry.role != "weights" or len(self.problems) > problems:
             return
         used = {name: tensor for name, tensor in saved.tensors.items() if tensor not in self._passed_over}
@@ -126,6 +126,15 @@ class RestorePlan:
                 yield Expected(f"{entry.name}.{name}", self.growth.of(used[name], held[name]), held[name])
 
         self.expect(entry.name, look)
+
+    @contextmanager
+    def any_precision(self, allowed: bool = True) -> Iterator[None]:
+        """Let the floats that are planned meanwhile come from another dtype, with a note, even in a resume."""
+        before, self._any_precision = self._any_precision, allowed
+        try:
+            yield
+        finally:
+            self._any_precision = before
 
     def lastly(self, check: Callable[[], None]) -> None:
         """Put off a piece of planning until every entry has made its plan."""
@@ -185,7 +194,8 @@ class RestorePlan:
         if TORCH_DTYPES.get(stored.dtype) == target.dtype:
             return True
         here = str(target.dtype).removeprefix("torch.")
-        if not (self.cast and stored.dtype.kind == "float" and target.dtype.is_floating_point):
+        may_cast = self.cast or self._any_precision
+        if not (may_cast and stored.dtype.kind == "float" and target.dtype.is_floating_point):
             self.mismatch(f"{label} is {stored.dtype.name} in the checkpoint, {here} here")
             return False
         self._note_cast(label, stored, target, here)

@@ -17,9 +17,10 @@ from restpoint._torch.wrappers import bare_name
 class BareNames(dict[str, str]):
     """Maps the state-dict keys of one module to their names without wrappers. Each is worked out once."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, stand_ins: Mapping[int, torch.Tensor] | None = None) -> None:
+        """`stand_ins` are those of the module's entry."""
         super().__init__()
-        self._module = module
+        self._module, self._stand_ins = module, {} if stand_ins is None else stand_ins
 
     def __missing__(self, key: str) -> str:
         return self.setdefault(key, bare_name(self._module, key))
@@ -30,7 +31,7 @@ class BareNames(dict[str, str]):
         for key, value in state_dict.items():
             name = self[key]
             if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
-                tensors[name] = value
+                tensors[name] = self._stand_ins.get(id(value), value)
             else:
                 extra[name] = value
         if len(tensors) + len(extra) < len(state_dict):

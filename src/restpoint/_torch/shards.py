@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from restpoint._format.tensors import Region
+from restpoint._torch.stand_ins import StandIn
 from restpoint._torch.tensors import FORMAT_DTYPES, PLAIN_TYPES, is_sharded, local, local_region, unsavable
 
 
@@ -165,7 +166,10 @@ LiveTensor = torch.Tensor | GlobalTensor
 
 
 def describe(tensor: LiveTensor) -> LiveTensor:
-    """Return the description of a DTensor, and any other tensor as it is."""
+    """Return the description of a DTensor, the values of a stand-in, and any other tensor as it is."""
+    if isinstance(tensor, StandIn):
+        live: LiveTensor = tensor.live()
+        return live
     return _DTensorParts(tensor) if is_sharded(tensor) else tensor
 
 
@@ -178,6 +182,7 @@ def describe_all(tensors: Mapping[str, LiveTensor]) -> Mapping[str, LiveTensor]:
 
 def local_values(tensor: LiveTensor) -> Sequence[torch.Tensor]:
     """Return the local tensor of each part that this rank holds."""
+    tensor = describe(tensor) if isinstance(tensor, StandIn) else tensor
     return tensor.values if isinstance(tensor, GlobalTensor) else [local(tensor)]
 
 

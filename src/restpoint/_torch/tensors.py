@@ -12,6 +12,7 @@ import torch
 from restpoint._format.blobs import BLOCK, checksum
 from restpoint._format.dtypes import DTYPES, Array, DType
 from restpoint._format.tensors import Region, StoredTensor, tiles
+from restpoint._torch.stand_ins import StandIn
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in DTYPES.values() if hasattr(torch, d.name)}
 FORMAT_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
@@ -79,7 +80,8 @@ def unsavable(tensor: Any) -> str | None:
             if any(placement.is_partial() for placement in tensor.placements):
                 return "it is a DTensor that awaits a reduction (Partial); redistribute it first"
             return unsavable(local(tensor))
-        if not isinstance(tensor, torch.Tensor):  # A GlobalTensor checks its parts when it is made.
+        # A GlobalTensor checks its parts when it is made.
+        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, StandIn):
             return None
         if torch.nn.parameter.is_lazy(tensor):
             return "it belongs to a lazy module that has no shape yet; run one forward pass first"

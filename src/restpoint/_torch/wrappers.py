@@ -42,7 +42,9 @@ def unwrap(value: Any) -> Any:
 
 
 def is_data_parallel(value: Any) -> bool:
-    """Tell whether DDP keeps this module's parameters equal on all ranks, and not only within a pipeline stage."""
+    """Tell whether DDP or DeepSpeed keeps a module's parameters equal on all ranks, not only within a stage."""
+    if is_instance(value, "deepspeed", "DeepSpeedEngine"):
+        return True
     while not isinstance(value, torch.nn.parallel.DistributedDataParallel):
         if (attribute := _inner_attribute(value)) is None:
             return False

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from restpoint._adapters.fingerprints.live import take_fingerprints, take_samples
 from restpoint._adapters.fingerprints.match import compare_fingerprints
 from restpoint._adapters.fingerprints.record import OPAQUE, Fingerprint
+from restpoint._torch.stand_ins import StandIn
 from restpoint._torch.tensors import is_sharded
 
 
@@ -121,4 +122,6 @@ def _has_own_values(tensor: torch.Tensor) -> bool:
 
 
 def _version(tensor: torch.Tensor) -> int:
+    if isinstance(tensor, StandIn):
+        return tensor.changes()
     return 0 if tensor.is_inference() else tensor._version

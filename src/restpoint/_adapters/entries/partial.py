@@ -26,7 +26,8 @@ from restpoint._state.entry import Entry, EntryState, WeightFile
 from restpoint._state.modules import ModuleEntry
 from restpoint._state.plan import RestorePlan
 from restpoint._state.weights import BareNames, find_aliases, weights_state
-from restpoint._torch.tensors import local, unsavable
+from restpoint._torch.shards import local_values
+from restpoint._torch.tensors import unsavable
 from restpoint._torch.wrappers import unwrap
 
 
@@ -53,7 +54,7 @@ class PartialEntry(Entry):
         self._origin: tuple[str | None, str | None] | None = None
         self._rendered_base: tuple[Base, dict[str, Any]] | None = None
         self._configs = LiveConfigs(base, self._subject)
-        self._bare_names = {id(part): BareNames(part) for part in (module, base)}
+        self._bare_names = {id(part): BareNames(part, self.stand_ins) for part in (module, base)}
         self._method_state: tuple[int, MethodState] | None = None
 
     @abstractmethod
@@ -143,7 +144,8 @@ class PartialEntry(Entry):
         plan.lastly(lambda: plan_base_check(self.name, expected, found, split, plan))
         # To an older checkpoint these are a part of the base, which a fallback must find as it was.
         joined = filled.intersection(details.joined or ())
-        parts = [local(split.base[name]).detach() for name in joined if not unsavable(split.base[name])]
+        displaced = (split.base[name] for name in joined if not unsavable(split.base[name]))
+        parts = [part.detach() for tensor in displaced for part in local_values(tensor)]
         self._displaced = [(part, part.to("cpu", copy=True)) for part in parts]
 
         def remember() -> None:
@@ -266,7 +268,9 @@ class PartialEntry(Entry):
         split, traits = self.split(), traits_of(self.layout)
         self._refresh(split)
         problems = len(plan.problems)
-        ModuleEntry(self.name, self.module).plan_restore(saved, plan)
+        whole = ModuleEntry(self.name, self.module)
+        whole.stand_ins.update(self.stand_ins)
+        whole.plan_restore(saved, plan)
         if len(plan.problems) > problems and traits.adapter:
             there = traits_of(saved.layout).description
             plan.mismatch(f"{self.name} is {traits.description} here, but the checkpoint holds {there}")

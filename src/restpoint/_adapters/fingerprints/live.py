@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from restpoint._adapters.fingerprints.record import (
 )
 from restpoint._format.dtypes import DTYPES
 from restpoint._format.tensors import Region, Shape, tiles
+from restpoint._torch.shards import local_parts
+from restpoint._torch.stand_ins import Spread, StandIn
 from restpoint._torch.tensors import FORMAT_DTYPES, is_sharded, local, local_region
 from restpoint._torch.versions import picked
 
@@ -29,7 +31,7 @@ _DEVICE_TILE = 1 << 24
 
 def readable_code(tensor: torch.Tensor) -> str:
     """Return the tensor's dtype code, or OPAQUE if its elements are not simply its values."""
-    part = local(tensor)
+    part = tensor.parameter if isinstance(tensor, StandIn) else local(tensor)
     dtype = FORMAT_DTYPES.get(tensor.dtype)
     if dtype is None or not precisions(dtype.code) or part.is_meta or part.layout != torch.strided:
         return OPAQUE
@@ -38,6 +40,7 @@ def readable_code(tensor: torch.Tensor) -> str:
 
 def is_packed(tensor: torch.Tensor) -> bool:
     """Tell whether torch, a subclass with its own dispatch (torchao), bitsandbytes or GGUF has quantised it."""
+    tensor = tensor.parameter if isinstance(tensor, StandIn) else tensor
     if type(tensor) is torch.nn.Parameter and not tensor.is_quantized:
         return False
     dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -90,9 +93,14 @@ def _sample_indices(shape: Shape, device: torch.device) -> tuple[torch.Tensor, .
 
 def _sums(tensor: Any, code: str) -> torch.Tensor:
     """Return this rank's share of the digests, then of the samples' bits, as int32s that add up over the ranks."""
-    shape, names = tuple(tensor.shape), precisions(code)
-    part = torch.atleast_1d(local(tensor).detach().as_subclass(torch.Tensor))
-    corner, device = local_region(tensor).offsets or (0,), part.device
+    parts = list(local_parts(tensor)) if isinstance(tensor, StandIn) else [(local_region(tensor), local(tensor))]
+    parts = parts or [(Region((), ()), torch.empty(0))]
+    return reduce(torch.add, (_sums_of_part(part, region.offsets, tuple(tensor.shape), code) for region, part in parts))
+
+
+def _sums_of_part(part: torch.Tensor, offsets: Shape, shape: Shape, code: str) -> torch.Tensor:
+    part = torch.atleast_1d(part.detach().as_subclass(torch.Tensor))
+    names, corner, device = precisions(code), offsets or (0,), part.device
     sums = torch.zeros(len(names) + len(sample_positions(math.prod(shape))), dtype=torch.int32, device=device)
     if not part.numel():
         return sums
@@ -126,10 +134,16 @@ def _pattern(values: torch.Tensor, precision: str) -> torch.Tensor:
 
 def _add_over_ranks(sums: dict[str, torch.Tensor], tensors: Mapping[str, Any]) -> None:
     groups: dict[tuple[Any, tuple[int, ...]], list[str]] = {}
+    spreads: dict[Spread, list[str]] = {}
     for name in sums:
-        if is_sharded(tensor := tensors[name]):
+        if isinstance(tensor := tensors[name], StandIn) and tensor.spread:
+            spreads.setdefault(tensor.spread, []).append(name)
+        elif is_sharded(tensor):
             axes = tuple(axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate())
             groups.setdefault((tensor.device_mesh, axes), []).append(name)
+    for spread, names in spreads.items():
+        joined = spread.add_up(torch.cat([sums[name].cpu() for name in names]))
+        sums.update(zip(names, joined.cpu().split([len(sums[name]) for name in names]), strict=True))
     for (mesh, axes), names in groups.items():
         joined = torch.cat([sums[name] for name in names]).to(mesh.device_type)
         for axis in axes:

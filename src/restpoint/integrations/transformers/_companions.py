@@ -142,6 +142,8 @@ class Companions(Entry):
         return sample_digest(tensors), sum(tensor._version for tensor in tensors if not tensor.is_inference())
 
     def _optimizer_parameters(self) -> list[torch.Tensor]:
+        if self._trainer.is_deepspeed_enabled:  # Its groups hold partitions of the model's master weights.
+            return []
         return [parameter for group in self._trainer.optimizer.param_groups for parameter in group["params"]]
 
     def _tensors(self, name: str) -> _Named:
@@ -184,7 +186,8 @@ def _tensors_of(owner: torch.nn.Module | torch.Tensor) -> _Named:
     for module in owner.modules():
         if is_instance(module, "torch", "FSDPModule"):  # A forward pass may have left it gathered.
             cast(Any, module).reshard()
-    tensors: _Named = {bare[name]: parameter for name, parameter in owner.named_parameters()}
+    # ZeRO-3 leaves placeholders in a module. Only `extra_state` can save such a one, by way of its engine.
+    tensors: _Named = {bare[name]: p for name, p in owner.named_parameters() if not hasattr(p, "ds_id")}
     for path, module in owner.named_modules():
         for name, buffer in module.named_buffers(path, recurse=False):
             if name.rpartition(".")[2] not in module._non_persistent_buffers_set:

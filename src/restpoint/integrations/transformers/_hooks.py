@@ -74,8 +74,6 @@ class TrainerMixin(VersionedLoop):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Train as the Trainer does, but `resume_from_checkpoint=True` also starts a run that has no checkpoint yet."""
-        if self.is_deepspeed_enabled:
-            raise CheckpointError("restpoint cannot save DeepSpeed's state. Use transformers.Trainer with it.")
         self._restpoint_request = resume_from_checkpoint
         mirror = self.__options.values.get("mirror")
         # In these two cases the folder is looked into before the Checkpointer has it.
@@ -204,7 +202,11 @@ class TrainerMixin(VersionedLoop):  # type: ignore[misc]
         super()._save_checkpoint(model, trial)
 
     def _load_best_model(self) -> None:
-        _api.open(self.state.best_model_checkpoint).restore({"model": self.model})
+        model, skip = self.model, []
+        if self.is_deepspeed_enabled:  # The engine has the weights, and would bring the training state with it.
+            model = self.model_wrapped
+            skip = ["optimizer"] if model.lr_scheduler is None else ["optimizer", "scheduler"]
+        _api.open(self.state.best_model_checkpoint).restore({"model": model}, skip=skip)
         with loading_by_subclass(self):
             super()._load_best_model()
 

@@ -50,9 +50,10 @@ class TrainerAppState(AppState):
         self.weights_left = False
         """Whether the resume has left the model's weights for the subclass to load."""
         self._pretrained: dict[str, PretrainedFiles] = {}
+        # Under DDP only the wrapper shows that the ranks hold the same weights. DeepSpeed's holds the weights.
+        is_wrapped = trainer.is_deepspeed_enabled or unwrap(trainer.model_wrapped) is self.model
         own = {
-            # Under DDP only the wrapper shows that the ranks hold the same weights.
-            MAIN: trainer.model_wrapped if unwrap(trainer.model_wrapped) is self.model else trainer.model,
+            MAIN: trainer.model_wrapped if is_wrapped else trainer.model,
             "optimizer": trainer.optimizer,
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
