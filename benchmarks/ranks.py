@@ -28,6 +28,7 @@ from benchmarks.harness import (
     timed,
     whole_process,
 )
+from restpoint._collector import collector_paused
 from restpoint._format.manifest import (
     MANIFEST,
     EntryRecord,
@@ -37,9 +38,14 @@ from restpoint._format.manifest import (
     TensorRecord,
     encode_manifest,
 )
+from restpoint._format.tensors import Region
+from restpoint._restore.digests import ReadDigests
+from restpoint._restore.fill import spans_for
 from restpoint._save.assembly import RankPart, assemble
 from restpoint._save.balance import WriteItem, assign
+from restpoint._state.plan import RestorePlan
 from restpoint._stores import store_at
+from restpoint._torch.shards import GlobalTensor
 
 RANKS, TENSORS = 1024, 1000
 
@@ -119,6 +125,19 @@ def plan(names: list[str], shards: int) -> float:
     return timed(lambda: assign(items))
 
 
+def plan_restore(folder: Path, names: list[str], shape: tuple[int, int], ranks: int) -> None:
+    """Do all that a rank does before its first read: open the checkpoint, match its tensors, and plan the reads."""
+    rank, rows = ranks // 2, -(-shape[0] // ranks)
+    region = Region((rank * rows, 0), (rows, shape[1]))
+    live = {name: GlobalTensor(shape, torch.float32, [(region, torch.empty(region.shape))]) for name in names}
+    reader, plan = restpoint.open(folder)._reader, RestorePlan(str(folder))
+    with collector_paused():
+        plan.match("model", reader.entries_of_rank(rank)["model"].tensors, live)
+        plan.check()
+        spans = list(spans_for(plan.fills, ReadDigests()))
+    assert sum(span.stop - span.start for span in spans) == len(names) * rows * shape[1] * 4
+
+
 def simulate(folder: Path) -> None:
     """Time rank 0's work on the messages that 1,024 ranks would send. No tensor data is written."""
     shape, rows, names = (4 * RANKS, 256), 4, [f"layers.{number}.weight" for number in range(TENSORS)]
@@ -129,7 +148,7 @@ def simulate(folder: Path) -> None:
         RankPart(
             [FileRecord(f"model.rank-{rank:05d}.safetensors", 4096 * TENSORS, ["0" * 16])],
             [record] if rank == 0 else [],
-            [("model", name, False, 0, 4096 * number, *region) for number, name in enumerate(names)],
+            [("model", name, None, 0, 4096 * number, *region) for number, name in enumerate(names)],
             [],
         )
         for rank, region in enumerate(regions)
@@ -140,9 +159,10 @@ def simulate(folder: Path) -> None:
         lambda: store.publish(MANIFEST, encode_manifest(Manifest(summary, assemble(parts))), replace=True)
     )
     figures["manifest MB"] = (folder / "checkpoint-1/restpoint.json").stat().st_size / 1e6
-    tensors = {}
-    figures["open s"] = timed(lambda: tensors.update(restpoint.open(folder)._reader.weight_set().tensors))
-    figures["read all chunk lists s"] = timed(lambda: [len(tensor.chunks) for tensor in tensors.values()])
+    for name, ranks in (("the same", RANKS), ("768", 768)):
+        figures[f"plan a restore, on {name} ranks s"] = timed(partial(plan_restore, folder, names, shape, ranks))
+    tensors = restpoint.open(folder)._reader.weight_set().tensors
+    figures["read all chunk lists s"] = timed(lambda: [list(tensor.chunks) for tensor in tensors.values()])
     figures["ls s"] = whole_process([sys.executable, "-m", "restpoint", "ls", folder])["seconds"]
     table("Simulated: 1,024 ranks and 1,000 tensors", {"rank 0": figures})
 

@@ -167,7 +167,11 @@ def test_a_location_that_is_not_shared_is_found_on_entering(tmp_path):
 
 @pytest.mark.parametrize(
     ("what", "cause"),
-    [("stages", "pipeline parallelism"), ("zero", "ZeroRedundancyOptimizer"), ("one rank's value", "state['extra']")],
+    [
+        ("overlapped zero", "overlap_with_ddp"),
+        ("one rank's value", "state['extra']"),
+        ("one rank's entry", "only some have extra"),
+    ],
 )
 def test_what_cannot_be_saved_is_refused_by_name_on_every_rank(tmp_path, what, cause):
     assert all(cause in str(error) for error in launch(tmp_path, 2, save_odd, tmp_path / "run", what))

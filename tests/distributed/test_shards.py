@@ -1,6 +1,7 @@
 """Sharded tensors that are not FSDP2's, and ranks that hold different values under the same names."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -63,21 +64,17 @@ def test_replicas_on_submeshes_resume(tmp_path):
     assert [entering for entering, _ in resumed] == [end for _, end in trained]
 
 
-@pytest.mark.parametrize(("differ_from", "saved"), [(0, []), (3, [1, 2])])
-def test_stages_with_the_same_names_are_refused_as_soon_as_they_differ(tmp_path, differ_from, saved):
-    for error in launch(tmp_path, 2, shards.on_submesh, tmp_path / "run", differ_from=differ_from):
-        assert isinstance(error, CheckpointError)
-        assert "ranks 0 and 1 hold the same shards" in str(error)
-    assert sorted(path.parent.name for path in tmp_path.glob("run/*/restpoint.json")) == [
-        f"checkpoint-{n}" for n in saved
-    ]
-
-
-def test_stages_that_start_equal_are_refused_on_entering(tmp_path):
-    for error in launch(tmp_path, 2, shards.on_submesh, tmp_path / "run", outer="pp"):
-        assert isinstance(error, CheckpointError)
-        assert "2 stages of the mesh dimension 'pp'" in str(error)
-    assert steps(tmp_path / "run") == []
+@pytest.mark.parametrize(("outer", "differ_from", "whole"), [("x", 0, []), ("x", 3, [1, 2]), ("pp", None, [])])
+def test_stages_with_the_same_names_are_no_model_as_soon_as_they_differ(tmp_path, outer, differ_from, whole):
+    options = {"outer": outer, "differ_from": differ_from}
+    trained = launch(tmp_path, 2, shards.on_submesh, tmp_path / "run", **options)
+    resumed = launch(tmp_path, 2, shards.on_submesh, tmp_path / "run", **options)
+    assert [entering for entering, _ in resumed] == [end for _, end in trained]
+    for checkpoint in restpoint.checkpoints(tmp_path / "run"):
+        refused = pytest.raises(CheckpointError, match="no one rank's are the whole model")
+        with nullcontext() if checkpoint.step in whole else refused:
+            checkpoint.weights()
+    assert steps(tmp_path / "run") == [1, 2, 3]
 
 
 @pytest.mark.parametrize("drift", [False, True])

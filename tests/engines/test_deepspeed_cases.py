@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import restpoint
 from restpoint import CheckpointError, MismatchError
-from restpoint._engines.deepspeed.partitions import FlatRange, Fragment
+from restpoint._engines.flat_ranges import FlatRange, Fragment
 from support import zero
 from support.runs import steps
 from support.scripts import deepspeed_cases as cases

@@ -46,9 +46,11 @@ def test_ranks_that_disagree_about_a_tensor_are_refused(change):
         assign([[rows("t", 0, 4)], [rows("t", 4, 4)._replace(**change)]])
 
 
-def test_a_tensor_that_the_manifest_would_not_list_is_refused():
-    with pytest.raises(CheckpointError, match=r"model\.late, which rank 0's state lacks"):
-        assign([[rows("early", 0, 8)], [rows("late", 0, 8)]])
+def test_each_copy_of_a_tensor_must_be_whole_and_is_written():
+    halves = [[rows("t", rank % 2 * 4, 4)._replace(copy=2 if rank > 1 else None)] for rank in range(4)]
+    assert writes(halves) == halves
+    with pytest.raises(CheckpointError, match="do not add up"):
+        assign(halves[:3])
 
 
 def test_only_replicas_that_are_not_known_to_be_equal_are_compared():

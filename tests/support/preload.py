@@ -2,4 +2,6 @@
 
 import torch._dynamo  # The first optimizer imports it, which takes seconds.
 import torch.distributed.checkpoint
-import torch.distributed.fsdp  # noqa: F401
+import torch.distributed.fsdp
+import torch.distributed.optim
+import torch.distributed.pipelining  # noqa: F401

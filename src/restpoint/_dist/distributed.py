@@ -1,88 +1,66 @@
 """The process group of a torch.distributed job."""
 
-import ctypes
 import os
 import socket
 import time
 import uuid
-from datetime import timedelta
+from collections import Counter
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from restpoint._dist.channel import StoreChannel, under
+from restpoint._dist.channel import StoreChannel, publish_departure, under
+from restpoint._dist.flags import FlagChannel
 from restpoint._dist.group import Channel, ControlFlags, ProcessGroup
 from restpoint._errors import CheckpointError
 from restpoint._log import listed
 
-_SIGNALS = 32
-_ROLL_CALL = 5.0
-
 
 class DistributedGroup(ProcessGroup):
-    """The default group's ranks, on a gloo group of our own that cannot come between the training's collectives."""
+    """The default group's ranks. They talk only through its key-value store, which every backend has reached."""
 
     def __init__(self, timeout: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout = timeout
         store = dist.distributed_c10d._get_default_store()
         self._store = under(f"restpoint/{_meet(store, self.rank, self.size, timeout)}", store)
-        meeting = under("gloo", self._store)
-        self._group: Any = dist.ProcessGroupGloo(meeting, self.rank, self.size, timedelta(seconds=timeout))
         self._channels = 0
-        self._reduction: tuple[Any, torch.Tensor] | None = None
+        self._flags = FlagChannel(self._store, self.rank, self.size, timeout)
         self._granted = ControlFlags()
-        host = socket.gethostname()
-        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or self.channel().scatter(host, _neighbours)
+        neighbours = self.channel().scatter(socket.gethostname(), _neighbours)
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or neighbours
 
-    def channel(self) -> Channel:
+    def channel(self, *, background: bool = False) -> Channel:
         self._channels += 1
-        return StoreChannel(self._store, str(self._channels), self.rank, self.size, self._timeout)
+        prefix = str(self._channels)
+        return StoreChannel(self._store, prefix, self.rank, self.size, self._timeout, background=background)
 
     def all_reduce_flags(self, flags: ControlFlags) -> ControlFlags:
-        """Start this step's all-reduce without waiting, and read the last step's, which has long finished.
+        """Post this step's flags without waiting, and read the last step's, which have long been there.
 
         So one rank's flag takes effect a step later, on all ranks at the same step. Only a rank that asks to
         save or stop waits for this step's result: if all asked, as they usually do, it is granted at once.
         """
-        granted = ControlFlags() if self._reduction is None else _flags_from(self._await_counts(), 1, self._granted)
-        counts = torch.zeros(4 + _SIGNALS, dtype=torch.int32, device="cpu")
-        marks = counts.numpy()
-        marks[:4] = [
-            flags.save and not granted.save,
-            flags.stop and not granted.stop,
-            flags.due and not granted.due,
-            flags.failed,
-        ]
-        marks[4 + flags.signal] = flags.signal > 0
-        self._reduction = self._group.allreduce([counts]), counts
+        granted = _set_by(1, self._flags.collect(), self._granted)
+        self._flags.post(
+            flags._replace(
+                save=flags.save and not granted.save,
+                stop=flags.stop and not granted.stop,
+                due=flags.due and not granted.due,
+            )
+        )
         self._granted = ControlFlags()
         if flags.save or flags.stop:
-            self._granted = _flags_from(self._await_counts(), self.size, ControlFlags())._replace(
-                due=False, signal=0, failed=False
-            )
+            by_all = _set_by(self.size, self._flags.collect(), ControlFlags())
+            self._granted = ControlFlags(save=by_all.save, stop=by_all.stop)
         return granted._replace(save=granted.save or self._granted.save, stop=granted.stop or self._granted.stop)
 
     def forget_stop(self) -> None:
         self._granted = self._granted._replace(stop=True)
 
-    def close(self) -> None:
-        if self._reduction is not None and not self._reduction[0].is_completed():
-            # After a failure an all-reduce may stay open. The group's destructor would wait for it, so never run that.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-        self._group = self._reduction = None
-
-    def _await_counts(self) -> list[int]:
-        assert self._reduction is not None
-        work, counts = self._reduction
-        try:
-            work.wait()
-        except RuntimeError as error:
-            # A connection broke or timed out. Those who are left find out who is not.
-            StoreChannel(self._store, "roll call", self.rank, self.size, min(self._timeout, _ROLL_CALL)).on_rank0(list)
-            raise CheckpointError(f"The ranks lost contact: {error}") from error
-        return counts.tolist()
+    def fail(self, error: BaseException) -> None:
+        publish_departure(self._store, self.rank, error)
+        self._flags.leave()
 
 
 def _meet(store: Any, rank: int, size: int, timeout: float) -> str:
@@ -114,12 +92,14 @@ def _meet(store: Any, rank: int, size: int, timeout: float) -> str:
     return own
 
 
-def _flags_from(counts: list[int], quorum: int, done: ControlFlags) -> ControlFlags:
-    save, stop, due, failed = (count >= quorum for count in counts[:4])
-    signal = next((number for number, count in enumerate(counts[4:]) if count), 0)
+def _set_by(quorum: int, posted: list[ControlFlags], done: ControlFlags) -> ControlFlags:
+    """Return the flags that at least `quorum` ranks have set, without the save or stop that is `done` already."""
+    counts = Counter(name for flags in posted for name, value in flags._asdict().items() if value)
+    save, stop, due, failed = (counts[name] >= quorum for name in ("save", "stop", "due", "failed"))
+    signal = min((flags.signal for flags in posted if flags.signal), default=0)
     return ControlFlags(save and not done.save, stop and not done.stop, due, signal, failed)
 
 
 def _neighbours(hosts: list[str]) -> list[int]:
-    counts = {host: hosts.count(host) for host in set(hosts)}
+    counts = Counter(hosts)
     return [counts[host] for host in hosts]

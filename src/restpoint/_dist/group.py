@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
+from typing_extensions import Self
+
 _M = TypeVar("_M")
 _R = TypeVar("_R")
 
@@ -69,8 +71,16 @@ class ProcessGroup:
         """Whether this is the rank that locks, commits, prunes and logs."""
         return self.rank == 0
 
-    def channel(self) -> Channel:
-        """Open a new channel. Every rank opens them in the same order, from the training thread."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Pass on the error with which this rank leaves, so that no other waits for it."""
+        if error is not None:
+            self.fail(error)
+
+    def channel(self, *, background: bool = False) -> Channel:
+        """Open a new channel, for use on this thread or in the `background`. Every rank opens them in one order."""
         return Channel()
 
     def all_reduce_flags(self, flags: ControlFlags) -> ControlFlags:
@@ -80,5 +90,5 @@ class ProcessGroup:
     def forget_stop(self) -> None:
         """Drop a `stop` flag that is still on its way, because a new loop begins."""
 
-    def close(self) -> None:
-        pass
+    def fail(self, error: BaseException) -> None:
+        """Leave the group. The other ranks raise this error as soon as they need this rank on the training thread."""

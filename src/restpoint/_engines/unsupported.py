@@ -10,8 +10,7 @@ from restpoint._torch.wrappers import unwrap
 
 # By class name, so that none of these libraries is imported.
 _BY_CLASS = {
-    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use FSDP2 (fully_shard)",
-    "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer; use FSDP2 (fully_shard) or a plain optimizer",
+    "FullyShardedDataParallel": "FSDP1 inside another object, such as trainable; give the model itself",
     "DeepSpeedEngine": "a DeepSpeed engine inside another object; give the engine a name of its own in the state",
     "DeepSpeedOptimizer": "DeepSpeed's optimizer without its engine; add the engine to the state",
 }
@@ -29,6 +28,8 @@ def _engine_of(value: object) -> str | None:
         for parameter in value.parameters():
             if hasattr(parameter, "ds_id"):
                 return "a module of DeepSpeed ZeRO-3 without its engine; put the engine in the state in its place"
+            if getattr(parameter, "_fsdp_flattened", False):
+                return _BY_CLASS["FullyShardedDataParallel"]
             if getattr(parameter, "tensor_model_parallel", False):
                 return "Megatron's tensor parallelism; use its own checkpoints, or DTensor"
         kinds = {type(module) for module in value.modules()}

@@ -22,6 +22,8 @@ VERSION = 2
 SIZE_LIMIT = 500_000_000
 DATA_PARALLEL = "data_parallel"
 """A detail of a rank-local record: DDP wrapped the module, so each rank's copy is a whole model."""
+OWN_DETAILS = "own"
+"""A detail of a rank-local record: the entry's details on that rank, where they are not rank 0's."""
 _HEAD = 256 << 10
 _MAX_BLOCK = 16 << 20
 _T = TypeVar("_T")
@@ -117,6 +119,14 @@ class TensorRecord(msgspec.Struct, omit_defaults=True):
     device: str = "cpu"
 
 
+class PartRecord(msgspec.Struct):
+    """The share of a split entry that some ranks held, such as a pipeline stage."""
+
+    ranks: list[int]
+    members: list[str]
+    """The names of its tensors and extra state, or of the parameters whose optimizer state it is."""
+
+
 class EntryRecord(msgspec.Struct, omit_defaults=True):
     """One entry of the saved state."""
 
@@ -130,6 +140,10 @@ class EntryRecord(msgspec.Struct, omit_defaults=True):
     details: dict[str, Any] = {}
     rank: int | None = None
     """If set, this record holds what that rank has in place of the common record's tree and tensors."""
+    ranks: list[int] | None = None
+    """If set, the record has only sharded tensors, which these ranks held together. `rank` is the first of them."""
+    parts: list[PartRecord] = []
+    """If the ranks held different members, what each held. Rank 0's part comes first."""
 
 
 class Contents(msgspec.Struct, kw_only=True):
@@ -182,7 +196,7 @@ class ForeignManifestError(CheckpointError):
 def encode_manifest(manifest: Manifest) -> bytes:
     """Give the bytes of restpoint.json, with its two checksums."""
     summary, contents = _canonical(manifest.summary), _canonical(manifest.contents)
-    version = max((entry.details.get("format", 1) for entry in manifest.contents.entries), default=1)
+    version = _version_for(manifest.contents.entries)
     return msgspec.json.encode(
         _Envelope(
             "restpoint",
@@ -193,6 +207,13 @@ def encode_manifest(manifest: Manifest) -> bytes:
             msgspec.Raw(contents),
         )
     )
+
+
+def _version_for(entries: list[EntryRecord]) -> int:
+    """Give the lowest version whose readers understand these entries. Version 1 takes rank 0's part for the whole."""
+    split = {entry.name for entry in entries if entry.parts}
+    is_new = any(entry.ranks is not None or (entry.rank is not None and entry.name in split) for entry in entries)
+    return max([2 if is_new else 1, *(entry.details.get("format", 1) for entry in entries)])
 
 
 def with_folder(data: bytes, folder: str) -> bytes:
@@ -316,6 +337,8 @@ def _validate(blob: Blob, contents: Contents) -> None:
     for entry in contents.entries:
         if entry.values is not None and entry.values not in files:
             raise invalid(f"{entry.name} needs the unlisted file {entry.values!r}")
+        if not all(part.ranks for part in entry.parts):
+            raise invalid(f"a part of {entry.name} has no ranks")
         stored = {tensor.name for tensor in entry.tensors if tensor.same_as is None}
         for tensor in entry.tensors:
             if tensor.dtype not in DTYPES or not is_sane_shape(tensor.shape):

@@ -1,6 +1,6 @@
 """The one interface under show, verify, diff, export and restore. Each format subclasses Reader."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -48,6 +48,10 @@ class StoredEntry:
     """For weights, the folder within the reader's store in which their config lies."""
     details: dict[str, Any] = field(default_factory=dict)
     """Plain JSON that is particular to the role or layout: a class name, an adapter's settings, its base."""
+    members: Collection[str] | None = None
+    """If this is one rank's part of a split entry, the names in that part: see `Entry.members`."""
+    copies: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The tensors of which a rank has a copy other than the common one, each with the ranks that held that copy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +122,7 @@ class Reader:
 
     @property
     def entries(self) -> Mapping[str, StoredEntry]:
-        """What was saved, by name. Where the ranks differ, these are rank 0's."""
+        """What was saved, by name. Parts are joined, and where the ranks differ under one name, rank 0's counts."""
         raise NotImplementedError
 
     @property
@@ -186,6 +190,14 @@ class Reader:
         """Give the sets of weights whose parameters differ between ranks, each with whether all ranks' are stored."""
         return {}
 
+    def is_split(self, name: str) -> bool:
+        """Tell whether the ranks held different parts of an entry, as pipeline stages do."""
+        return False
+
+    def why_not_whole(self, name: str) -> str | None:
+        """Say why only the layout that saved an entry can take it, if that is so."""
+        return None
+
     def is_data_parallel(self, name: str) -> bool:
         """Tell whether each rank's own copy of a set of weights is known to be a whole model."""
         return False
@@ -196,10 +208,15 @@ class Reader:
             return
         differ = f"The {self.ranks} ranks that saved {self.location} held different parameters in {name!r}"
         if not self.is_data_parallel(name):
+            way_out = (
+                "To get one model, let each stage keep the names that its layers have in the whole model."
+                if self.why_not_whole(name)
+                else "If rank 0's are the model that you want, restore them in one process, with Checkpoint.restore, "
+                "and save that model."
+            )
             raise CheckpointError(
                 f"{differ}, as pipeline stages or experts do, so no one rank's are the whole model. A restore on "
-                f"{self.ranks} ranks gives each rank its own. If rank 0's are the model that you want, restore them in "
-                "one process, with Checkpoint.restore, and save that model."
+                f"{self.ranks} ranks gives each rank its own. {way_out}"
             )
         log.warning("%s. They were replicas under DDP that had drifted apart, and these are rank 0's.", differ)
 

@@ -69,6 +69,10 @@ class LazyChunks(Sequence[StoredChunk]):
             self._found = self._find()
         return self._found
 
+    def near(self, region: Region) -> Sequence[StoredChunk]:
+        """Give the chunks that overlap a region, and perhaps others."""
+        return self._chunks()
+
     def __len__(self) -> int:
         return len(self._chunks())
 
@@ -106,6 +110,10 @@ class StoredTensor:
     def __repr__(self) -> str:
         return f"<tensor {self.dtype.name} {list(self.shape)}>"
 
+    def chunks_near(self, region: Region) -> Sequence[StoredChunk]:
+        """Give the chunks that overlap a region, and perhaps others. Of very many, this finds only those."""
+        return self.chunks.near(region) if isinstance(self.chunks, LazyChunks) else self.chunks
+
     def read_bits(self, region: Region | None = None) -> Array:
         """Read the tensor, or a region of it, as `dtype.bits`."""
         target = np.empty(self.shape if region is None else region.shape, self.dtype.bits)
@@ -119,7 +127,7 @@ class StoredTensor:
     def spans_into(self, target: Array, region: Region | None = None) -> Iterator[Span]:
         """Yield the reads that fill an array of `dtype.bits`. Hand those of many tensors to `load_spans` at once."""
         region = region or Region.whole(self.shape)
-        for chunk in self.chunks:
+        for chunk in self.chunks_near(region):
             if part := chunk.region.overlap(region):
                 yield from chunk_spans(chunk, self.dtype, part, ArraySink(view_of(target, part.within(region).slices)))
 

@@ -1,7 +1,7 @@
 """Reads what restpoint wrote: a checkpoint or an export. The manifest drives everything."""
 
 import json
-import math
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -14,20 +14,22 @@ from restpoint._format.dtypes import DTYPES
 from restpoint._format.manifest import (
     DATA_PARALLEL,
     MANIFEST,
+    OWN_DETAILS,
     EntryRecord,
     Manifest,
     Summary,
     TensorRecord,
-    read_chunks,
     read_manifest,
     read_summary,
 )
 from restpoint._format.reader import Reader, Role, StoredEntry, Traits
 from restpoint._format.tensorfile import is_safetensors, read_tensor_file
-from restpoint._format.tensors import LazyChunks, Region, StoredChunk, StoredTensor
+from restpoint._format.tensors import LazyChunks, StoredTensor
 from restpoint._format.tree import decode_tree
-from restpoint._log import log
+from restpoint._log import listed, log
 from restpoint._native import folders
+from restpoint._native.chunks import chunks_of
+from restpoint._native.parts import joined_details, joined_extra_state, joined_optimizer, optimizers_can_join
 from restpoint._stores import Listing, Store
 
 _TRAITS = {
@@ -155,21 +157,33 @@ class NativeReader(Reader):
 
     @cached_property
     def entries(self) -> Mapping[str, StoredEntry]:
-        return self.entries_of_rank(0)
+        return {name: self._joined(record) for name, record in self._common.items()}
 
     def entries_of_rank(self, rank: int) -> dict[str, StoredEntry]:
         """Give the entries as one rank held them: the common ones, overlaid with its rank-local state."""
-        records = self.manifest.contents.entries
-        local = {record.name: record for record in records if record.rank == rank and self._is_stored(record)}
         return {
-            record.name: self._entry(record, local.get(record.name))
-            for record in records
-            if record.rank is None and (record.role == "weights" or not self.stripped)
+            name: self._entry(record, rank) if record.parts or (name, rank) in self._local else self.entries[name]
+            for name, record in self._common.items()
         }
 
     def rank_local_weights(self) -> dict[str, bool]:
         records = self.manifest.contents.entries
         return {r.name: self._is_stored(r) for r in records if r.rank is not None and _has_parameters(r)}
+
+    def is_split(self, name: str) -> bool:
+        return name in self._common and bool(self._common[name].parts)
+
+    def why_not_whole(self, name: str) -> str | None:
+        if (common := self._common.get(name)) is None:
+            return None
+        if common.role == "optimizer" and common.parts and not optimizers_can_join(self._trees_of_parts(common)):
+            return "the ranks' optimizers differ in state that they do not keep by parameter"
+        local = [r for r in self.manifest.contents.entries if r.name == name and r.rank is not None]
+        differing = [r for r in local if _has_parameters(r) and (common.parts or r.ranks is not None)]
+        if not differing or self.is_data_parallel(name):
+            return None
+        names = listed(dict.fromkeys(t.name for record in differing for t in record.tensors if not t.buffer), 3)
+        return f"its parts do not make one model, since ranks held {names} as their own"
 
     def is_data_parallel(self, name: str) -> bool:
         records = self.manifest.contents.entries
@@ -207,7 +221,9 @@ class NativeReader(Reader):
         return [f"all in {blob.key}, which was copied as it is" for blob in unread if blob not in hollow]
 
     def rank_local_entries(self) -> dict[str, Role]:
-        return {record.name: record.role for record in self.manifest.contents.entries if record.rank is not None}
+        local = (record for record in self.manifest.contents.entries if record.rank is not None)
+        # The trees of parts are joined, so that only their tensors can be lost.
+        return {record.name: record.role for record in local if record.tensors or not self.is_split(record.name)}
 
     def _check_files(self) -> None:
         found = self.store.walk() if self.store.remote else {}
@@ -219,46 +235,92 @@ class NativeReader(Reader):
         contents = self.manifest.contents
         return [self._file(file.name, file.size, file.xxh3, contents.block) for file in contents.files]
 
+    @cached_property
+    def _blobs_by_key(self) -> dict[str, Blob]:
+        return {blob.key: blob for blob in self._blobs}
+
     def _file(self, key: str, size: int, checksums: list[str] | None = None, block: int = BLOCK) -> Blob:
         blob = Blob(self.store, key, size, checksums, block)
         blob.require_present = self.require_present
         return blob
 
-    def _entry(self, common: EntryRecord, local: EntryRecord | None) -> StoredEntry:
-        tensors = self._tensors([*common.tensors, *(local.tensors if local else ())])
-        value = partial(self._value, common.name, (local or common).values, tensors)
-        # A module's extra state may hold tensors too. Their names start with a slash, and they are not weights.
-        shown = {name: t for name, t in tensors.items() if common.role != "weights" or not name.startswith("/")}
-        return StoredEntry(common.name, common.role, shown, value, common.layout, common.folder, common.details)
+    @cached_property
+    def _common(self) -> dict[str, EntryRecord]:
+        records = (record for record in self.manifest.contents.entries if record.rank is None)
+        return {record.name: record for record in records if record.role == "weights" or not self.stripped}
+
+    @cached_property
+    def _local(self) -> dict[tuple[str, int], list[EntryRecord]]:
+        """The rank-local records of each entry and rank."""
+        found: dict[tuple[str, int], list[EntryRecord]] = {}
+        for record in self.manifest.contents.entries:
+            if record.rank is not None and self._is_stored(record):
+                for rank in record.ranks or [record.rank]:
+                    found.setdefault((record.name, rank), []).append(record)
+        return found
+
+    def _own_record(self, common: EntryRecord, rank: int) -> EntryRecord:
+        """Give the record that has a rank's tree."""
+        return next((record for record in self._local.get((common.name, rank), ()) if record.ranks is None), common)
+
+    def _details(self, common: EntryRecord, rank: int) -> dict[str, Any]:
+        own = self._own_record(common, rank)
+        details: dict[str, Any] = common.details if own is common else own.details.get(OWN_DETAILS, common.details)
+        return details
+
+    def _entry(self, common: EntryRecord, rank: int) -> StoredEntry:
+        local = self._local.get((common.name, rank), ())
+        tensors = self._tensors([*common.tensors, *(tensor for record in local for tensor in record.tensors)])
+        value = partial(self._value, common.name, self._own_record(common, rank).values, tensors)
+        members = next((frozenset(part.members) for part in common.parts if rank in part.ranks), None)
+        copies = {tensor.name: record.ranks or [rank] for record in local for tensor in record.tensors}
+        shown = _shown(common, tensors, members)
+        details = self._details(common, rank)
+        return StoredEntry(
+            common.name, common.role, shown, value, common.layout, common.folder, details, members, copies
+        )
+
+    def _joined(self, common: EntryRecord) -> StoredEntry:
+        if not common.parts:
+            return self._entry(common, 0)
+        tensors = self._tensors(common.tensors)
+        join = joined_optimizer if common.role == "optimizer" else joined_extra_state
+        # An adapter's parts are not joined: the record has only rank 0's tensors.
+        is_whole = common.role == "optimizer" or common.name not in self.rank_local_weights()
+        firsts = [part.ranks[0] for part in common.parts] if is_whole else [0]
+
+        def value() -> Any:
+            return join([self._value(common.name, self._own_record(common, r).values, tensors) for r in firsts])
+
+        details = joined_details(self._details(common, rank) for rank in firsts)
+        shown = _shown(common, tensors, None)
+        return StoredEntry(common.name, common.role, shown, value, common.layout, common.folder, details)
+
+    def _trees_of_parts(self, common: EntryRecord) -> list[Any]:
+        """Read each part's tree. A tensor of which a part has its own copy is another object than the common one."""
+        shared = self._tensors(common.tensors)
+        trees = []
+        for record in (self._own_record(common, part.ranks[0]) for part in common.parts):
+            own = {} if record is common else self._tensors(record.tensors)
+            trees.append(self._value(common.name, record.values, ChainMap(own, shared)))
+        return trees
 
     def _tensors(self, records: Iterable[TensorRecord]) -> dict[str, StoredTensor]:
         by_name = {record.name: record for record in records}
         stored = {
-            name: StoredTensor(DTYPES[r.dtype], r.shape, LazyChunks(partial(self._chunks, r)), r.buffer, r.device)
+            name: StoredTensor(DTYPES[r.dtype], r.shape, self._chunks(r), r.buffer, r.device)
             for name, r in by_name.items()
             if r.same_as is None
         }
         return {name: stored[name if record.same_as is None else record.same_as] for name, record in by_name.items()}
 
-    def _chunks(self, record: TensorRecord) -> list[StoredChunk]:
-        chunks = []
-        whole = Region.whole(record.shape)
-        for chunk in read_chunks(self._blob, record):
-            region = Region(chunk.offsets, chunk.shape)
-            fits = (region == whole and all(whole.shape)) or (
-                len(region.offsets) == len(region.shape) == len(whole.shape) and region.overlap(whole) == region
-            )
-            if not (fits and 0 <= chunk.file < len(self._blobs) and chunk.start >= 0):
-                raise self._blob.damaged(f"is not a valid manifest: a chunk of {record.name} lies out of bounds")
-            chunks.append(StoredChunk(region, self._blobs[chunk.file], chunk.start))
-        if sum(math.prod(chunk.region.shape) for chunk in chunks) != math.prod(record.shape):
-            raise self._blob.damaged(f"is not a valid manifest: the chunks of {record.name} do not cover it")
-        return chunks
+    def _chunks(self, record: TensorRecord) -> LazyChunks:
+        return chunks_of(self._blob, self._blobs, record)
 
     def _value(self, name: str, key: str | None, tensors: Mapping[str, StoredTensor]) -> Any:
         if key is None:
             return None
-        blob = next(blob for blob in self._blobs if blob.key == key)
+        blob = self._blobs_by_key[key]
         try:
             if key not in self._trees:
                 self._trees[key] = msgspec.json.decode(blob.read(), type=dict[str, msgspec.Raw])
@@ -281,6 +343,15 @@ class NativeReader(Reader):
 def _require_manifest(store: Store, key: str) -> None:
     if store.size(key) is None:
         raise GoneError.at(store.location)
+
+
+def _shown(
+    record: EntryRecord, tensors: dict[str, StoredTensor], members: Collection[str] | None
+) -> dict[str, StoredTensor]:
+    if record.role != "weights":
+        return tensors
+    # A module's extra state may hold tensors too. Their names start with a slash, and they are not weights.
+    return {name: t for name, t in tensors.items() if not name.startswith("/") and (members is None or name in members)}
 
 
 def _has_parameters(record: EntryRecord) -> bool:

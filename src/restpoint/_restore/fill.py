@@ -77,7 +77,7 @@ def _small_span(stored: StoredTensor, target: LiveTensor, digests: ReadDigests, 
 
 def _spans_into(part: torch.Tensor, region: Region, stored: StoredTensor, digests: ReadDigests) -> Iterator[Span]:
     plain = part.is_cpu and part.dtype == TORCH_DTYPES[stored.dtype] and not (part.is_conj() or part.is_neg())
-    for chunk in stored.chunks:
+    for chunk in stored.chunks_near(region):
         if shared := chunk.region.overlap(region):
             inner = shared.within(region).slices
             sink = ArraySink(view_of(bits_in_place(part), inner)) if plain else _TorchSink(part[inner], stored.dtype)

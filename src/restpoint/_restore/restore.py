@@ -15,6 +15,7 @@ from restpoint._restore.across_versions import under_current_names
 from restpoint._restore.digests import ReadDigests
 from restpoint._restore.fill import fill, fill_from_copies, spans_for
 from restpoint._restore.pairing import Scope, pair_entries
+from restpoint._restore.parts import LiveParts
 from restpoint._restore.read_back import read_back
 from restpoint._state.entry import Entry
 from restpoint._state.plan import RestorePlan
@@ -54,7 +55,11 @@ def restore(
     plan = RestorePlan(
         reader.location, skip=skip, grow=grow, cast=cast, entries=entries, terms=terms, guess_overrides=guess_overrides
     )
-    _drive(plan, group, partial(_prepare, reader, entries, group, scope, plan), read_first=False)
+    with ExitStack() as stack:
+        for entry in entries.values():
+            stack.enter_context(entry.restoring())
+        parts = LiveParts(entries, group)
+        _drive(plan, group, partial(_prepare, reader, entries, parts, group, scope, plan), read_first=False)
     if plan.growth.labels and group.is_rank0:
         log.info(
             "These have grown, and keep the script's values beyond the saved ones: %s.", listed(plan.growth.labels)
@@ -139,6 +144,7 @@ def _agree_on_failure(channel: Channel, work: Callable[[], None]) -> None:
 def _prepare(
     reader: Reader,
     entries: Mapping[str, Entry],
+    parts: LiveParts,
     group: ProcessGroup,
     scope: Scope,
     plan: RestorePlan,
@@ -156,7 +162,9 @@ def _prepare(
     if scope == "everything" and group.is_rank0:
         reader.integrity(Depth.FILES)
     if reader.traits.restores_directly:
-        saved = under_current_names(reader, _saved_for(reader, live, group, scope, plan), live, plan)
+        pairs = _saved_for(reader, live, group, scope, plan)
+        chosen = {name: parts.choose(reader, name, stored, plan) for name, stored in pairs.items()}
+        saved = under_current_names(reader, chosen, live, plan)
     else:
         from restpoint._restore.convert import convert_entries
 
@@ -167,7 +175,7 @@ def _prepare(
     for name, entry in live.items():
         if name in saved:
             if _family(saved[name].role) == _family(entry.role):
-                plan.add(entry, saved[name])
+                plan.add(entry, parts.narrow(name, saved[name], plan))
             else:
                 plan.mismatch(f"{name} is {entry.role} here, but {saved[name].role} in the checkpoint")
     plan.check()
@@ -230,7 +238,7 @@ def _entries_for(reader: Reader, group: ProcessGroup, plan: RestorePlan) -> dict
     """Return the saved entries that this rank takes, and note what a change in the number of ranks loses."""
     before = reader.ranks
     if before == group.size:
-        return dict(reader.entries_of_rank(group.rank) if group.rank else reader.entries)
+        return dict(reader.entries_of_rank(group.rank))
     saved = dict(reader.entries)
     # Two ranks that took the same generator would draw the same numbers.
     mine = reader.entries_of_rank(group.rank) if group.rank < before else {}

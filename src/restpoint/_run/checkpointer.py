@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -94,7 +94,7 @@ class Checkpointer:
     ) -> ResumePoint:
         """Join the other ranks, lock the folder, and restore the state from the checkpoint to go on from, if any."""
         with ExitStack() as stack:
-            group = stack.enter_context(closing(join_group(timeout)))
+            group = stack.enter_context(join_group(timeout))
             saver = Saver(group, memory=staging_memory)
             stack.callback(lambda: saver.close(self._grace))
             saver.validate(app_state)
@@ -115,14 +115,14 @@ class Checkpointer:
         return point
 
     def start(self, saver: Saver, step: int | None, resumed_from: str | None) -> None:
-        """Lock the folder and restore nothing, for a framework that loads and gathers its checkpoints itself.
+        """Lock the folder and restore nothing, for a framework that loads its checkpoints itself.
 
-        This process then saves alone. The saver stays the caller's, so that several folders can
+        The ranks of the saver's group then save. The saver stays the caller's, so that several folders can
         share one staging buffer. Without a `step`, the framework has yet to load from the folder.
         """
         with ExitStack() as stack:
-            self._lock_folder(ProcessGroup(), saver, stack)
-            self._coordinator.begin_without_log(step, resumed_from)
+            self._lock_folder(saver.group, saver, stack)
+            saver.channel.on_rank0(lambda: self._coordinator.begin_without_log(step, resumed_from, saver.group.size))
             self._begin_at(step or 0)
             self._resources = stack.pop_all()
 
@@ -250,6 +250,8 @@ class Checkpointer:
         if os.getpid() != self._pid:  # A forked child has none of our threads, and the folder is its parent's.
             return
         with self._resources:
+            if error is not None and not isinstance(error, Preempted):
+                self._group.fail(error)
             try:
                 if error is None:
                     self._close_cleanly(last_save)
@@ -324,8 +326,6 @@ class Checkpointer:
 
     def _close_after(self, error: BaseException) -> None:
         """Let the save in flight finish, and start no other. Its failure must not hide the error that came first."""
-        if not isinstance(error, Preempted):
-            self._saver.channel.fail(error)
         try:
             try:
                 self._finish()

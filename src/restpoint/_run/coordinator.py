@@ -117,7 +117,7 @@ class Coordinator:
         self._logged.update(name for found in directory.run_index.managed for name in found.metrics)
         training_code()  # This caches the commit as it is now, before the user goes on editing.
 
-    def begin_without_log(self, step: int | None, resumed_from: str | None) -> None:
+    def begin_without_log(self, step: int | None, resumed_from: str | None, ranks: int) -> None:
         """Record this attempt, and leave any metrics file alone: in a framework's folder it may be the user's.
 
         Without a `step`, the framework has yet to load, and gets what the mirror has first.
@@ -129,7 +129,7 @@ class Coordinator:
             )
         if step is None:
             step = next((reader.step or 0 for reader in reversed(self._locked.run_index.managed)), 0)
-        self._record_attempt(self._locked.next_attempt(step, resumed_from, self._keep, 1))
+        self._record_attempt(self._locked.next_attempt(step, resumed_from, self._keep, ranks))
         if self.mirror is not None:
             self.mirror.start(self._keep, None)
 

@@ -1,7 +1,5 @@
 """Brings a run's folder up to date from its mirror, for a framework that looks into the folder before it resumes."""
 
-from contextlib import closing
-
 from restpoint._dist.join import join_group
 from restpoint._progress import ProgressCallback
 from restpoint._run.coordinator import Coordinator
@@ -20,6 +18,6 @@ def fetch_newest(location: Location, mirror: Location, timeout: float) -> None:
         finally:
             coordinator.release(None)
 
-    with closing(join_group(timeout)) as group:
+    with join_group(timeout) as group:
         channel = group.channel()
         channel.on_rank0(lambda: fetch(channel.heartbeat))

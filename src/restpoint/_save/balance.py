@@ -9,7 +9,6 @@ from typing import NamedTuple
 from restpoint._collector import collector_paused
 from restpoint._errors import CheckpointError
 from restpoint._format.tensors import Region, Shape, covers_exactly
-from restpoint._log import listed
 
 
 class Replication(Enum):
@@ -31,6 +30,8 @@ class WriteItem(NamedTuple):
     shape: Shape
     itemsize: int
     replication: Replication = Replication.CHECKED
+    copy: int | None = None
+    """For a rank-local copy of the tensor, the first of the ranks that hold it."""
 
 
 class ReplicaGroup(NamedTuple):
@@ -56,7 +57,7 @@ def assign(items_by_rank: Sequence[Sequence[WriteItem]]) -> list[Assignment]:
     for rank, items in enumerate(items_by_rank):
         for item in items:
             holders[item].append(rank)
-    _check_cover(holders, {item.name for item in items_by_rank[0]})
+    _check_cover(holders)
     writes: list[list[WriteItem]] = [[] for _ in items_by_rank]
     load = [0] * len(items_by_rank)
     replicated = []
@@ -89,19 +90,13 @@ def _replica_groups(holders: Mapping[WriteItem, list[int]], ranks: int) -> list[
     return by_rank
 
 
-def _check_cover(items: Collection[WriteItem], on_rank0: Collection[tuple[str, str]]) -> None:
-    tensors: dict[tuple[str, str], list[WriteItem]] = defaultdict(list)
+def _check_cover(items: Collection[WriteItem]) -> None:
+    tensors: dict[tuple[tuple[str, str], int | None], list[WriteItem]] = defaultdict(list)
     for item in items:
-        tensors[item.name].append(item)
-    # The manifest lists rank 0's tensors, so any other would be written and never found again.
-    if unlisted := [_label(name) for name in tensors if name not in on_rank0]:
-        raise CheckpointError(
-            f"Some ranks have shards of {listed(unlisted)}, which rank 0's state lacks. Nothing was saved. "
-            "restpoint does not support pipeline parallelism: every rank must have the same sharded tensors."
-        )
+        tensors[item.name, item.copy].append(item)
     covering = set()  # Most tensors are sharded like many others, and one check serves them all.
-    for name, parts in tensors.items():
-        _, wholes, offsets, shapes, itemsizes, _ = zip(*parts, strict=True)
+    for (name, _), parts in tensors.items():
+        _, wholes, offsets, shapes, itemsizes, *_ = zip(*parts, strict=True)
         sharding = wholes[0], offsets, shapes
         agree = wholes.count(wholes[0]) == itemsizes.count(itemsizes[0]) == len(parts)
         if not (agree and (sharding in covering or covers_exactly(map(Region, offsets, shapes), wholes[0]))):

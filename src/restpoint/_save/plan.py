@@ -4,7 +4,7 @@ Working this out takes longer than a stall should, so it is done once and reused
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from restpoint._save.assembly import ChunkPlacement
 from restpoint._save.balance import ReplicaGroup, Replication, WriteItem, assign
 from restpoint._save.names import check_names, rank_local_key, rank_tag, state_key, weights_key
 from restpoint._state.entry import EntryState
-from restpoint._torch.shards import GlobalTensor
+from restpoint._torch.shards import GlobalTensor, LiveTensor
 from restpoint._torch.tensors import FORMAT_DTYPES
 
 _LEAST_SHARD = 64 << 20
@@ -44,8 +44,8 @@ class PlannedTensor(NamedTuple):
     region: Region
     part: int | None
     """Its index among the parts of a `GlobalTensor`. It is None for a plain tensor."""
-    rank_local: bool
-    """Whether it differs from rank 0's, so that this rank stores a copy for itself."""
+    copy: int | None
+    """If it differs from the common one, the first of the ranks that hold this rank-local copy."""
     watched: Watched | None
 
     @property
@@ -118,11 +118,16 @@ class SavePlan:
     def __init__(
         self,
         states: Sequence[EntryState],
-        rank_local: Mapping[str, set[str]],
+        rank_local: Mapping[str, Mapping[str, Sequence[int]]],
+        split: Collection[str],
         group: ProcessGroup,
         channel: Channel,
     ) -> None:
-        """Plan together with the other ranks. `rank_local` names each entry's tensors that differ from rank 0's."""
+        """Plan together with the other ranks.
+
+        `rank_local` has each entry's tensors that differ from the common ones, with the ranks that hold this copy.
+        `split` names the entries whose parts are joined, so that no rank has a whole file of them.
+        """
         self.files: list[TensorFilePlan] = []
         self.items: list[PlannedTensor] = []
         self.blocks: list[Block] = []
@@ -130,9 +135,8 @@ class SavePlan:
         self.records = {state.name: _records(state) for state in states}
         self.compared: dict[ReplicaGroup, list[PlannedTensor]] | None = None
         """The shards whose bytes each save must compare with other ranks'. It is None if no rank has any."""
-        self._blocks_of: list[range] = []
         self._tag = rank_tag(group.rank) if group.size > 1 else "tensors"
-        parts = {state.name: _parts(state, rank_local.get(state.name, set())) for state in states}
+        parts = {state.name: _parts(state, rank_local.get(state.name, {})) for state in states}
         stored = (record for records in self.records.values() for record in records if record.same_as is None)
         total = sum(nbytes((DTYPES[record.dtype], record.shape)) for record in stored)
         # Rank 0's figure, so that all ranks cut the weights into the same files.
@@ -140,43 +144,46 @@ class SavePlan:
         whole: list[_FileDraft] = []
         loose: list[_Loose] = []
         for state in states:
-            self._sort_out(state, parts[state.name], share, whole, loose)
+            self._sort_out(state, parts[state.name], None if state.name in split else share, whole, loose)
+        own = [place for state in states for place in self._rank_local(state, parts[state.name])]
+        loose = [place for place in loose if place.item.copy is None]
+        loose += [place for place in own if place.item.part is not None]  # The ranks of a mesh share the work.
         check_names(states, [*(draft.key for draft in whole), *self.indexes])
 
         places = _write_items(states, whole, loose)
-        assignment = channel.scatter([*places, *_absent(states)], assign)
+        assignment = channel.scatter([*places, *_absent(states, rank_local)], assign)
         if assignment.compares is not None:
             shards = {item: place.item for item, place in places.items() if isinstance(place, _Loose)}
             self.compared = {key: [shards[item] for item in items] for key, items in assignment.compares.items()}
         writes = set(assignment.writes)
         chosen = [place for item, place in places.items() if item in writes]
         mine = [place for place in chosen if isinstance(place, _Loose)]
-        for state in states:
-            mine += self._rank_local(state, parts[state.name])
+        mine += [place for place in own if place.item.part is None]
         for draft in (*(draft for draft in chosen if isinstance(draft, _FileDraft)), *_into_files(mine)):
             self._add(draft)
 
     def placements(self) -> list[ChunkPlacement]:
         """List where each chunk of this rank lies, for the manifest."""
         return [
-            (item.entry, item.name, item.rank_local, number, start, item.region.offsets, item.region.shape)
+            (item.entry, item.name, item.copy, number, start, item.region.offsets, item.region.shape)
             for number, file in enumerate(self.files)
             for item, start in file.placed
         ]
 
-    def blocks_of(self, items: Iterable[int]) -> list[int]:
-        """Return the numbers of the blocks that hold any byte of these items."""
-        return sorted({number for index in items for number in self._blocks_of[index]})
-
     def _sort_out(
-        self, state: EntryState, parts: _Parts, share: int, whole: list[_FileDraft], loose: list[_Loose]
+        self, state: EntryState, parts: _Parts, share: int | None, whole: list[_FileDraft], loose: list[_Loose]
     ) -> None:
-        """Sort an entry's tensors into files that a library loads, which one rank writes whole, and loose parts."""
+        """Sort an entry's tensors into files that a library loads, which one rank writes whole, and loose parts.
+
+        `share` is how many bytes a rank should write. Without it, all parts are loose.
+        """
         left = dict(parts)
         for file in state.weight_files:
             for source in file.tensors.values():
                 left.pop(source, None)
-            if any(isinstance(state.tensors[source], GlobalTensor) for source in file.tensors.values()):
+            if share is None or any(
+                isinstance(state.tensors[source], GlobalTensor) for source in file.tensors.values()
+            ):
                 stem = f"{file.key.removesuffix('.safetensors')}.{self._tag}"
                 loose += [
                     _Loose(stem, False, name, item) for name, source in file.tensors.items() for item in parts[source]
@@ -207,7 +214,7 @@ class SavePlan:
         """
         are_weights = state.role == "weights"
         stem = rank_local_key(state, self._tag) if are_weights else state_key(self._tag)
-        items = (item for items in parts.values() for item in items if item.rank_local and item.size)
+        items = (item for items in parts.values() for item in items if item.copy is not None and item.size)
         return [_Loose(stem, not are_weights, f"{state.name}/{item.name}", item) for item in items]
 
     def _add(self, draft: _FileDraft) -> None:
@@ -234,16 +241,15 @@ class SavePlan:
                         a = block.floats.pop()[0]
                     block.floats.append((a, b, item.dtype, is_buffer))
             self.items.append(item)
-            self._blocks_of.append(range(first + numbers.start, first + numbers.stop))
 
 
-def _parts(state: EntryState, rank_local: set[str]) -> _Parts:
+def _parts(state: EntryState, rank_local: Mapping[str, Sequence[int]]) -> _Parts:
     parts: _Parts = {}
     for name, tensor in state.tensors.items():
         if name in state.aliases:
             continue
         dtype, shape = FORMAT_DTYPES[tensor.dtype], tuple(tensor.shape)
-        traits = name in rank_local, _watched(state, name)
+        traits = rank_local[name][0] if name in rank_local else None, _watched(state, name)
         regions: Iterable[tuple[int | None, Region]] = (
             enumerate(tensor.regions) if isinstance(tensor, GlobalTensor) else [(None, Region.whole(shape))]
         )
@@ -262,29 +268,38 @@ def _watched(state: EntryState, name: str) -> Watched | None:
 def _write_items(
     states: Sequence[EntryState], whole: Iterable[_FileDraft], loose: Iterable[_Loose]
 ) -> dict[WriteItem, _FileDraft | _Loose]:
-    """List what this rank could write for all ranks, which leaves out whatever is rank-local."""
+    """List what this rank could write for others too, which leaves out files with a rank-local tensor."""
     tensors = {state.name: state.tensors for state in states}
     places: dict[WriteItem, _FileDraft | _Loose] = {}
     for draft in whole:
-        if not any(item.rank_local for item in draft.items.values()):
+        if all(item.copy is None for item in draft.items.values()):
             size = (max(1, sum(item.size for item in draft.items.values())),)
             places[WriteItem(("", draft.key), size, (0,), size, 1)] = draft
     for place in loose:
-        if not (item := place.item).rank_local and item.size:
-            tensor = tensors[item.entry][item.name]
-            known = Replication.CHECKED  # A plain tensor that is not rank-local has been compared with rank 0's.
-            if isinstance(tensor, GlobalTensor):
-                known = Replication.DECLARED if tensor.replicas_in_sync else Replication.UNKNOWN
-            places[WriteItem((item.entry, item.name), item.shape, *item.region, item.dtype.size, known)] = place
+        if (item := place.item).size:
+            known = _replication(tensors[item.entry][item.name])
+            places[WriteItem((item.entry, item.name), item.shape, *item.region, item.dtype.size, known, item.copy)] = (
+                place
+            )
     return places
 
 
-def _absent(states: Sequence[EntryState]) -> Iterator[WriteItem]:
+def _replication(tensor: LiveTensor) -> Replication:
+    """Say what is known of other ranks' same parts. Whole copies have been compared, but not the parts within one."""
+    if not isinstance(tensor, GlobalTensor):
+        return Replication.CHECKED
+    if tensor.replicas_in_sync:
+        return Replication.DECLARED
+    return Replication.UNKNOWN if tensor.ranks is None else Replication.CHECKED
+
+
+def _absent(states: Sequence[EntryState], rank_local: Mapping[str, Mapping[str, Sequence[int]]]) -> Iterator[WriteItem]:
     """Yield an empty item for each sharded tensor of which this rank holds nothing, so that its cover is checked."""
     for state in states:
         for name, tensor in state.tensors.items():
             if isinstance(tensor, GlobalTensor) and not tensor.values and name not in state.aliases:
-                yield WriteItem((state.name, name), tuple(tensor.shape), (0,), (0,), tensor.dtype.itemsize)
+                copy = rank_local.get(state.name, {}).get(name, [None])[0]
+                yield WriteItem((state.name, name), tuple(tensor.shape), (0,), (0,), tensor.dtype.itemsize, copy=copy)
 
 
 def _records(state: EntryState) -> list[TensorRecord]:

@@ -1,7 +1,8 @@
-"""Finds out what the ranks hold alike. That is written once, and whatever differs is rank-local or refused."""
+"""Compares what several ranks hold under one name. What is equal is written once, and what differs is rank-local."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -9,24 +10,34 @@ import xxhash
 
 from restpoint._dist.group import Channel
 from restpoint._errors import CheckpointError
-from restpoint._log import listed
 from restpoint._save.balance import ReplicaGroup
+from restpoint._save.census import Census, Ranks, Standing
 from restpoint._save.digests import digest_of
-from restpoint._state.app_state import AppState
 from restpoint._state.entry import EntryState
-from restpoint._torch.shards import GlobalTensor, gathered
+from restpoint._torch.shards import GlobalTensor, gathered, local_values
 
 _PIPELINE_DIMENSIONS = frozenset({"pp", "pipe", "pipeline", "pipeline_parallel", "stage", "stages"})
-_Unsharded = dict[str, torch.Tensor]
 
 
-class _EntryDigest(NamedTuple):
-    structure: int
-    """The hash of the names, types and shapes."""
-    trained: int
-    """The hash of the parameters or optimizer tensors that are not sharded."""
-    rest: int
-    """The hash of the tree, and of the other tensors that are not sharded."""
+class RankLocal(NamedTuple):
+    """How this rank's entries differ from their common records."""
+
+    tensors: dict[str, dict[str, Ranks]]
+    """By entry, each tensor that is stored as a copy of its own, with the ranks that hold this copy."""
+    trees: set[str]
+    details: set[str]
+
+
+class _Digests(NamedTuple):
+    bundles: dict[int, int]
+    trees: dict[str, int]
+    details: dict[str, int]
+
+
+class _Verdict(NamedTuple):
+    bundles: dict[int, Ranks]
+    trees: set[str]
+    details: set[str]
 
 
 def gather_whole_files(states: Sequence[EntryState]) -> None:
@@ -36,94 +47,108 @@ def gather_whole_files(states: Sequence[EntryState]) -> None:
             state.tensors = {**state.tensors, **{name: gathered(state.tensors[name]) for name in names}}
 
 
-def find_rank_local(states: Sequence[EntryState], app_state: AppState, channel: Channel) -> dict[str, set[str]]:
-    """Find the entries in which this rank differs from rank 0, each with the tensors that it must store itself.
+class Comparison:
+    """Finds the rank-local state at each save, for as long as the state keeps the shape that a census has seen."""
 
-    Every byte counts, even under DDP: it averages gradients, and a forward pass, a hook or a local step can still
-    change any part of a tensor on one rank.
-    """
-    mutated = app_state.mutated_in_forward()
-    by_name = {state.name: state for state in states if state.role != "files"}
-    splits = {name: _split(state, mutated) for name, state in by_name.items()}
-    mine = {name: _digest(state, *splits[name]) for name, state in by_name.items()}
-    first = channel.gather_broadcast(mine, lambda digests: digests[0])
-    if odd := sorted(first.keys() ^ mine.keys()):
-        raise CheckpointError(f"Every rank's state must have the same entries; only some have {listed(odd)}.")
-    rank_local = {}
-    for name, ours in mine.items():
-        if ours == (theirs := first[name]):
-            continue
-        if by_name[name].role == "weights" and ours.structure != theirs.structure:
-            raise CheckpointError(
-                f"state[{name!r}] has other tensors here than on rank 0. restpoint does not support "
-                "pipeline parallelism, or a model that is split by hand into unequal parts."
-            )
-        trained, rest = splits[name]
-        same_training = (ours.structure, ours.trained) == (theirs.structure, theirs.trained)
-        rank_local[name] = set(rest) if same_training else {*trained, *rest}
-    return rank_local
+    def __init__(self, census: Census, states: Sequence[EntryState]) -> None:
+        self.standings = census.standings
+        self._bundles = census.bundles
+        self._last: list[dict[int, Ranks]] | None = None
+        self._seeds = {
+            number: _seed(state, standing.bundles[number], standing)
+            for state in states
+            for standing in [self.standings[state.name]]
+            for number in standing.compared
+        }
+
+    def find_rank_local(self, states: Sequence[EntryState], channel: Channel) -> tuple[RankLocal, bool]:
+        """Return this rank's own state, and whether any rank's own tensors are others than at the last call.
+
+        Every byte counts, even under DDP: it averages gradients, and a forward pass, a hook or a local step can still
+        change any part of a tensor on one rank.
+        """
+        mine = _Digests({}, {}, {})
+        for state in states:
+            standing = self.standings[state.name]
+            for number in standing.compared:
+                parts = (part for name in standing.bundles[number] for part in local_values(state.tensors[name]))
+                mine.bundles[number] = digest_of(parts, seed=self._seeds[number])
+            mine.trees[state.name] = _hash(state.tree)
+            mine.details[state.name] = _hash(state.details) if state.role in ("weights", "optimizer") else 0
+        verdict, changed = channel.scatter(mine, self._judge)
+        tensors = {
+            entry: {name: verdict.bundles[n] for n in standing.bundles.keys() & verdict.bundles for name in names[n]}
+            for entry, standing in self.standings.items()
+            for names in [standing.bundles]
+        }
+        return RankLocal(tensors, verdict.trees, verdict.details), changed
+
+    def _judge(self, by_rank: list[_Digests]) -> list[tuple[_Verdict, bool]]:
+        local: list[dict[int, Ranks]] = [{} for _ in by_rank]
+        for number, (copies, is_common) in enumerate(self._bundles):
+            if is_common:
+                first, *others = ([by_rank[rank].bundles.get(number) for rank in copy] for copy in copies)
+                copies = [copy for copy, digests in zip(copies[1:], others, strict=True) if digests != first]
+            for copy in copies:
+                for rank in copy:
+                    local[rank][number] = copy
+        changed, self._last = local != self._last, local
+        return [
+            (_Verdict(own, _unlike(ours.trees, by_rank[0].trees), _unlike(ours.details, by_rank[0].details)), changed)
+            for own, ours in zip(local, by_rank, strict=True)
+        ]
 
 
 def compare_replicas(groups: Mapping[ReplicaGroup, Iterable[torch.Tensor]], channel: Channel) -> list[str]:
-    """Compare every byte of the shards that several ranks hold, of which a checkpoint has room for only one copy.
+    """Compare every byte of the shards that several ranks hold of one copy, which has room for only one of them.
 
     Return the entries whose declared replicas have drifted apart. Shards that differ and were never declared to be
     replicas may be parts of the model, so for those it raises CheckpointError on every rank.
     """
 
-    def differences(digests_by_rank: list[dict[ReplicaGroup, int]]) -> dict[ReplicaGroup, tuple[int, int]]:
-        seen: dict[ReplicaGroup, tuple[int, int]] = {}
-        found: dict[ReplicaGroup, tuple[int, int]] = {}
+    def differences(digests_by_rank: list[dict[ReplicaGroup, int]]) -> dict[ReplicaGroup, list[int]]:
+        seen: dict[ReplicaGroup, dict[int, int]] = defaultdict(dict)
         for rank, digests in enumerate(digests_by_rank):
             for group, digest in digests.items():
-                first_rank, first = seen.setdefault(group, (rank, digest))
-                if digest != first:
-                    found.setdefault(group, (first_rank, rank))
-        return found
+                seen[group].setdefault(digest, rank)
+        return {group: list(ranks.values())[:2] for group, ranks in seen.items() if len(ranks) > 1}
 
     differing = channel.gather_broadcast({group: digest_of(held) for group, held in groups.items()}, differences)
     for group, (one, other) in differing.items():
         if not group.declared:
             raise CheckpointError(
-                f"state[{group.entry!r}] cannot be saved: ranks {one} and {other} hold the same shards of "
-                "tensors with the same names, but their values differ, so a checkpoint would lose one rank's. "
-                "Nothing was saved. restpoint does not support pipeline parallelism. Experts that differ "
-                "between ranks must be sharded along a mesh dimension of their own."
+                f"state[{group.entry!r}] cannot be saved: ranks {one} and {other} hold the same part of one tensor, "
+                "but their values differ, so a checkpoint would lose one rank's. Nothing was saved."
             )
     return sorted({group.entry for group in differing})
 
 
-def refuse_pipeline_stages(states: Sequence[EntryState]) -> None:
-    """Raise CheckpointError if parameters are trained on a sub-mesh that leaves out a pipeline dimension.
-
-    Stages that are built from one seed start equal, so comparing them would refuse them only after a step.
-    """
-    for state in states:
-        owners = (t.owner for t in state.tensors.values() if isinstance(t, GlobalTensor) and t.requires_grad)
-        for mesh in {owner.device_mesh for owner in owners if owner is not None and hasattr(owner, "device_mesh")}:
-            root = mesh._get_root_mesh()
-            for name, size in zip(root.mesh_dim_names or (), root.shape, strict=False):
-                if name.lower() in _PIPELINE_DIMENSIONS and size > 1 and mesh.size() * size <= root.size():
-                    raise CheckpointError(
-                        f"state[{state.name!r}] cannot be saved: it is sharded within one of the {size} stages of "
-                        f"the mesh dimension {name!r}, and restpoint does not support pipeline parallelism."
-                    )
+def _seed(state: EntryState, names: Sequence[str], standing: Standing) -> int:
+    """Hash all that must be equal besides the bytes, for two ranks to hold the same."""
+    tensors = [state.tensors[name] for name in names]
+    forms = [(t.dtype, *t.shape, isinstance(t, GlobalTensor) and list(t.regions)) for t in tensors]
+    # Stages with the same names start equal if they were built from one seed, but they never are replicas.
+    is_namesake = state.role == "weights" and standing.part is None
+    stages = [min(t.ranks or ()) for t in tensors if isinstance(t, GlobalTensor) and is_namesake and _is_stage(t)]
+    return xxhash.xxh3_64_intdigest(repr((forms, stages)).encode())
 
 
-def _split(state: EntryState, mutated_in_forward: Collection[int]) -> tuple[_Unsharded, _Unsharded]:
-    """Split the unsharded tensors into those that only an optimizer step changes, and the rest."""
-    trained: _Unsharded = {}
-    rest: _Unsharded = {}
-    for name, tensor in state.tensors.items():
-        if not isinstance(tensor, GlobalTensor) and name not in state.aliases:
-            learns = state.role == "optimizer" or (state.role == "weights" and name not in state.buffers)
-            (trained if learns and id(tensor) not in mutated_in_forward else rest)[name] = tensor
-    return trained, rest
+def _is_stage(tensor: GlobalTensor) -> bool:
+    """Tell whether a parameter is trained on a sub-mesh that leaves out a pipeline dimension."""
+    mesh: Any = getattr(tensor.owner, "device_mesh", None)
+    if mesh is None or tensor.ranks is None or not tensor.requires_grad:
+        return False
+    from torch.distributed.device_mesh import _mesh_resources
+
+    # Up to torch 2.8, only a table in torch's module knows a mesh's root.
+    root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else _mesh_resources.get_root_mesh(mesh)
+    sizes = zip(root.mesh_dim_names or (), root.shape, strict=False)
+    return any(name.lower() in _PIPELINE_DIMENSIONS and 1 < size <= root.size() // mesh.size() for name, size in sizes)
 
 
-def _digest(state: EntryState, trained: _Unsharded, rest: _Unsharded) -> _EntryDigest:
-    shapes = repr([(name, tensor.dtype, *tensor.shape) for name, tensor in state.tensors.items() if name[:1] != "/"])
-    tree = xxhash.xxh3_64_intdigest(msgspec.json.encode(state.tree))
-    return _EntryDigest(
-        xxhash.xxh3_64_intdigest(shapes.encode()), digest_of(trained.values()), digest_of(rest.values(), seed=tree)
-    )
+def _unlike(ours: Mapping[str, int], first: Mapping[str, int]) -> set[str]:
+    return {name for name, digest in ours.items() if digest != first[name]}
+
+
+def _hash(value: object) -> int:
+    return xxhash.xxh3_64_intdigest(msgspec.json.encode(value))

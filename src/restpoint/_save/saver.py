@@ -1,55 +1,30 @@
 """Saves a state: a short stall on the training thread, and the rest on a background one. One save is in flight."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from itertools import compress, count
 from operator import attrgetter
-from typing import Any
-
-import torch
 
 from restpoint._collector import collector_paused
 from restpoint._device import Device, devices_of
 from restpoint._dist.group import ProcessGroup
 from restpoint._errors import CheckpointError
 from restpoint._format.blobs import BLOCK
-from restpoint._format.manifest import DATA_PARALLEL, EntryRecord, Summary
+from restpoint._format.manifest import Summary
 from restpoint._format.run_config import RunConfig
-from restpoint._log import listed, log, size_text
+from restpoint._log import log, size_text
+from restpoint._save.capture import Capturer
 from restpoint._save.copier import Copier, CopyHistory
-from restpoint._save.names import place_processors, values_key
 from restpoint._save.overlap import OverlapGuard
-from restpoint._save.plan import PlannedTensor, SavePlan
-from restpoint._save.replicas import compare_replicas, find_rank_local, gather_whole_files, refuse_pipeline_stages
 from restpoint._save.snapshot import Snapshot
 from restpoint._save.staging import StagingBuffer
 from restpoint._save.writer import Save, SaveResult, SaveTarget
 from restpoint._state.app_state import AppState
-from restpoint._state.entry import EntryState
-from restpoint._state.memo import form_of
 from restpoint._threads import Background, cores_per_rank
 from restpoint._torch.shards import GlobalTensor, LiveTensor
 from restpoint._torch.tensors import PLAIN_TYPES
-
-
-class _Captured:
-    """A state at the moment of a save, with the plan for it."""
-
-    def __init__(self, states: list[EntryState], rank_local: dict[str, set[str]], plan: SavePlan) -> None:
-        self.states, self.rank_local, self.plan = states, rank_local, plan
-        self._tensors: dict[str, Any] = {state.name: state.tensors for state in states}
-
-    def live(self, items: Iterable[PlannedTensor]) -> list[Any]:
-        """Return the tensor that each item is a part of."""
-        return [self._tensors[item.entry][item.name] for item in items]
-
-    def sources(self, items: Sequence[PlannedTensor]) -> list[torch.Tensor]:
-        """Return the local tensor that holds each item's values."""
-        pairs = zip(items, self.live(items), strict=True)
-        return [tensor if item.part is None else tensor.values[item.part] for item, tensor in pairs]
 
 
 class Saver:
@@ -63,30 +38,27 @@ class Saver:
         """
         self.background = Background()
         self.guard = OverlapGuard()
-        self._group = group
+        self.group = group
         self.channel = group.channel()
         """The channel for exchanges on the training thread."""
         self._staging = StagingBuffer(memory, group.local_size)
         self._cores = cores_per_rank(group.local_size)
         self._copies = CopyHistory(checked)
         self._pin_for: Device | None = None
-        self._cached: tuple[object, SavePlan] | None = None
+        self._capturer = Capturer(group, self.channel)
         self._snapshot: Snapshot | None = None
         self._pending: Future[SaveResult] | None = None
         self._said_streaming = False
-        self._drifted: set[str] = set()
 
     def validate(self, app_state: AppState) -> None:
         """Do every part of a save that needs no storage, so that a state that cannot be saved fails now."""
-        self._capture(app_state, preview=True)
+        self._capturer.capture(app_state, preview=True)
 
     def prewarm(self, app_state: AppState) -> None:
         """Validate the state, and start to fault in staging memory for it, so that the first stall is short."""
-        captured = self._capture(app_state, preview=True)
-        if self._group.size > 1:
-            refuse_pipeline_stages(captured.states)
+        captured = self._capturer.capture(app_state, preview=True)
         plan, sources = captured.plan, captured.sources(captured.plan.items)
-        expected = sum(optimizer.expected_bytes() for optimizer in app_state.optimizers()) // self._group.size
+        expected = sum(optimizer.expected_bytes() for optimizer in app_state.optimizers()) // self.group.size
         devices = [device for device in dict.fromkeys(devices_of(sources)) if device is not None]
         self._pin_for = next((device for device in devices if device.has_fast_path), None)
         self._copies.layout(Snapshot(self._staging, plan, self._cores), from_devices=bool(devices))
@@ -111,7 +83,7 @@ class Saver:
         """Start a save, and return once training may go on. `then` runs on the background thread after the commit."""
         self.wait()
         started = time.perf_counter()
-        captured = self._capture(app_state)
+        captured = self._capturer.capture(app_state)
         plan, live = captured.plan, captured.live(captured.plan.items)
         is_plain = set(map(type, live)).issubset(PLAIN_TYPES)
         sources = live if is_plain else captured.sources(plan.items)
@@ -127,10 +99,12 @@ class Saver:
                 "and blocks until most of it is written. The snapshot_memory option sets the budget.",
                 size_text(len(plan.blocks) * BLOCK),
             )
-        summary.ranks = self._group.size
-        save = Save(self._group, self._group.channel(), destination, summary, plan, snapshot, started)
+        summary.ranks = self.group.size
+        save = Save(self.group, self.group.channel(background=True), destination, summary, plan, snapshot, started)
         save.config = config
-        self._describe(save, captured, app_state)
+        records = captured.records(self.group.rank, app_state)
+        save.entries, save.trees = records.entries, records.trees
+        save.late_files = captured.late_files() if self.group.is_rank0 else {}
 
         def finish() -> SaveResult:
             result = save.write()
@@ -156,7 +130,7 @@ class Saver:
     def stage(self, app_state: AppState) -> Snapshot:
         """Copy a state that fits into the staging buffer, and write nothing. This is for timing a save's stages."""
         self.wait()
-        captured = self._capture(app_state, preview=True)
+        captured = self._capturer.capture(app_state, preview=True)
         snapshot = Snapshot(self._staging, captured.plan, self._cores)
         assert not snapshot.streams
         Copier(snapshot, captured.sources(captured.plan.items), self._copies).copy()
@@ -192,35 +166,6 @@ class Saver:
         if idle.done():  # Unpinning is a call to the device, so it is not left to a thread that may wake at any time.
             self._staging.close()
 
-    @collector_paused()
-    def _capture(self, app_state: AppState, *, preview: bool = False) -> _Captured:
-        """Capture the state and plan its save, together with the other ranks."""
-        group, channel = self._group, self.channel
-        with channel.propagate_errors():
-            states = app_state.capture(preview=preview)
-            place_processors(states)
-            gather_whole_files(states)
-            rank_local = find_rank_local(states, app_state, channel) if group.size > 1 else {}
-            shape = ([_shape_of(state) for state in states], rank_local)
-            if channel.gather_broadcast(self._cached is None or self._cached[0] != shape, any):
-                self._cached = shape, SavePlan(states, rank_local, group, channel)
-            assert self._cached is not None
-            captured = _Captured(states, rank_local, self._cached[1])
-            if (compared := captured.plan.compared) is not None:
-                shards = {key: captured.sources(items) for key, items in compared.items()}
-                self._warn_of_drift(compare_replicas(shards, channel))
-        return captured
-
-    def _warn_of_drift(self, entries: list[str]) -> None:
-        if (new := sorted(set(entries) - self._drifted)) and self._group.is_rank0:
-            log.warning(
-                "Sharded tensors of %s are declared to be replicas on several ranks, but their values differ. Only one "
-                "rank's copy is saved, so a resume will not be bit for bit. Seed all ranks alike when you build the "
-                "model, and look for a forward pass or a hook that changes its parameters.",
-                listed(new),
-            )
-        self._drifted.update(entries)
-
     def _deferred(self, app_state: AppState, owners: Iterable[object]) -> list[int]:
         """Return the indexes of the tensors that can be copied while training goes on, until the next step."""
         optimizers = (entry.optimizer for entry in app_state.optimizers())
@@ -228,47 +173,7 @@ class Saver:
         optimizer_owned.discard(id(None))  # A field of an optimizer's state may be None, and so may an owner.
         return list(compress(count(), map(optimizer_owned.__contains__, map(id, owners))))
 
-    def _describe(self, save: Save, captured: _Captured, app_state: AppState) -> None:
-        """Give the save this rank's entry records and small files."""
-        states, rank_local = captured.states, captured.rank_local
-        rank = None if self._group.is_rank0 else self._group.rank
-        trees: dict[str, dict[str, Any]] = defaultdict(dict)
-        for state in states:
-            if rank is None:
-                save.late_files |= state.files
-            elif state.name not in rank_local:
-                continue
-            record = EntryRecord(state.name, state.role, save.plan.records[state.name], rank=rank)
-            if state.tree is not None:
-                record.values = values_key(state, rank)
-                trees[record.values][state.name] = state.tree
-            if rank is None:
-                record.layout, record.folder, record.details = state.layout, state.folder, state.details
-            else:
-                record.tensors = [tensor for tensor in record.tensors if tensor.name in rank_local[state.name]]
-                if state.role == "weights" and state.name in app_state.synchronized():
-                    record.details = {DATA_PARALLEL: True}
-            save.entries.append(record)
-        save.trees = trees
-        if rank is None:
-            save.late_files |= save.plan.indexes
-
 
 def _owners(live: Iterable[LiveTensor]) -> list[object]:
     """Return what an optimizer would hold for each tensor."""
     return [tensor.owner if isinstance(tensor, GlobalTensor) else tensor for tensor in live]
-
-
-def _shape_of(state: EntryState) -> object:
-    """Return everything about an entry that a save plan depends on."""
-    files = [(file.key, dict(file.tensors), dict(file.metadata), file.whole) for file in state.weight_files]
-    return (
-        state.name,
-        state.role,
-        state.folder,
-        form_of(state.tensors),
-        files,
-        list(state.files),
-        state.aliases,
-        state.buffers,
-    )

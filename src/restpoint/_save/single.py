@@ -52,7 +52,7 @@ class _SingleTarget:
 def save_alone(store: Store, app_state: AppState) -> None:
     """Save a state as one checkpoint in a folder of its own, and return once it is durable."""
     with ExitStack() as stack:
-        group = stack.enter_context(closing(join_group()))
+        group = stack.enter_context(join_group())
         # The stack unwinds backwards, so the lock goes only once the background thread has stopped writing under it.
         held = stack.enter_context(ExitStack())
         saver = stack.enter_context(closing(Saver(group, checked=_CHECKED)))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -112,6 +113,13 @@ class Entry(ABC):
         """
         return {}
 
+    def members(self) -> Collection[str] | None:
+        """Return the names that this rank holds, if other ranks may hold other names of one whole, as stages do.
+
+        For weights they are those of the tensors and the extra state, and for an optimizer those of its parameters.
+        """
+        return None
+
     def settings(self) -> dict[str, object]:
         """Return the settings and plain values that the object holds now, as JSON values by dotted path.
 
@@ -127,6 +135,10 @@ class Entry(ABC):
     def preview(self) -> EntryState:
         """Describe the value as `capture` would, for a check that saves nothing, and so without recording a save."""
         return self.capture()
+
+    def restoring(self) -> AbstractContextManager[None]:
+        """Return the context of a whole restore, for an object that must be put in another form meanwhile."""
+        return nullcontext()
 
     @abstractmethod
     def plan_restore(self, saved: StoredEntry, plan: "RestorePlan") -> None:

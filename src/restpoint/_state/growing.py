@@ -75,8 +75,7 @@ class Growth:
         """Name the live tensors that are larger than these saved shapes, and may be."""
         pairs = {name: live[name] for name in shapes if name in live and not unsavable(live[name])}
         for name, tensor in pairs.items():
-            if hits := [pattern for pattern in self.patterns if means(pattern, entry, name, self._entries)]:
-                self.unused.difference_update(hits)
+            if self.names(entry, name):
                 self._allowed.add(identity(tensor))
         grown = []
         for name, tensor in pairs.items():
@@ -88,6 +87,12 @@ class Growth:
                 self.saved_shapes[identity(tensor)] = old
                 grown.append(name)
         return grown
+
+    def names(self, entry: str, name: str) -> bool:
+        """Tell whether a pattern names the tensor of this name, and count such a pattern as used."""
+        hits = [pattern for pattern in self.patterns if means(pattern, entry, name, self._entries)]
+        self.unused.difference_update(hits)
+        return bool(hits)
 
     def allows(self, live: LiveTensor) -> bool:
         """Tell whether a pattern names this tensor."""

@@ -64,6 +64,10 @@ class ModuleEntry(Entry):
     def held(self) -> dict[str, torch.Tensor]:
         return self._split(self._state_dict())[0]
 
+    def members(self) -> list[str]:
+        tensors, extra = self._split(self._state_dict())
+        return [*tensors, *extra]
+
     def capture(self) -> EntryState:
         state_dict, pretrained = self._state_dict(), self._pretrained
         values = list(state_dict.values())

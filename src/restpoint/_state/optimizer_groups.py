@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from restpoint._format.reader import StoredEntry
+from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
+from restpoint._state.optimizer_forms import WHOLE
+from restpoint._state.plan import RestorePlan
+from restpoint._trees import leaves
 
 NamedGroup = dict[str, torch.Tensor]
 """One group's parameters in order, under names of the form "entry.name"."""
@@ -71,3 +76,26 @@ def match_groups(saved: Sequence[Sequence[str]], live: Sequence[Any], fresh: Col
         places[frozenset(names)] if names else number if saved_names[number : number + 1] == [[]] else None
         for number, names in enumerate(live_names)
     ]
+
+
+def without_parameters(entry: str, saved: StoredEntry, others: Collection[str], plan: RestorePlan) -> dict[str, Any]:
+    """Return a saved optimizer's tree without the parameters that other ranks restore."""
+    tree: dict[str, Any] = saved.value()
+    names = {name for group in tree["param_groups"] for name in group["params"]}
+    if names.isdisjoint(others):
+        return tree
+    loose = [item for key, item in tree.items() if key not in ("state", "param_groups")]
+    loose += [item for key, item in tree["state"].items() if key not in names]
+    if (
+        WHOLE in tree
+        or saved.details.get("class") == "LBFGS"
+        or any(t.count > 1 for _, t in leaves(loose, StoredTensor))
+    ):
+        plan.mismatch(f"{entry} does not keep all its state by parameter, so it cannot be split in another way")
+    return tree | {
+        "state": {name: item for name, item in tree["state"].items() if name not in others},
+        "param_groups": [
+            group | {"params": [name for name in group["params"] if name not in others]}
+            for group in tree["param_groups"]
+        ],
+    }

@@ -1,6 +1,6 @@
 """The entry of an optimizer. Its state is saved by parameter name, so that it never lands on the wrong parameter."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +66,8 @@ class OptimizerEntry(Entry):
     def __init__(self, name: str, optimizer: torch.optim.Optimizer, app_state: "AppState") -> None:
         super().__init__(name)
         self.optimizer = optimizer
+        self.scheduled_as = optimizer
+        """The optimizer that a scheduler would drive, which is another if this one is a wrapper's."""
         self._app_state = app_state
         self._first = {id(parameter): parameter for parameter in parameters_of(optimizer)}
         """The parameters that the script started it with. Holding them keeps their ids from being reused."""
@@ -75,6 +77,9 @@ class OptimizerEntry(Entry):
     def named_groups(self) -> list[NamedGroup]:
         """Return each group's parameters in order, under names of the form "entry.name"."""
         return [{self._label(p): p for p in group["params"]} for group in self.optimizer.param_groups]
+
+    def members(self) -> Collection[str]:
+        return [name for group in self._groups_here() for name in group]
 
     def owners(self) -> set[str]:
         """Return the names of the entries that hold its parameters."""
@@ -135,7 +140,7 @@ class OptimizerEntry(Entry):
             return plan.mismatch(f"{self.name}: the checkpoint has the state of {saved_kind}, and this is {kinds[0]}")
         stored, live, added = saved.value(), self._tree(), saved.details.get(ADDED, {})
         saved_groups = [group["params"] for group in stored["param_groups"]]
-        groups = with_added(self.named_groups(), saved_groups, self._addable(added))
+        groups = with_added(self._groups_here(), saved_groups, self._addable(added))
         parameters = {name: parameter for group in groups for name, parameter in group.items()}
         saved_names = {name for group in saved_groups for name in group}
         fresh = {name for name in (*parameters, *saved_names) if plan.skips(*self._split(name, parameters))}
@@ -169,6 +174,10 @@ class OptimizerEntry(Entry):
 
         plan.then(self.name, lambda: self._load(built, groups, added))
         return plan.expect(self.name, look)
+
+    def _groups_here(self) -> list[NamedGroup]:
+        """Return the groups with only those parameters whose state this rank keeps."""
+        return self.named_groups()
 
     def _kinds(self) -> tuple[str, ...]:
         """Name the classes whose state it can take, its own first."""
@@ -248,7 +257,7 @@ class OptimizerEntry(Entry):
             raise GroupMismatchError("its state dict has another shape in the checkpoint")
         if lost := sorted(stored.get(INNER, {}).keys() - inner_optimizers(self.optimizer).keys()):
             raise GroupMismatchError(f"only in the checkpoint does it hold another optimizer, as {listed(lost)}")
-        if order != list(range(len(saved))) and self._app_state.is_scheduled(self.optimizer):
+        if order != list(range(len(saved))) and self._app_state.is_scheduled(self.scheduled_as):
             raise GroupMismatchError("its groups are in another order, and its scheduler knows them by position")
         if fresh and (WHOLE in stored or MASTERS in stored):
             raise GroupMismatchError(

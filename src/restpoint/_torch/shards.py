@@ -12,20 +12,24 @@ from typing import Any
 import torch
 
 from restpoint._format.tensors import Region
-from restpoint._torch.stand_ins import StandIn
+from restpoint._torch.stand_ins import StandIn, has_backend, spreads_of
 from restpoint._torch.tensors import FORMAT_DTYPES, PLAIN_TYPES, is_sharded, local, local_region, unsavable
 
 
 class GlobalTensor:
     """A tensor of which this rank holds any number of rectangular parts, or none.
 
-    Every rank describes it under the same name, and together their parts cover it. The parts are views of the live
+    Each rank describes it under the same name, and together their parts cover it. The parts are views of the live
     memory: a save reads them and a restore fills them. Several ranks may hold the same part. A save then compares
     their bytes. A difference is an error, or a warning if `replicas_in_sync` says that they are meant to be equal.
+
+    If only some `ranks` hold it together, they hold no part twice unless `replicas_in_sync`. Other ranks may then have
+    a replica under the same name, or another pipeline stage's or expert's tensor. A save finds out which.
     """
 
     owner: torch.Tensor | None = None
     """The tensor that an optimizer holds in its place, if any. Only then may a save put off copying the parts."""
+    _ranks: tuple[int, ...] | None = None
 
     def __init__(
         self,
@@ -35,13 +39,14 @@ class GlobalTensor:
         *,
         requires_grad: bool = False,
         replicas_in_sync: bool = False,
+        ranks: tuple[int, ...] | None = None,
     ) -> None:
         held = [(region, values) for region, values in parts if values.numel()]
         self.shape, self.dtype, self.requires_grad = torch.Size(shape), dtype, requires_grad
         self.values = [values for _, values in held]
         """The local tensor of each part."""
         self._regions = [region for region, _ in held]
-        self._replicas_in_sync = replicas_in_sync
+        self._replicas_in_sync, self._ranks = replicas_in_sync, ranks
         self.device = self.values[0].device if held else torch.device("cpu")
         if dtype not in FORMAT_DTYPES:
             raise TypeError(f"A sharded tensor cannot be saved: safetensors cannot hold {dtype}.")
@@ -66,9 +71,14 @@ class GlobalTensor:
         return self._replicas_in_sync
 
     @property
+    def ranks(self) -> tuple[int, ...] | None:
+        """The ranks whose parts make the whole, in order. It is None if those are all ranks."""
+        return self._ranks
+
+    @property
     def sharding(self) -> object:
-        """A value that stays equal for as long as the regions and `replicas_in_sync` do, and is quick to get."""
-        return self._regions, self._replicas_in_sync
+        """A value that stays equal for as long as the three properties above do, and is quick to get."""
+        return self._regions, self._replicas_in_sync, self._ranks
 
     @property
     def is_cpu(self) -> bool:
@@ -107,17 +117,35 @@ class _DTensorParts(GlobalTensor):
 
     @property
     def replicas_in_sync(self) -> bool:
-        # A DTensor says nothing about the ranks outside its mesh. Their tensor of the same name may be a replica,
-        # or belong to another pipeline stage or expert.
-        return bool(self._dtensor.device_mesh.size() == torch.distributed.get_world_size())
+        return any(placement.is_replicate() for placement in self._dtensor.placements)
+
+    @property
+    def ranks(self) -> tuple[int, ...] | None:
+        mesh = self._dtensor.device_mesh
+        return None if mesh.size() == torch.distributed.get_world_size() else _ranks_of(mesh)
 
     @property
     def sharding(self) -> object:
         return self._dtensor._spec
 
     def gather(self) -> torch.Tensor:
-        whole: torch.Tensor = self._dtensor.detach().full_tensor()
-        return whole
+        spreads = spreads_of(self._dtensor.device_mesh, self._dtensor.placements)
+        if all(has_backend(spread.group, self.device) for spread in spreads):
+            gathered: torch.Tensor = self._dtensor.detach().full_tensor()
+            return gathered
+        # Under CPU offload the shard lies on the host. Each byte is zero on all ranks but one, so sums keep every bit.
+        whole = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        for region, values in zip(self.regions, self.values, strict=True):
+            whole[region.slices] = values.detach()
+        data = whole.view(-1).view(torch.uint8)
+        for spread in spreads:
+            data = spread.add_up(data)
+        return data.to(self.device).view(self.dtype).view(self.shape)
+
+
+@lru_cache(maxsize=64)
+def _ranks_of(mesh: Any) -> tuple[int, ...]:
+    return tuple(sorted(mesh.mesh.flatten().tolist()))
 
 
 def _is_strided(tensor: Any) -> bool:

@@ -14,9 +14,27 @@ class Spread(NamedTuple):
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the sum of each rank's tensor. This is a collective, and may overwrite its argument."""
-        total = tensor.to(self.device)
-        torch.distributed.all_reduce(total, group=self.group)
+        group: Any = self.group or torch.distributed.group.WORLD
+        if has_backend(group, self.device):
+            total = tensor.to(self.device)
+            torch.distributed.all_reduce(total, group=group)
+            return total
+        # A mesh of CPUs in a job that has only an accelerator's backend. Of those, gloo takes host memory as it is.
+        backend = group._get_backend(device := group._device_types[0])
+        total = tensor if backend.name() == "gloo" else tensor.to(device)
+        backend.allreduce([total]).wait()
         return total
+
+
+def has_backend(group: Any, device: torch.device) -> bool:
+    """Tell whether a process group has collectives for tensors on a device. NCCL alone has none for the CPU."""
+    return any(kind.type == device.type for kind in group._device_types)
+
+
+def spreads_of(mesh: Any, placements: Sequence[Any]) -> list[Spread]:
+    """Give the groups of a DTensor's mesh along which its ranks hold different parts."""
+    axes = (axis for axis, placement in enumerate(placements) if not placement.is_replicate())
+    return [Spread(mesh.get_group(axis), torch.device(mesh.device_type)) for axis in axes]
 
 
 class StandIn(torch.nn.Parameter):

@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -41,3 +42,70 @@ def mirrored_training(location, mirror, signalled_at):
             if step == signalled_at and dist.get_rank() == 1:
                 os.kill(os.getpid(), signal.SIGTERM)
     return first, model.weight.to_local().tolist()
+
+
+def without_gloo(location):
+    """Any new gloo group would fail to find its interface, as between hosts that reach each other only with NCCL."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    with pytest.raises(RuntimeError, match="absent0"):
+        dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+    with restpoint.Run(location, {"model": nn.Linear(2, 2)}, progress=False) as run:
+        for step in run.steps(9):
+            if step == 2 and dist.get_rank() == 1:
+                run.stop()
+    return run.step
+
+
+class _Fragile:
+    def __init__(self, where=None):
+        self.where, self.calls = where, 0
+
+    def break_at(self, where):
+        if where == self.where:
+            raise RuntimeError("broken on purpose")
+
+    def state_dict(self):
+        self.calls += 1
+        self.break_at({1: "binding", 2: "settings"}.get(self.calls, ""))
+        return {}
+
+    def load_state_dict(self, state):
+        self.break_at("loading")
+
+
+def fail_on_one_rank(folder, where, failing):
+    """Return this rank's error. The failing rank stays until the others have theirs, which no timeout gives them."""
+    with restpoint.Run(folder / "run", {"thing": _Fragile()}, progress=False) as run:
+        run.advance()
+    thing = _Fragile(where if dist.get_rank() == failing else None)
+    try:
+        with restpoint.Run(folder / "run", {"thing": thing}, every=2, progress=False, timeout="1h") as run:
+            for step in run.steps(10**9 if where == "step" else 2):
+                thing.break_at("step" if step == 3 else "")
+            thing.break_at("leaving")
+    except Exception as error:
+        dist.barrier()
+        return error
+
+
+def stall_in_a_step(location):
+    try:
+        with restpoint.Run(location, {}, progress=False, timeout="2s") as run:
+            for step in run.steps(9):
+                if step == 3 and dist.get_rank() == 1:
+                    dist.barrier()
+                    os._exit(0)
+    except restpoint.CheckpointError as error:
+        dist.barrier()
+        return error
+
+
+def count_keys(location):
+    store, counts = dist.distributed_c10d._get_default_store(), []
+    with restpoint.Run(location, {}, progress=False) as run:
+        for step in run.steps(60):
+            if step in (10, 50):
+                dist.barrier()
+                counts.append(store.num_keys())
+                dist.barrier()
+    return counts

@@ -1,6 +1,7 @@
 """Scripts for real gloo ranks, which meet through a file."""
 
 import errno
+import faulthandler
 import os
 import pickle
 import signal
@@ -35,6 +36,7 @@ def launch(folder, size, target, *args, **options):
 
 
 def _rank(meeting, rank, size, target, args, options):
+    faulthandler.dump_traceback_later(int(os.environ.get("HANG", 170)), exit=True)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{meeting}/store", rank=rank, world_size=size)
     try:
@@ -171,14 +173,16 @@ def save_language_model(folder):
 
 
 def save_odd(location, what):
-    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(1 + dist.get_rank() * (what == "stages"))))
-    state = {"model": model}
-    if what == "zero":
+    state = {"model": nn.Linear(2, 2)}
+    if what == "overlapped zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        state["optimizer"] = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        parameters = state["model"].parameters()
+        state["optimizer"] = ZeroRedundancyOptimizer(parameters, torch.optim.Adam, overlap_with_ddp=True)
     if what == "one rank's value":
         state["extra"] = object() if dist.get_rank() else 1
+    if what == "one rank's entry" and dist.get_rank():
+        state["extra"] = 1
     with restpoint.Run(location, state):
         pass
 

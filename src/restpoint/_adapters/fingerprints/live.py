@@ -19,7 +19,7 @@ from restpoint._adapters.fingerprints.record import (
 from restpoint._format.dtypes import DTYPES
 from restpoint._format.tensors import Region, Shape, tiles
 from restpoint._torch.shards import local_parts
-from restpoint._torch.stand_ins import Spread, StandIn
+from restpoint._torch.stand_ins import Spread, StandIn, spreads_of
 from restpoint._torch.tensors import FORMAT_DTYPES, is_sharded, local, local_region
 from restpoint._torch.versions import picked
 
@@ -133,19 +133,17 @@ def _pattern(values: torch.Tensor, precision: str) -> torch.Tensor:
 
 
 def _add_over_ranks(sums: dict[str, torch.Tensor], tensors: Mapping[str, Any]) -> None:
-    groups: dict[tuple[Any, tuple[int, ...]], list[str]] = {}
-    spreads: dict[Spread, list[str]] = {}
+    groups: dict[tuple[Spread, ...], list[str]] = {}
     for name in sums:
-        if isinstance(tensor := tensors[name], StandIn) and tensor.spread:
-            spreads.setdefault(tensor.spread, []).append(name)
+        tensor = tensors[name]
+        if isinstance(tensor, StandIn) and tensor.spread:
+            groups.setdefault((tensor.spread,), []).append(name)
         elif is_sharded(tensor):
-            axes = tuple(axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate())
-            groups.setdefault((tensor.device_mesh, axes), []).append(name)
-    for spread, names in spreads.items():
-        joined = spread.add_up(torch.cat([sums[name].cpu() for name in names]))
-        sums.update(zip(names, joined.cpu().split([len(sums[name]) for name in names]), strict=True))
-    for (mesh, axes), names in groups.items():
-        joined = torch.cat([sums[name] for name in names]).to(mesh.device_type)
-        for axis in axes:
-            torch.distributed.all_reduce(joined, group=mesh.get_group(axis))
+            groups.setdefault(tuple(spreads_of(tensor.device_mesh, tensor.placements)), []).append(name)
+    for spreads, names in groups.items():
+        # A rank that holds nothing of a tensor has its sums on the host.
+        on_one = len({sums[name].device for name in names}) == 1
+        joined = torch.cat([sums[name] if on_one else sums[name].cpu() for name in names])
+        for spread in spreads:
+            joined = spread.add_up(joined)
         sums.update(zip(names, joined.cpu().split([len(sums[name]) for name in names]), strict=True))

@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
-from restpoint._engines.deepspeed.partitions import Fragment, Partition
+from restpoint._engines.deepspeed.partitions import Partition
+from restpoint._engines.flat_ranges import Fragment
 from restpoint._errors import CheckpointError
 from restpoint._torch.stand_ins import Spread
 from restpoint._torch.wrappers import is_instance, unwrap

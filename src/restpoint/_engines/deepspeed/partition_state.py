@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from restpoint._engines.deepspeed.internals import algorithm_of
-from restpoint._engines.deepspeed.partitions import Fragment, Partition
+from restpoint._engines.deepspeed.partitions import Partition
+from restpoint._engines.flat_ranges import Fragment
 from restpoint._format.tensors import StoredTensor
 from restpoint._log import listed
 from restpoint._state.growing import is_moment

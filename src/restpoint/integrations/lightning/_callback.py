@@ -20,6 +20,7 @@ from restpoint.integrations.lightning._fit_loop import FitLoop, FitPosition, Fit
 from restpoint.integrations.lightning._loader import FitLoader
 from restpoint.integrations.lightning._plugin import CheckpointIO, attach
 from restpoint.integrations.lightning._saves import PluginSaves
+from restpoint.integrations.lightning._sharded import is_sharding
 from restpoint.integrations.lightning._versions import callbacks, move_data_to_device
 
 _GATHERED_GRADIENTS = 4 << 30
@@ -173,6 +174,8 @@ class ExactResume(callbacks.Callback):  # type: ignore[misc]
         return msgspec.convert(saved["position"], FitPosition)
 
     def _gradients_fit(self) -> bool:
+        if is_sharding(self._trainer.strategy):
+            return False
         ranks, parameters = self._trainer.world_size, self._trainer.lightning_module.parameters()
         return bool(ranks == 1 or ranks * sum(p.nbytes for p in parameters if p.requires_grad) <= _GATHERED_GRADIENTS)
 

@@ -11,8 +11,8 @@ from restpoint._native.pointer import read_pointer
 from restpoint._native.reader import NativeReader
 from restpoint._native.scan import scan_run, step_in_name
 from restpoint._stores import store_at
-from restpoint.integrations.lightning._entries import notes_of, read_checkpoint
-from restpoint.integrations.lightning._loading import load_checkpoint
+from restpoint.integrations.lightning._entries import notes_of
+from restpoint.integrations.lightning._loading import Loader, load_checkpoint
 from restpoint.integrations.lightning._versions import ModelCheckpoint
 
 
@@ -49,11 +49,11 @@ class FitStart:
                 found.location,
             )
 
-    def load(self, weights_only: bool | None) -> dict[str, Any]:
+    def load(self, weights_only: bool | None, loader: Loader) -> dict[str, Any]:
         """Load the chosen checkpoint, or else the newest intact one before it. Every rank finds the same damage."""
         assert self.path is not None
         causes: list[str] = []
-        for location, load in self._attempts(weights_only):
+        for location, load in self._attempts(weights_only, loader):
             if causes:
                 log.warning(
                     "%s\nIt is kept. Falling back to %s; the steps after that are redone.", causes[-1], location
@@ -65,7 +65,9 @@ class FitStart:
                 self.damaged.append(location)
         raise _cannot_resume(self._folders[0], causes)
 
-    def _attempts(self, weights_only: bool | None) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
+    def _attempts(
+        self, weights_only: bool | None, loader: Loader
+    ) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
         path, latest_step = self.path or "", None
         if self._has_pointer:
             store, key = store_at(path).split()
@@ -75,14 +77,14 @@ class FitStart:
             with suppress(DamagedError, NotFoundError):
                 if pointer := read_pointer(store, key):
                     target, latest_step = store.locate(pointer.folder), step_in_name(pointer.folder)
-            yield target, lambda: load_checkpoint(path, weights_only)
+            yield target, lambda: load_checkpoint(path, weights_only, loader)
         for reader in self._candidates():
             # One of a later step is from before a rollback, or from an earlier fit in the same folder.
             if reader.location not in self.damaged and (latest_step is None or (reader.step or 0) <= latest_step):
-                yield reader.location, lambda reader=reader: self._read(reader)  # type: ignore[misc]
+                yield reader.location, lambda reader=reader: self._read(reader, loader)  # type: ignore[misc]
 
-    def _read(self, reader: NativeReader) -> dict[str, Any]:
-        checkpoint = read_checkpoint(reader)
+    def _read(self, reader: NativeReader, loader: Loader) -> dict[str, Any]:
+        checkpoint = loader.read(reader)
         if "optimizer_states" not in checkpoint:
             raise NotFoundError(f"{reader.location} keeps only weights.")
         store, name = reader.store.split()[0], notes_of(reader).get("name")

@@ -19,12 +19,14 @@ from restpoint._state.weights import find_aliases, weights_state
 from restpoint._torch.tensors import unsavable
 from restpoint._torch.trees import encode_tree
 
+SHARDED = "sharded"
+"""The note which says that the live model and optimizers were saved, each as an entry, by all ranks."""
 _REST = "lightning"
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 _SETTINGS_TYPES = ("hparams_type", "datamodule_hparams_type")
 _ON_CPU = torch.empty((), device="cpu")
 """Tensors are loaded to where this is, as Lightning's own plugin loads them, and not to the device that saved them."""
-_TERMS = CallerTerms(
+TERMS = CallerTerms(
     target="what Lightning loads", entry="the checkpoint's {name}", on_mismatch="", on_other_base="", on_weights_only=""
 )
 
@@ -58,14 +60,17 @@ class _StateDictEntry(Entry):
         self.values = values
 
 
-class _RestEntry(Entry):
+class RestEntry(Entry):
     """All of the checkpoint that is not weights, with notes on it for the manifest."""
 
     role = "value"
 
-    def __init__(self, value: Any = None, notes: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, value: Any = None, notes: Mapping[str, Any] | None = None, *, reader: Reader | None = None
+    ) -> None:
+        """With a `reader`, a restore gives every rank what rank 0 saved in that checkpoint."""
         super().__init__(_REST)
-        self.value, self._notes = value, notes
+        self.value, self._notes, self._reader = value, notes, reader
 
     def capture(self) -> EntryState:
         state = tree_state(self, self.value, self._notes)
@@ -73,6 +78,7 @@ class _RestEntry(Entry):
         return state
 
     def plan_restore(self, saved: StoredEntry, plan: RestorePlan) -> None:
+        saved = saved if self._reader is None else self._reader.entries[_REST]
         self.value = plan.build(self.name, saved.value(), like=_ON_CPU)
 
 
@@ -84,18 +90,26 @@ def bind_checkpoint(
     checkpoint: Mapping[str, Any], buffers: Collection[str], notes: Mapping[str, Any]
 ) -> tuple[AppState, list[str]]:
     """Return the state to save, and the hyperparameters that are left out because they are not plain data."""
-    weights = []
+    weights = [
+        _StateDictEntry(MAIN if key == "state_dict" and MAIN not in checkpoint else key, key, value, buffers)
+        for key, value in checkpoint.items()
+        if _are_weights(key, value)
+    ]
+    taken = {entry.key for entry in weights}
+    rest, left_out = plain_rest({key: value for key, value in checkpoint.items() if key not in taken})
+    return bind_state({}, rng=False, extra=[*weights, RestEntry(rest, notes)]), left_out
+
+
+def plain_rest(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return a checkpoint without the hyperparameters that are not plain data, and the names of those."""
     rest, left_out = {}, []
     for key, value in checkpoint.items():
-        name = MAIN if key == "state_dict" and MAIN not in checkpoint else key
-        if _are_weights(key, value):
-            weights.append(_StateDictEntry(name, key, value, buffers))
-        elif key in _SETTINGS:
+        if key in _SETTINGS:
             rest[key] = {name: _plain(setting) for name, setting in value.items() if _is_plain(_plain(setting))}
             left_out += [name for name in value if name not in rest[key]]
         elif key not in _SETTINGS_TYPES:
             rest[key] = value
-    return bind_state({}, rng=False, extra=[*weights, _RestEntry(rest, notes)]), left_out
+    return rest, left_out
 
 
 def notes_of(reader: Reader) -> Mapping[str, Any]:
@@ -103,16 +117,32 @@ def notes_of(reader: Reader) -> Mapping[str, Any]:
     return reader.entries[_REST].details if _REST in reader.entries else {}
 
 
-def read_checkpoint(reader: Reader) -> dict[str, Any]:
-    """Read a checkpoint back into the dict that Lightning saved, on the CPU, checking every byte."""
+def require_lightning(reader: Reader) -> None:
     if _REST not in reader.entries:
         raise MismatchError(
             f"{reader.location} was not saved through Lightning, or keeps only weights. To load it: "
             "restpoint.open(path).restore({'model': model})."
         )
-    rest = _RestEntry()
-    weights = {name: _StateDictEntry(name, saved.details["key"], {}) for name, saved in reader.weight_sets().items()}
-    restore(reader, {**weights, _REST: rest}, ProcessGroup(), scope="everything", terms=_TERMS)
+
+
+def read_checkpoint(reader: Reader, *, for_fit: bool = False) -> dict[str, Any]:
+    """Read a checkpoint back into the dict that Lightning saved, on the CPU, checking every byte.
+
+    Of one that a sharding strategy saved, this gives the whole weights, and no optimizer.
+    """
+    require_lightning(reader)
+    is_sharded = notes_of(reader).get(SHARDED, False)
+    if is_sharded and for_fit:
+        raise MismatchError(
+            f"{reader.location} was saved under the FSDP or the model-parallel strategy, and only a fit under one of "
+            "those can go on from it. To start from its weights, use restpoint's load_from_checkpoint."
+        )
+    rest = RestEntry()
+    sets = {name: reader.weight_set(name) for name in reader.weight_sets()}
+    weights = {name: _StateDictEntry(name, saved.details.get("key", "state_dict"), {}) for name, saved in sets.items()}
+    restore(
+        reader, {**weights, _REST: rest}, ProcessGroup(), scope="given" if is_sharded else "everything", terms=TERMS
+    )
     return {**rest.value, **{entry.key: entry.values for entry in weights.values()}}
 
 

@@ -14,9 +14,10 @@ from restpoint._log import listed, log
 from restpoint._stores import store_at
 from restpoint.integrations._options import CHECKPOINTER_KEYWORDS, RunOptions
 from restpoint.integrations.lightning._choosing import FitStart, checkpoint_folders
-from restpoint.integrations.lightning._entries import bind_checkpoint, notes_of
-from restpoint.integrations.lightning._loading import load_checkpoint
+from restpoint.integrations.lightning._entries import bind_checkpoint, notes_of, read_checkpoint
+from restpoint.integrations.lightning._loading import Loader, load_checkpoint
 from restpoint.integrations.lightning._saves import PluginSaves
+from restpoint.integrations.lightning._sharded import ShardedStrategy, is_sharding
 from restpoint.integrations.lightning._versions import (
     PACKAGE,
     ModelCheckpoint,
@@ -56,6 +57,7 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         self._start: FitStart | None = None
         self._saves = PluginSaves(RunOptions(options, "CheckpointIO", accepted))
         self._reported: set[str] = set()
+        self._sharded: ShardedStrategy | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._options), ()
@@ -69,13 +71,17 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
             plugins.TorchCheckpointIO().save_checkpoint(checkpoint, path)
             return
         owner = next((c for c in self._callbacks() if path == c.last_model_path or _is_ranked(c, path)), None)
+        is_owned = owner is not None
+        last_of = owner.state_key if owner and self._was_just_saved(owner, path, checkpoint["global_step"]) else None
+        if self._sharded is not None:  # A metric that is not synchronised gives each rank other file names.
+            is_owned, last_of = self._sharded.strategy.broadcast((is_owned, last_of))
         try:
-            if owner is not None and self._was_just_saved(owner, path, checkpoint["global_step"]):
-                self._saves.link_latest(path, owner.state_key)
+            if last_of is not None:
+                self._saves.link_latest(path, last_of)
             else:
                 self._save(checkpoint, path)
         finally:
-            if owner is None:  # Whoever asked may use the file next, or end the process.
+            if not is_owned:  # Whoever asked may use the file next, or end the process.
                 self._settle()
 
     def load_checkpoint(
@@ -84,10 +90,12 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         """Load a pointer file's checkpoint, a checkpoint folder, or a file that Lightning wrote itself."""
         self._saves.wait()
         start, self._start = self._start, None
+        alone = Loader(partial(read_checkpoint, for_fit=start is not None))
+        loader = alone if self._sharded is None else self._sharded.loader
         if start is None or start.path != os.fspath(path) or not start.falls_back:
-            checkpoint = load_checkpoint(os.fspath(path), weights_only)
+            checkpoint = load_checkpoint(os.fspath(path), weights_only, loader)
         else:
-            checkpoint = start.load(weights_only)
+            checkpoint = start.load(weights_only, loader)
             self._saves.kept.update(start.damaged)
             if start.unnamed is not None and rank_zero_only.rank == 0:
                 self._saves.name(start.unnamed, notes_of(start.unnamed)["name"])
@@ -138,7 +146,10 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
             "resumes": "optimizer_states" in checkpoint,
             "ranked_by": [callback.monitor for callback in self._callbacks() if callback.monitor],
         }
-        app_state, left_out = bind_checkpoint(checkpoint, buffers, notes)
+        sharded = self._sharded
+        app_state, left_out = (
+            sharded.bind(checkpoint, notes) if sharded else bind_checkpoint(checkpoint, buffers, notes)
+        )
         if new := [name for name in left_out if name not in self._reported]:
             self._reported.update(new)
             log.warning(
@@ -151,7 +162,7 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         own, data = (checkpoint.get(key) for key in ("hyper_parameters", "datamodule_hyper_parameters"))
         self._saves.hyperparameters = _hyperparameters(own, data)
         with closing(app_state):
-            self._saves.save(app_state, path, step, scores)
+            self._saves.save(app_state, path, step, scores, with_all_ranks=sharded is not None)
 
     def _settle(self) -> None:
         """Wait for the saves. Outside a fit, also release the locks and the staging memory."""
@@ -179,6 +190,8 @@ def _select(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs:
     """Choose the checkpoint that a fit loads. Trainers that do not have this plugin get Lightning's own choice."""
     trainer = connector.trainer
     plugin = trainer.strategy._checkpoint_io
+    if isinstance(plugin, CheckpointIO) and getattr(plugin._sharded, "strategy", None) is not trainer.strategy:
+        plugin._sharded = ShardedStrategy(trainer.strategy, plugin) if is_sharding(trainer.strategy) else None
     if state_fn != "fit" or not isinstance(plugin, CheckpointIO):
         return _select_stock(connector, state_fn, ckpt_path, *args, **kwargs)
     if plugin._saves.mirror is not None:
@@ -206,7 +219,7 @@ def _fetch_from_mirror(saves: PluginSaves, trainer: Any) -> None:
         trainer.lightning_module.hparams, getattr(trainer.datamodule, "hparams", None)
     )
     if folders := checkpoint_folders(trainer):
-        with closing(join_group(_FETCH_TIMEOUT)) as group:
+        with join_group(_FETCH_TIMEOUT) as group:
             group.channel().on_rank0(lambda: saves.fetch(folders[0]))
 
 

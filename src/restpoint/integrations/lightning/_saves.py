@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from restpoint._api import Checkpoint, reader_of
 from restpoint._dist.group import ProcessGroup
+from restpoint._dist.join import join_group
 from restpoint._errors import CheckpointError
 from restpoint._format.manifest import Summary
 from restpoint._log import log
@@ -32,7 +33,8 @@ class LatestSave:
 class PluginSaves:
     """Saves to `.ckpt` paths in any number of folders, one save at a time, through one staging buffer.
 
-    Lightning has gathered the state by now, so this process saves alone, even under torch.distributed.
+    Most strategies have gathered the state by now, so this process saves alone, even under torch.distributed. Under a
+    sharding one, all ranks save and close together, and rank 0 alone makes the other calls.
     """
 
     def __init__(self, options: RunOptions) -> None:
@@ -45,6 +47,7 @@ class PluginSaves:
         self.hyperparameters: Mapping[str, Any] = {}
         """The module's, which a folder takes as its config when it is opened."""
         self._saver: Saver | None = None
+        self._group = ProcessGroup()
         self._directories: dict[str, AliasDirectory] = {}
         self.mirror: Location | None = options.values.get("mirror")
         self._mirrored: str | None = None
@@ -57,12 +60,17 @@ class PluginSaves:
         self._mirrored = store_at(folder).location
         self._open(store_at(folder), None)
 
-    def save(self, app_state: AppState, path: str, step: int, metrics: Mapping[str, float]) -> None:
+    def save(
+        self, app_state: AppState, path: str, step: int, metrics: Mapping[str, float], *, with_all_ranks: bool = False
+    ) -> None:
         """Stage the state, and in the background write it and point `path` at it."""
         self.wait()
         store, key = store_at(path).split()
         if key in store.list().folders:
             raise CheckpointError(f"{path} is a folder, and stays as it is. Give the checkpoint a file's name.")
+        if with_all_ranks and self._group.size == 1:
+            self.close()  # Rank 0 may have opened a folder alone.
+            self._group = join_group()
         directory = self._open(store, step)
         self.latest = LatestSave(path, max(step, 0), directory)
         directory.checkpointer.step = self.latest.step
@@ -88,6 +96,13 @@ class PluginSaves:
     def remove(self, path: str) -> None:
         """Remove a name once the latest save is durable. It stays if that save fails."""
         store, key = store_at(path).split()
+        if self._group.size > 1 and store.location not in self._directories:  # All ranks would have to open it.
+            self.wait()
+            if self.latest is None or self.latest.summary is not None:
+                with closing(PluginSaves(self._options)) as alone:
+                    alone._mirrored, alone.kept = self._mirrored, self.kept
+                    alone.remove(path)
+            return
         directory = self._open(store, self.latest.step if self.latest else 0)
         self._once_durable(directory, lambda: directory.unlink(key))
 
@@ -100,15 +115,19 @@ class PluginSaves:
         for directory in self._directories.values():
             directory.checkpointer.wait()
 
-    def close(self) -> None:
-        """Wait, and then release the locks and the staging buffer. A later save takes them again."""
+    def close(self, error: BaseException | None = None) -> None:
+        """Wait, and then release the locks and the staging buffer. A later save takes them again.
+
+        `error` is the exception that ends this rank's fit, if any, after which it waits for no other rank.
+        """
         directories, self._directories = self._directories, {}
+        self._group = ProcessGroup()
         with ExitStack() as stack:
             if self._saver is not None:
                 stack.enter_context(closing(self._saver))
                 self._saver = None
             for directory in directories.values():
-                stack.push(_closer(directory))
+                stack.push(_closer(directory, error))
 
     def _committed(self, checkpoint: Checkpoint) -> None:
         assert self.latest is not None
@@ -141,7 +160,7 @@ class PluginSaves:
             if len(self._directories) >= _MOST_DIRECTORIES:  # A slash in a metric's name makes a folder for each save.
                 self.wait()
                 self._directories.pop(next(iter(self._directories))).checkpointer.close()
-            self._saver = self._saver or Saver(ProcessGroup(), memory=self._options.staging_memory)
+            self._saver = self._saver or Saver(self._group, memory=self._options.staging_memory)
             options = self._options.for_checkpointer | {"on_commit": self._committed, "mirror": self._mirror_of(store)}
             options["config"] = self._options.config_with(self.hyperparameters) or None
             directory = AliasDirectory(store, options, self.kept)
@@ -150,5 +169,5 @@ class PluginSaves:
         return self._directories[store.location]
 
 
-def _closer(directory: AliasDirectory) -> Callable[[Any, BaseException | None, Any], None]:
-    return lambda kind, error, traceback: directory.checkpointer.close(error)
+def _closer(directory: AliasDirectory, first: BaseException | None) -> Callable[[Any, BaseException | None, Any], None]:
+    return lambda kind, error, traceback: directory.checkpointer.close(first or error)

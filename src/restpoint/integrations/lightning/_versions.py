@@ -44,6 +44,7 @@ move_data_to_device = _find(_FABRIC, "utilities.apply_func.move_data_to_device")
 set_sampler_epoch = _find(_FABRIC, "utilities.data._set_sampler_epoch")
 callbacks = import_module(f"{PACKAGE}.callbacks")
 ModelCheckpoint = callbacks.ModelCheckpoint
+strategies = import_module(f"{PACKAGE}.strategies")
 call = import_module(f"{PACKAGE}.trainer.call")
 checkpoint_connector = import_module(f"{PACKAGE}.trainer.connectors.checkpoint_connector")
 logged_results = import_module(f"{PACKAGE}.trainer.connectors.logger_connector.result")

@@ -1,0 +1,1 @@
+"""FSDP1 (`FullyShardedDataParallel`), whose ranks each hold a range of several flattened parameters."""
