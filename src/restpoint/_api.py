@@ -86,7 +86,7 @@ class Checkpoint:
             restore(
                 self._reader,
                 entries,
-                stack.enter_context(closing(join_group())) if together else local_group(),
+                stack.enter_context(join_group()) if together else local_group(),
                 scope="given",
                 skip=patterns,
                 grow=skip_patterns(grow, "grow"),

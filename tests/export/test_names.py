@@ -21,6 +21,7 @@ from support.comparing import assert_same_weights
 from support.exports import export
 from support.files import read_json, tensors_in
 from support.models import loaded, logits, saved
+from support.versions import require
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

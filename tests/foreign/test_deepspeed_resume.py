@@ -37,7 +37,9 @@ def test_a_plain_model_goes_on_in_deepspeeds_folder(frozen, copy_of, name):
         assert_restored(state, live)
         assert [group["lr"] for group in state["optimizer"].param_groups] == [0.005, 0.00005]
         go_on(run, state)
-    assert {float(own["step"]) for own in state["optimizer"].state.values()} == {LAST_STEP + job.steps_on_starting(name)}
+    assert {float(own["step"]) for own in state["optimizer"].state.values()} == {
+        LAST_STEP + job.steps_on_starting(name)
+    }
     # Each of the two steps moves a weight by about 0.003. A 16-bit forward pass gives slightly other gradients.
     most = 5e-4 if "16" in name else 1e-6
     later = {key: tensor.to(state["model"].state_dict()[key].dtype) for key, tensor in live["later"].items()}

@@ -57,7 +57,7 @@ def declared_ties(model: Any) -> dict[str, str] | None:
         for name, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False):
             if not (module is head and name.endswith("weight")):
                 groups[id(parameter)].append(name)
-    ties = {}
+    ties: dict[str, str] = {}
     for names in (names for names in groups.values() if len(names) > 1):
         aliases = [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
         source = next((name for name in names if name not in aliases), names[0])

@@ -57,8 +57,9 @@ def _has_replicas(target: Any) -> bool:
 
 def _small_span(stored: StoredTensor, target: LiveTensor, digests: ReadDigests, shared: bool) -> Span | None:
     """Plan the one read of a small tensor that lies in its file as it does in memory. Return None for any other."""
-    memory = flat_memory(target)
-    if memory is None or len(memory) > _SMALL or target.dtype is not TORCH_DTYPES[stored.dtype]:
+    if isinstance(target, GlobalTensor) or (memory := flat_memory(target)) is None:
+        return None
+    if len(memory) > _SMALL or target.dtype is not TORCH_DTYPES[stored.dtype]:
         return None
     if len(chunks := stored.chunks) != 1 or target.shape != stored.shape:
         return None

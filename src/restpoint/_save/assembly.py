@@ -48,7 +48,7 @@ def assemble(parts: Sequence[RankPart]) -> Contents:
 
 def _with_shares_joined(records: Iterable[EntryRecord]) -> list[EntryRecord]:
     shares: dict[str, list[EntryRecord]] = defaultdict(list)
-    local = []
+    local: list[EntryRecord] = []
     for record in records:
         (shares[record.name] if record.rank is None else local).append(record)
     joined = []

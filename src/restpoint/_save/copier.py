@@ -196,7 +196,7 @@ class Copier:
             self._snapshot.raise_if_abandoned()
             cause = str(error).partition("\n")[0].rstrip(".")
             return f"failed ({type(error).__name__}: {cause})"
-        differing = {}
+        differing: dict[str, None] = {}
         for segment, device, staged in seen:
             plain = scratch[: segment.size]
             for target, part in _paired(plain, self._sources[segment.item], segment.start):

@@ -76,5 +76,5 @@ def _is_same_plain_value(saved: Any, live: Any) -> bool:
 
 
 def _items_of(live: Any) -> Iterable[Any]:
-    is_sequence = hasattr(live, "__len__") and not isinstance(live, Mapping) and getattr(live, "ndim", 1)
+    is_sequence = hasattr(live, "__len__") and not isinstance(live, Mapping) and getattr(live, "ndim", 1) != 0
     return list(live) if is_sequence else ()

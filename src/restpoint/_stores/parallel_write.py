@@ -32,7 +32,7 @@ def write_file(path: str, size: int, chunks: Iterable[bytes | memoryview], *, tr
     The file's start is written last, once the rest is durable. So a crash leaves a file that no loader accepts, and
     not one of the full size with holes. With `allocate`, the file gets its blocks first.
     """
-    rest = map(memoryview, chunks)
+    rest = (memoryview(chunk) for chunk in chunks)
     first = next(rest)
     try:
         with files.create(path) as file:

@@ -33,7 +33,9 @@ def round_trip(folder):
 
     def empty():
         zeros = {name: torch.zeros_like(tensor) for name, tensor in WHOLE.items()}
-        return holder({name: distribute_tensor(zeros[name], mesh, PLACEMENTS[name], src_data_rank=None) for name in WHOLE})
+        return holder(
+            {name: distribute_tensor(zeros[name], mesh, PLACEMENTS[name], src_data_rank=None) for name in WHOLE}
+        )
 
     restpoint.open(folder / "plain").restore(state := empty())
     restpoint.save(folder / "strided", state)

@@ -206,22 +206,11 @@ def in_turn(jobs):
     """Run jobs, each a function with its arguments and its keywords. An error is a result like any other."""
     results = {}
     for name, (job, args, options) in jobs.items():
-        import time
-
-        _t = time.time(), time.process_time()  # TIMING
         try:
             results[name] = job(*args, **options)
         except Exception as error:
             traceback.print_exc()
             results[name] = error
-        if not dist.get_rank():
-            print(
-                name,
-                round(time.time() - _t[0], 1),
-                round(time.process_time() - _t[1], 2),
-                repr(results[name])[:300] if isinstance(results[name], BaseException) else "",
-                file=open("/tmp/ds/timing", "a"),
-            )  # TIMING
     return results
 
 

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from restpoint._adapters.fingerprints.base import recorded_base
 from restpoint._errors import CheckpointError, GoneError, MismatchError, UsageError
@@ -105,7 +105,7 @@ def _options_for(source: ExportSource, first: PlannedMember, options: ExportOpti
         options["rename"] = {old: new for old, new in rules if any(name.startswith(old) for name in names)}
     base = first.plan.base
     if base is not None and (options["merge"] or (source.config is None and not base.is_pipeline)):
-        return options | {"base": base.store, "revision": None}  # type: ignore[typeddict-item]
+        return cast(ExportOptions, {**options, "base": base.store, "revision": None})
     has_config = source.config is not None or options["config"] is not None or options["base"] is not None
     return options if has_config else options | {"set": {}}
 

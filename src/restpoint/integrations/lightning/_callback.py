@@ -27,7 +27,7 @@ _GATHERED_GRADIENTS = 4 << 30
 """How many bytes of gradients rank 0 takes from all ranks together, for a save in the middle of an accumulation."""
 
 
-class ExactResume(callbacks.Callback):  # type: ignore[misc]
+class ExactResume(callbacks.Callback):  # type: ignore[misc, name-defined]
     """Makes a fit go on exactly where its checkpoint was taken, and lets `CheckpointIO` save asynchronously.
 
     It seeds the global generators for every batch and epoch, so that these draw the same numbers even after a

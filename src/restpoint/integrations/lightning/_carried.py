@@ -24,7 +24,7 @@ def rng_states(device: torch.device) -> dict[str, Any]:
 
     They hold no NumPy array, which torch.load would refuse if Lightning's own plugin has written the checkpoint.
     """
-    states = {name: get_rng_state(generator, compact=True) for name, generator in _GLOBALS.items()}
+    states: dict[str, Any] = {name: get_rng_state(generator, compact=True) for name, generator in _GLOBALS.items()}
     states = tree_map(lambda x, _: torch.from_numpy(x.astype(np.int64)) if isinstance(x, np.ndarray) else x, states)
     return states | (
         {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}

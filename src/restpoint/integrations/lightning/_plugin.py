@@ -40,7 +40,7 @@ _ELSEWHERE = {
 }
 
 
-class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
+class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc, name-defined]
     """Saves Lightning's checkpoints in restpoint's format. With `ExactResume`, ModelCheckpoint saves asynchronously.
 
     `options` are those of `restpoint.Run` that concern a save: `mirror`, `config`, `on_commit` and `snapshot_memory`.

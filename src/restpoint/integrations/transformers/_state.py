@@ -63,7 +63,7 @@ class TrainerAppState(AppState):
         }
         # A restore puts plain values into the first of these, which is the user's own dict.
         state = ChainMap(extra, {name: value for name, value in own.items() if value is not None})
-        super().__init__(state, [Companions.bind, *BINDERS], [record, GlobalRngEntry()])
+        super().__init__(state, [Companions.bind, *BINDERS], [record, GlobalRngEntry(state)])
 
     def written_anyway(self) -> tuple[list[Any], dict[str, Any]]:
         """Give the objects whose `save_pretrained` a save stands in for: those at its top, and parts of the model."""

@@ -54,8 +54,8 @@ class TagFiles:
         if self.is_stage_3 and self.folder.has(join(self.at, MODEL_FILE)):
             raise self.folder.damaged(self.model_key, f"lies beside a {MODEL_FILE}, which is of another save")
         state = self.dict_in(self.model_key)
-        if variant := _variant_in(state):
-            raise self.unsupported(variant)
+        if in_state := _variant_in(state):
+            raise self.unsupported(in_state)
         if not state.get("param_shapes") and (self.is_stage_3 or self.present_shards):
             if self.is_stage_3 or state.get("optimizer") is None:
                 raise self.unsupported("layout from before version 0.6, or ZeRO without an optimizer")

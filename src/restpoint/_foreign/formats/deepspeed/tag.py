@@ -201,7 +201,7 @@ class Tag(TorchSaveShards):
             else:
                 return saved["optimizer"].get("optimizer_state_dict", saved["optimizer"])
             bare = _bare_names(saved["module"])
-            state = {}
+            state: dict[str, Any] = {}
             for group in inner["param_groups"]:
                 step = {"step": group["step"]} if "step" in group else {}  # Older fused optimizers count only there.
                 state |= {bare(name): step | inner["state"][name] for name in group["params"] if name in inner["state"]}

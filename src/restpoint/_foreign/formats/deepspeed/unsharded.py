@@ -61,7 +61,7 @@ def named_masters(saved: Mapping[str, Any], parameters: Mapping[str, StoredTenso
         return None
     state: dict[str, Any] = {}
     if is_fused:
-        masters = {}
+        masters: dict[str, Any] = {}
         for number, (flat, members) in enumerate(zip(saved["fp32_groups_flat"], groups, strict=True)):
             masters |= _cut(flat, members, parameters)
             fields = inner["state"].get(number, {})
