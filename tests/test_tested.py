@@ -1,5 +1,6 @@
 """A feature that relies on a library's insides names a version that is not tested."""
 
+import re
 import sys
 
 import peft
@@ -7,8 +8,9 @@ import pytest
 import torch
 
 import restpoint
-from restpoint._tested import is_tested, warn_if_untested
+from restpoint._tested import TESTED, is_tested, minor_version, warn_if_untested
 from support import models
+from support.processes import ROOT
 
 
 @pytest.fixture
@@ -20,6 +22,17 @@ def pretend(monkeypatch):
 
 def lora():
     return peft.get_peft_model(models.gpt2(), peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+
+
+def test_the_tested_versions_are_those_that_ci_pins():
+    def pins(file):
+        rows = re.findall(r"^([\w-]+)==(\S+)", (ROOT / file).read_text(), re.MULTILINE)
+        return {name.replace("_", "-").lower(): minor_version(version) for name, version in rows}
+
+    newest, oldest = pins("constraints.txt"), pins(".ci/oldest.txt")
+    for name, tested in TESTED.items():
+        if (key := name.replace("_", "-")) != "python":
+            assert tested == (oldest.get(key, newest[key]), newest[key]), name
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,8 @@ from restpoint._format.integrity import Check
 from restpoint._ops import doctor
 from restpoint._ops.doctor import resuming, scratch, speed, storage, versions
 from restpoint._stores import lock, store_at
-from restpoint._tested import TESTED, minor_version
 from support.cli import cli
 from support.mounts import take_features_away
-from support.processes import ROOT
 from support.servers import wait_until
 from support.training import tiny_state
 
@@ -177,14 +175,3 @@ def test_a_version_outside_the_tested_ones_is_not_checked(monkeypatch, version, 
 
     monkeypatch.setattr(metadata, "version", installed)
     assert list(outcomes(versions.version_checks()).items())[1:] == [("torch", outcome)]
-
-
-def test_the_tested_versions_are_those_that_ci_pins():
-    def pins(file):
-        rows = re.findall(r"^([\w-]+)==(\S+)", (ROOT / file).read_text(), re.MULTILINE)
-        return {name.replace("_", "-").lower(): minor_version(version) for name, version in rows}
-
-    newest, oldest = pins("constraints.txt"), pins(".ci/oldest.txt")
-    for name, tested in TESTED.items():
-        if (key := name.replace("_", "-")) != "python":
-            assert tested == (oldest.get(key, newest[key]), newest[key]), name

@@ -1,12 +1,12 @@
 """Describes a range of a flattened parameter, as ZeRO and FSDP1 hold one, as parts of the whole tensor."""
 
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
+from restpoint._format.ranges import regions_of_range
 from restpoint._format.tensors import Region, Shape
 from restpoint._torch.shards import GlobalTensor
 from restpoint._torch.stand_ins import Spread
@@ -54,21 +54,3 @@ class FlatRange(GlobalTensor):
 def _boxes(shape: Shape, start: int, stop: int) -> tuple[list[Region], list[int]]:
     regions = list(regions_of_range(shape, start, stop))
     return regions, [math.prod(region.shape) for region in regions]
-
-
-def regions_of_range(shape: Shape, start: int, stop: int) -> Iterator[Region]:
-    """Cut a range of a tensor's elements into regions, in order: the end of a row, whole rows, the start of a row."""
-    if start < stop and not shape:
-        yield Region((), ())
-        return
-    row = math.prod(shape[1:])
-    while start < stop:
-        index, inside = divmod(start, row)
-        if rows := 0 if inside else (stop - start) // row:
-            yield Region((index, *[0] * len(shape[1:])), (rows, *shape[1:]))
-            start += rows * row
-        else:
-            count = min(row - inside, stop - start)
-            for part in regions_of_range(shape[1:], inside, inside + count):
-                yield Region((index, *part.offsets), (1, *part.shape))
-            start += count

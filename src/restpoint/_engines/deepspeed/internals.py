@@ -11,10 +11,9 @@ import torch.distributed as dist
 from restpoint._engines.deepspeed.partitions import Partition
 from restpoint._engines.flat_ranges import Fragment
 from restpoint._errors import CheckpointError
+from restpoint._tested import TESTED, warn_if_untested
 from restpoint._torch.stand_ins import Spread
 from restpoint._torch.wrappers import is_instance, unwrap
-
-TESTED = "0.20.4"
 
 _ZERO_1_2 = "DeepSpeedZeroOptimizer"
 _ZERO_1_BF16 = "BF16_Optimizer"
@@ -54,11 +53,14 @@ def _relying_on_attributes(function: Callable[_Arguments, _Result]) -> Callable[
     return guarded
 
 
+def _installed() -> str:
+    return str(sys.modules["deepspeed"].__version__)
+
+
 def _changed(what: str) -> CheckpointError:
-    version = getattr(sys.modules.get("deepspeed"), "__version__", "")
     return CheckpointError(
-        f"DeepSpeed {version} has lost or changed something that restpoint builds on: {what}. restpoint is tested "
-        f"with DeepSpeed {TESTED}: install that, or a newer restpoint."
+        f"DeepSpeed {_installed()} has lost or changed something that restpoint builds on: {what}. restpoint is "
+        f"tested with DeepSpeed {TESTED['deepspeed']}: install that, or a newer restpoint."
     )
 
 
@@ -105,6 +107,7 @@ class EngineInternals:
             self.optimizer = self._wrapper.optimizer if self.has_masters else self._wrapper
         self.partitions = list(self._partitions())
         self.counters()
+        warn_if_untested("deepspeed", _installed(), "`restpoint drill` shows whether your job resumes exactly with it.")
 
     @property
     def scheduler(self) -> Any:
@@ -317,7 +320,7 @@ def _joined_fragment(parameter: torch.Tensor, joined: torch.Tensor, first: int, 
         raise CheckpointError(
             f"A parameter of shape {list(parameter.shape)} is no longer in the buffer that DeepSpeed trains. Do not "
             "move, cast or replace parameters after deepspeed.initialize. If the script does not, use DeepSpeed "
-            f"{TESTED}, with which restpoint is tested."
+            f"{TESTED['deepspeed']}, with which restpoint is tested."
         )
     start, stop = max(place, first), min(place + count, first + size)
     if start >= stop:
