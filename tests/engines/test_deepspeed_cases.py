@@ -46,6 +46,12 @@ REFUSED = {
     "experts": ("stage 0", "DeepSpeed's mixture of experts"),
     "pipeline": ("stage 0", "DeepSpeed's pipeline parallelism"),
 }
+FROM_ITS_OWN = {
+    "its own, stage 1": ["stage 1", "stage 1"],
+    "its own, stage 2 to 3": ["stage 2, bf16", "stage 3, bf16"],
+    "its own, stage 3 to 2, fp16": ["stage 3, fp16", "stage 2, fp16"],
+    "its own, stage 0": ["stage 0", "stage 0"],
+}
 GONE = [("stage 2", "update_lp_params"), ("stage 2", "bit16_groups_flat"), ("stage 3", "sub_group_to_group_id")]
 
 
@@ -72,6 +78,7 @@ def done(home):
         "bit": (cases.after_a_flipped_bit, ["stage 3, bf16"], {}),
     }
     work |= {name: (cases.then, *arguments) for name, arguments in OTHER_ADAMS.items()}
+    work |= {name: (cases.from_deepspeeds_own, setups, {}) for name, setups in FROM_ITS_OWN.items()}
     work |= {attribute: (cases.with_an_attribute_gone, [setup, attribute], {}) for setup, attribute in GONE}
     work |= {f"warns {name}": (cases.saving, [setup, name], {}) for name, (setup, _) in WARNED.items()}
     work |= {f"refuses {name}": (cases.saving, [setup, name], {}) for name, (setup, _) in REFUSED.items()}
@@ -110,6 +117,14 @@ def test_deepspeeds_adam_and_torchs_take_each_others_state(done, name):
     for first, second in result(done, name):
         assert_same(second["start"], {key: value.to(second["start"][key].dtype) for key, value in first["end"].items()})
         assert list(second["losses"]) == [4]
+
+
+@pytest.mark.parametrize("name", FROM_ITS_OWN)
+def test_an_engine_goes_on_from_deepspeeds_own_checkpoint(done, name):
+    for saved, later, found in result(done, name):
+        assert_same(found["start"], saved)
+        assert list(found["losses"]) == [4, 5]
+        assert (found["counters"], found["rates"]) == later
 
 
 @pytest.mark.skipif(not os.environ.get("RESTPOINT_COMPILE"), reason="set RESTPOINT_COMPILE=1; it takes minutes")

@@ -103,6 +103,9 @@ def trained(home):
     for name, (stage, options) in TRAINERS.items():
         options = options | ({"zero_init": home / "base"} if "zero_init" in options else {})
         work[name] = (frameworks.stock_and_resumed, [home / "trainer" / name, stage], options)
+    for stage in (2, 3):
+        name = f"after the stock Trainer, stage {stage}"
+        work[name] = (frameworks.stock_and_taken_over, [home / name, stage], {"config": {"bf16": True}})
     work["best"] = (frameworks.fit, [home / "best", 3], BEST | {"config": {"bf16": True}})
     for stage in (2, 3):
         name = f"Accelerate, stage {stage}"
@@ -115,6 +118,13 @@ def test_a_framework_resumes_as_its_unbroken_run_goes_on(trained, name):
     for unbroken, resumed in result(trained, name):
         assert_same(resumed["end"], unbroken["end"])
         assert (resumed["rates"], resumed["steps"], resumed["said"]) == (unbroken["rates"], 6, "")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_trainer_goes_on_from_the_stock_trainers_deepspeed_checkpoint(trained, stage):
+    for unbroken, resumed in result(trained, f"after the stock Trainer, stage {stage}"):
+        assert_same(resumed["end"], unbroken["end"])
+        assert (resumed["rates"], resumed["steps"]) == (unbroken["rates"], 6)
 
 
 def test_the_trainer_ends_with_the_best_model(trained):

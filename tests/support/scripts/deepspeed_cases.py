@@ -64,12 +64,15 @@ def with_cpu_adam(folder, setup):
 
 
 def from_deepspeeds_own(folder, old, new):
-    """DeepSpeed saves three steps, and a run goes on in that very folder."""
+    """DeepSpeed saves three steps, and a run goes on in that very folder. The first engine takes two more too."""
     state = build(old)
     for _ in range(3):
         step(state)
     state["model"].save_checkpoint(folder)
-    return held(state), counters(state["model"]), state["model"].get_lr(), train(folder, new, 5, 1)
+    saved = held(state)
+    for _ in range(2):
+        step(state)
+    return saved, (counters(state["model"]), state["model"].get_lr()), train(folder, new, 5, 1)
 
 
 def under_other_names(folder):

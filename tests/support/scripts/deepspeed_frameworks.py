@@ -78,6 +78,13 @@ def stock_and_resumed(folder, stage, **options):
     return stock, fit(folder / "run", stage, seed=1, **options)
 
 
+def stock_and_taken_over(folder, stage, **options):
+    """The stock Trainer's unbroken run, and ours in a folder where the stock one was interrupted."""
+    stock = fit(folder / "stock", stage, stock=True, **options)
+    fit(folder / "run", stage, stock=True, stop=4, **options)
+    return stock, fit(folder / "run", stage, seed=1, **options)
+
+
 def accelerated(folder, stage, *, stop=None, seed=0, own_scheduler=False):
     _start_accelerate_afresh()
     config = _config(stage, bf16=True, **({"scheduler": WARMUP} if own_scheduler else {}))

@@ -193,7 +193,9 @@ def train(folder, setup, total, seed=0, *, model=None, kind=torch.optim.AdamW, l
             if event and number == event[0] and dist.get_rank() == dist.get_world_size() - 1:
                 EVENTS[event[1]](run)
     found = {"start": start, "end": held(state), "losses": losses, "said": "\n".join(said)}
-    return found | {"counters": counters(state["model"]) if is_engine(state["model"]) else None}
+    if not is_engine(state["model"]):
+        return found | {"counters": None}
+    return found | {"counters": counters(state["model"]), "rates": state["model"].get_lr()}
 
 
 def unbroken_and_resumed(folder, setup, seed=1, **options):
