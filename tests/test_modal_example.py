@@ -4,8 +4,13 @@ import ast
 from importlib.metadata import requires
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from support.processes import ROOT
+
+
+def project(requirement):
+    return canonicalize_name(Requirement(requirement).name)
 
 
 def test_the_image_installs_every_dependency_of_restpoint():
@@ -14,5 +19,5 @@ def test_the_image_installs_every_dependency_of_restpoint():
     calls = [
         node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "uv_pip_install"
     ]
-    installed = {Requirement(argument.value).name for call in calls for argument in call.args}
-    assert {Requirement(text).name for text in needed} - installed == set()
+    installed = {project(argument.value) for call in calls for argument in call.args}
+    assert set(map(project, needed)) - installed == set()

@@ -13,9 +13,9 @@ def test_tree_map_keeps_each_kind_of_container():
     assert (doubled[2].maxlen, doubled[5].default_factory) == (5, list)
 
 
-def test_tree_map_maps_keys_only_when_asked():
-    assert tree_map(lambda leaf, _: leaf.upper(), {"a": "b"}) == {"a": "B"}
-    assert tree_map(lambda leaf, _: leaf.upper(), {"a": "b"}, keys=True) == {"A": "B"}
+def test_tree_map_maps_keys_only_when_asked_and_never_text():
+    assert tree_map(lambda leaf, _: 2 * leaf, {1: 3, "a": "b"}) == {1: 6, "a": "bb"}
+    assert tree_map(lambda leaf, _: 2 * leaf, {1: 3, "a": "b"}, keys=True) == {2: 6, "a": "bb"}
 
 
 def test_both_walkers_give_the_same_paths_and_take_a_named_tuple_for_a_leaf():

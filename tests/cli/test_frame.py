@@ -122,6 +122,7 @@ def test_python_is_told_keywords_even_after_a_command_was_told_flags(run, tmp_pa
 
 def test_export_has_one_flag_for_each_keyword():
     flags = set(re.findall(r"^  --([\w-]+)", cli("export", "--help").out, re.MULTILINE)) - {"step", "json"}
+    flags.remove("average-with")  # In Python, `average` takes the sources too.
     assert {flag.replace("-", "_") for flag in flags} == set(ExportOptions.__annotations__)
 
 

@@ -1,6 +1,7 @@
 """The CUDA path, on a stand-in whose copies land late and out of order, and which holds it to CUDA's rules."""
 
 import threading
+from contextlib import suppress
 
 import pytest
 import torch
@@ -105,7 +106,8 @@ def test_without_that_check_each_fault_would_reach_the_checkpoint(tmp_path, gpus
         run._checkpointer._saver._copies.checked.update(gpus.devices.values())
         setattr(gpus, fault, True)
         expected = train(gpus, run, state, 1)
-    assert not same(saved(tmp_path), [sorted(expected[0].items())])
+    with suppress(restpoint.DamagedError):  # A late copy may land between the hashing and the write.
+        assert not same(saved(tmp_path), [sorted(expected[0].items())])
 
 
 @pytest.mark.parametrize("extents", [0, 1])

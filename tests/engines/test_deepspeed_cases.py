@@ -223,7 +223,7 @@ def test_a_flipped_bit_in_one_ranks_moments_makes_both_fall_back(done):
     ],
 )
 def test_a_job_that_loses_a_rank_resumes_bit_for_bit(tmp_path, setup, event, left):
-    ends = zero.launch(tmp_path, 2, jobs.train, tmp_path / "run", setup, 6, every=2, event=(3, event))
+    ends = zero.launch(tmp_path, 2, jobs.train, tmp_path / "run", setup, 6, every=2, event=(3, event), timeout="5s")
     if event in ("killed", "dies in save"):
         assert isinstance(ends[0], Exception)
         assert ends[1] == -signal.SIGKILL

@@ -116,7 +116,7 @@ def test_files_get_the_users_umask(weights_file, base, out):
 
 @pytest.mark.parts
 def test_from_a_bucket_to_a_bucket_and_back(minio, base, out):
-    model = models.gpt2(seed=1, vocab_size=700_000)  # Several parts of a multipart upload.
+    model = models.gpt2(seed=1, n_inner=175_000)  # Several parts of a multipart upload.
     source, destination = minio.url(), minio.url()
     restpoint.save(source, {"model": model, "tokenizer": models.tokenizer()})
     done = cli("export", source, destination, "--verify")

@@ -95,8 +95,9 @@ def test_an_adapter_has_the_names_of_pefts_file(files, name, weights):
     entry = reader.weight_set(weights)
     assert entry.layout == "peft"
     trained = {n.replace(".default", "").replace(".modules_to_save", ""): live["weights"][n] for n in live["moments"]}
-    buffers = {n: t for n, t in live["weights"].items() if n.endswith((".shift", ".calls"))}
-    assert_holds(entry, trained | buffers)
+    # When DeepSpeed leaves frozen parameters out, it misses the second name of a module.
+    others = {n: t for n, t in live["weights"].items() if n.endswith((".shift", ".calls")) or ".again." in n}
+    assert_holds(entry, trained | others)
     assert_moments(reader, live)
 
 
@@ -104,7 +105,7 @@ def test_an_adapter_has_the_names_of_pefts_file(files, name, weights):
 def test_export_gives_a_model_that_transformers_loads(files, tmp_path, name, options):
     from transformers import AutoModelForCausalLM
 
-    done = cli("export", files / name, tmp_path / "out", *options)
+    done = cli("export", files / name, tmp_path / "out", "--no-processor", *options)
     assert done.code == 0, done.err
     shipped = {path.name for path in (tmp_path / "out").iterdir() if not path.name.startswith("restpoint")}
     assert shipped <= {"model.safetensors", "config.json", "generation_config.json"}
@@ -254,8 +255,9 @@ def test_broken_shards_do_not_hide_a_consolidated_model(copy_of, tmp_path):
     folder = copy_of("trainer-zero2") / "checkpoint-2"
     for number, harm in enumerate((lambda tag: next(tag.glob("*rank_2_*")).write_text(""), shutil.rmtree)):
         harm(folder / "global_step2")
-        assert cli("export", folder, tmp_path / f"out{number}").code == 0
-        assert cli("diff", folder / "model.safetensors", tmp_path / f"out{number}").code == 0
+        assert cli("export", folder, tmp_path / f"out{number}", "--no-processor").code == 0
+        result = restpoint.diff(folder / "model.safetensors", tmp_path / f"out{number}")
+        assert (result.changed, result.added, result.removed) == ([], [], ["lm_head.weight"])  # It is tied.
         assert cli("verify", folder).code == 1
 
 

@@ -44,7 +44,7 @@ def test_a_plain_model_goes_on_in_deepspeeds_folder(frozen, copy_of, name):
     most = 5e-4 if "16" in name else 1e-6
     later = {key: tensor.to(state["model"].state_dict()[key].dtype) for key, tensor in live["later"].items()}
     torch.testing.assert_close(dict(state["model"].state_dict()), later, rtol=0, atol=most)
-    assert (restpoint.open(folder).kind, restpoint.open(folder).step) == ("checkpoint", LAST_STEP)
+    assert restpoint.open(folder).location == str(folder / f"checkpoint-{LAST_STEP}")
 
 
 def test_an_elastic_checkpoint_has_no_settings_so_the_scripts_stay(frozen, tmp_path, said):
@@ -103,6 +103,10 @@ def test_accelerate_and_adapters(frozen, copy_of, name, build):
     with restpoint.Run(copy_of(name), state) as run:
         assert run.step == SAVED_AT
         assert_restored(state, expected(frozen, name))
+        go_on(run, state)
+    taken = state["scheduler"].last_epoch
+    assert taken == LAST_STEP + 2 * SAVED_AT * name.startswith("accelerate")  # It steps once for each of three ranks.
+    assert state["optimizer"].param_groups[0]["lr"] == 0.01 * 0.5 ** (taken // 2)
 
 
 def test_what_deepspeed_did_not_save_must_be_skipped(frozen, tmp_path):

@@ -42,7 +42,7 @@ def test_verls_own_files(frozen, tmp_path, name):
     assert_every_file_opens_it(
         opened(frozen / name / "global_step_2/actor", "verl", 2), frozen / name / "global_step_2"
     )
-    assert cli("export", frozen / name, tmp_path).code == 0
+    assert cli("export", frozen / name, tmp_path, "--no-processor").code == 0
     assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors"}
     assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path), live["weights"])
 

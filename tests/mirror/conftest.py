@@ -1,7 +1,21 @@
+import random
+
+import numpy as np
 import pytest
 
 from support.mirrors import Gate, contents, logged
 from support.training import train
+
+
+def seed():
+    """A checkpoint holds these RNGs too, and whatever ran earlier may have drawn from them."""
+    random.seed(0)
+    np.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    seed()
 
 
 @pytest.fixture
@@ -26,5 +40,6 @@ def gate(mirror, monkeypatch):
 def unbroken(tmp_path_factory):
     """The checkpoints and the metrics of six steps without a mirror."""
     location = tmp_path_factory.mktemp("unbroken")
+    seed()
     train(location, 6, every=1)
     return contents(location), logged(location)

@@ -145,7 +145,7 @@ def test_a_million_steps_keep_their_spike_their_nan_and_their_end():
 @given(st.lists(st.floats(), min_size=1, max_size=6), st.sampled_from([1, 100]))
 def test_any_values_are_drawn_within_the_chart(values, repeats):
     series = Series("m", np.arange(len(values) * repeats), np.repeat(np.array(values, float), repeats))
-    page = Page(chart(series, Scale(0, len(series.steps)), RunFacts(RunListing("", [], {}, [], []))))
+    page = Page(chart(series, Scale(0, len(series.steps)), RunFacts(RunListing("", [], {}, [], [], None))))
     points = [p.split(",") for e in page.elements for p in e.attributes.get("points", "").split()]
     assert bool(points) == any(map(math.isfinite, values))
     assert all(0 <= float(x) <= 540 and 0 <= float(y) <= 220 for x, y in points)
@@ -193,4 +193,4 @@ def test_only_the_best_is_highlighted_and_only_nan_is_flagged(resumed, tmp_path)
             model.bias.fill_(math.nan)
     page = report(tmp_path / "diverged")
     assert page.texts("span", "pill bad") == [["NaN or Inf in its weights"]]
-    assert page.texts("span", "note") == [["finished"]]
+    assert page.texts("span", "note") == [["finished"], ["the beginning"]]

@@ -1,5 +1,6 @@
 """The exchange of control flags at the end of each step. It costs a rank two requests to the key-value store."""
 
+import struct
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,8 @@ _ARRIVED = 1
 _HAS_FLAGS = 1 << 20
 _HAS_LEFT = 1 << 40
 _ROLL_CALL = 5.0
+_RECORD = struct.Struct(f"<I{len(ControlFlags._fields)}B")
+"""A rank and its flags. The rank makes it unique: a FileStore drops an append of just what its key holds already."""
 
 
 class FlagChannel(StoreChannel):
@@ -27,7 +30,7 @@ class FlagChannel(StoreChannel):
         self._round += 1
         with self.propagate_errors():
             if any(flags):
-                self._store.append(f"{self._round}/flags", bytes(flags))
+                self._store.append(f"{self._round}/flags", _RECORD.pack(self._rank, *flags))
             self._is_complete(self._store.add(str(self._round), _ARRIVED + _HAS_FLAGS * any(flags)))
             if self._rank == 0 and self._round > 2:  # Every rank has posted the round after that one.
                 self._store.delete_key(str(self._round - 2))
@@ -49,8 +52,7 @@ class FlagChannel(StoreChannel):
                 StoreChannel(self._shared, "roll call", self._rank, self._size, patience).roll_call(self._timeout)
                 raise CheckpointError(f"A rank has not ended its step within {self._timeout:g} s.")
             data = self._store.get(f"{self._round}/flags") if counter >= _HAS_FLAGS else b""
-        width = len(ControlFlags._fields)
-        return [ControlFlags(*data[start : start + width]) for start in range(0, len(data), width)]
+        return [ControlFlags(*record[1:]) for record in _RECORD.iter_unpack(data)]
 
     def leave(self) -> None:
         """Say that this rank will not post another round, because it has failed."""

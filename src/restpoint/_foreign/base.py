@@ -71,6 +71,11 @@ class ForeignReader(Reader):
         return False
 
     @classmethod
+    def owns_subfolder(cls, name: str) -> bool:
+        """Tell whether a sub-folder that is named like one of a series is a part of this format's checkpoint."""
+        return False
+
+    @classmethod
     def recognises_file(cls, folder: Folder, key: str) -> bool:
         """Tell whether one file is a checkpoint in this format."""
         return False

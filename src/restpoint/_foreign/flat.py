@@ -8,7 +8,7 @@ from restpoint._format.ranges import regions_of_range
 from restpoint._format.tensors import LazyChunks, Shape, StoredChunk, StoredTensor
 
 
-class FlatRange(NamedTuple):
+class StoredRange(NamedTuple):
     """Some consecutive values of a contiguous tensor with one axis."""
 
     source: StoredTensor
@@ -16,7 +16,7 @@ class FlatRange(NamedTuple):
     length: int
 
 
-def from_ranges(like: StoredTensor, shape: Shape, ranges: Callable[[], Iterable[FlatRange]]) -> StoredTensor:
+def from_ranges(like: StoredTensor, shape: Shape, ranges: Callable[[], Iterable[StoredRange]]) -> StoredTensor:
     """Make a tensor of `like`'s dtype from ranges that follow each other. They are asked for when values are read."""
 
     def chunks() -> list[StoredChunk]:

@@ -110,14 +110,14 @@ def _at_folder(folder: Folder) -> Found:
     kind = folder_format(folder)
     if reader := foreign_around(folder.store, "", nesting_only=kind is not None):
         return Found.single(reader)
-    if kind and not (kind.traits.may_head_a_run and _holds_a_run(folder)):
+    if kind and not (kind.traits.may_head_a_run and _holds_a_run(folder, kind)):
         return Found.single(kind(folder))
     return _as_run(folder, kind)
 
 
-def _holds_a_run(folder: Folder) -> bool:
+def _holds_a_run(folder: Folder, kind: type[ForeignReader]) -> bool:
     """Tell whether a model's folder is a run too, since the Trainer leaves its final model at the top of its run."""
-    names = folder.list().folders
+    names = [name for name in folder.list().folders if not kind.owns_subfolder(name)]
     # On the Hub, the model at the top is what was published.
     return HOME in names or (any(map(is_numbered, names)) and not isinstance(folder.store, HubStore))
 

@@ -27,7 +27,7 @@ _HELD = 8 << 20
 """How many bytes stay in memory, so that a short file is read only once."""
 
 
-class _Piece(NamedTuple):
+class _LineRange(NamedTuple):
     """Whole lines of one file. It is the home of the steps above `floor`, up to and including `top`."""
 
     key: str
@@ -49,7 +49,7 @@ class MetricLines:
 
     def __init__(self, store: Store, keys: Iterable[str], more: bytes = b"") -> None:
         self._store = store
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_LineRange] = []
         self._late: Records = {}
         self.size = 0
         self.odd: list[bytes] = []
@@ -96,14 +96,14 @@ class MetricLines:
                 self._late.setdefault(step, {}).update(rows[step])
         last = max((floor, *rows)) if top is None else top
         held = lines if hold else None
-        self._pieces.append(_Piece(key, start, len(data), checksum(data), held, floor, last, top is not None))
+        self._pieces.append(_LineRange(key, start, len(data), checksum(data), held, floor, last, top is not None))
         self.size += len(lines)
         self.ending = lines
 
-    def _late_in(self, piece: _Piece) -> list[int]:
+    def _late_in(self, piece: _LineRange) -> list[int]:
         return self._late_steps[bisect_right(self._late_steps, piece.floor) : bisect_right(self._late_steps, piece.top)]
 
-    def _rows_of(self, piece: _Piece, after: int, up_to: int) -> Records:
+    def _rows_of(self, piece: _LineRange, after: int, up_to: int) -> Records:
         after, up_to = max(after, piece.floor), min(up_to, piece.top)
         if after >= up_to:
             return {}
@@ -112,7 +112,7 @@ class MetricLines:
             rows.setdefault(step, {}).update(self._late[step])
         return {step: rows[step] for step in sorted(rows) if after < step <= up_to}
 
-    def _read(self, piece: _Piece) -> bytes:
+    def _read(self, piece: _LineRange) -> bytes:
         if piece.data is not None:
             return piece.data
         with suppress(NotFoundError):

@@ -54,7 +54,7 @@ def optimizers_can_join(parts: Sequence[Mapping[str, Any]]) -> bool:
     return all(_same(rest, rests[0]) for rest in rests)
 
 
-class _Settings(dict[str, Any]):
+class _GroupSettings(dict[str, Any]):
     """The settings of a parameter group, which may hold arrays and NaN."""
 
     def __eq__(self, other: object) -> bool:
@@ -62,7 +62,7 @@ class _Settings(dict[str, Any]):
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return _Settings((key, value) for key, value in group.items() if key != "params")
+    return _GroupSettings((key, value) for key, value in group.items() if key != "params")
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -31,7 +31,7 @@ class _Model(torch.nn.Module):
         return outputs.square().sum()
 
 
-class _Job:
+class _TrialJob:
     def __init__(self, device: torch.device, size: int, seed: int) -> None:
         torch.manual_seed(seed)
         self.model = _Model(size).to(device)
@@ -43,7 +43,7 @@ class _Job:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def equals(self, other: "_Job") -> bool:
+    def equals(self, other: "_TrialJob") -> bool:
         return all(torch.equal(mine, theirs) for mine, theirs in zip(self._tensors(), other._tensors(), strict=True))
 
     def _tensors(self) -> list[torch.Tensor]:
@@ -51,8 +51,8 @@ class _Job:
         return [*self.model.state_dict().values(), *(state[key] for state in states for key in sorted(state))]
 
 
-def _unbroken(device: torch.device, size: int) -> _Job:
-    job = _Job(device, size, seed=0)
+def _unbroken(device: torch.device, size: int) -> _TrialJob:
+    job = _TrialJob(device, size, seed=0)
     for _ in range(_STEPS):
         job.step()
     return job
@@ -64,7 +64,7 @@ def _trial(phase: str, location: str, device_name: str, *options: str) -> Check:
     # On a disk, a tensor spans several blocks. In a bucket, a kill must not leave a multipart upload behind.
     size = 1 << (16 if store.remote else 21)
     fast = device_at(device) if device.type != "cpu" and device_at(device).has_fast_path else None
-    job = _Job(device, size, seed=0 if phase == "die" else 1)
+    job = _TrialJob(device, size, seed=0 if phase == "die" else 1)
     with Run(store, job.state, every=_EVERY, overlap="overlap" in options, progress=False) as run:
         first = run.step
         for step in run.steps(_STEPS):

@@ -22,7 +22,7 @@ Ranks = tuple[int, ...]
 _PLAIN = -1
 
 
-class _Item(NamedTuple):
+class _HeldTensor(NamedTuple):
     name: str
     trained: bool
     """Whether only an optimizer step changes it. Buffers differ far more often, and must not take weights along."""
@@ -34,7 +34,7 @@ class _Item(NamedTuple):
 class _Inventory(NamedTuple):
     """What a rank holds of one entry. It is the same on all ranks of a pipeline stage."""
 
-    items: list[_Item]
+    items: list[_HeldTensor]
     members: list[str]
     """The names of a module's tensors and extra state, or of an optimizer's parameters."""
     forms: list[str]
@@ -43,7 +43,7 @@ class _Inventory(NamedTuple):
     """Whether parts with other members can make one entry."""
 
 
-class Bundle(NamedTuple):
+class TensorBundle(NamedTuple):
     """The tensors of one entry whose copies lie on the same ranks."""
 
     copies: list[Ranks]
@@ -79,7 +79,7 @@ class Census:
         mutated_in_forward: Collection[int],
         channel: Channel,
     ) -> None:
-        self.bundles: list[Bundle] = []
+        self.bundles: list[TensorBundle] = []
         """All bundles, by number. Only rank 0 has them."""
         self._kinds: dict[str, dict[int, list[int]]] = {}
         self._meshes: list[dict[str, list[int]]] = []
@@ -119,7 +119,7 @@ class Census:
             Standing(part=part if is_split else None, is_joined=is_joined, first_rank=alike[0])
             for part, alike in zip(parts, ranks, strict=True)
         ]
-        holders: dict[tuple[str, int], list[tuple[int, _Item]]] = defaultdict(list)
+        holders: dict[tuple[str, int], list[tuple[int, _HeldTensor]]] = defaultdict(list)
         for number, kind in enumerate(kinds):
             for item in kind.items:  # Parts that cannot be joined share nothing.
                 holders[item.name, 0 if is_joined else parts[number].ranks[0]].append((number, item))
@@ -135,7 +135,7 @@ class Census:
             copies: dict[tuple[bool, int], list[int]] = defaultdict(list)
             for rank, mesh in sorted((rank, mesh) for number, _, mesh in places for rank in ranks[number]):
                 copies[(False, rank) if mesh == _PLAIN else (True, self._meshes[rank][entry][mesh])].append(rank)
-            bundle = Bundle([tuple(copy) for copy in copies.values()], is_joined or places[0][0] == 0)
+            bundle = TensorBundle([tuple(copy) for copy in copies.values()], is_joined or places[0][0] == 0)
             for number, _, _ in places:
                 standings[number].bundles[len(self.bundles)] = bundled
                 if bundle.is_common and len(copies) > 1:
@@ -164,7 +164,7 @@ def _inventory(
     for name, tensor in state.tensors.items():
         mesh = meshes.setdefault(tensor.ranks, len(meshes)) if isinstance(tensor, GlobalTensor) else _PLAIN
         learns = state.role == "optimizer" or (state.role == "weights" and name not in state.buffers)
-        items.append(_Item(name, learns and id(tensor) not in mutated_in_forward, mesh, state.aliases.get(name)))
+        items.append(_HeldTensor(name, learns and id(tensor) not in mutated_in_forward, mesh, state.aliases.get(name)))
         if state.role == "weights" and not name.startswith("/"):
             forms.append(f"{name} {tensor.dtype} {tuple(tensor.shape)} {mesh == _PLAIN}")
     joinable = members is not None and not any(file.whole for file in state.weight_files)

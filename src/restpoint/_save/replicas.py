@@ -28,7 +28,7 @@ class RankLocal(NamedTuple):
     details: set[str]
 
 
-class _Digests(NamedTuple):
+class _RankDigests(NamedTuple):
     bundles: dict[int, int]
     trees: dict[str, int]
     details: dict[str, int]
@@ -67,7 +67,7 @@ class Comparison:
         Every byte counts, even under DDP: it averages gradients, and a forward pass, a hook or a local step can still
         change any part of a tensor on one rank.
         """
-        mine = _Digests({}, {}, {})
+        mine = _RankDigests({}, {}, {})
         for state in states:
             standing = self.standings[state.name]
             for number in standing.compared:
@@ -83,7 +83,7 @@ class Comparison:
         }
         return RankLocal(tensors, verdict.trees, verdict.details), changed
 
-    def _judge(self, by_rank: list[_Digests]) -> list[tuple[_Verdict, bool]]:
+    def _judge(self, by_rank: list[_RankDigests]) -> list[tuple[_Verdict, bool]]:
         local: list[dict[int, Ranks]] = [{} for _ in by_rank]
         for number, (copies, is_common) in enumerate(self._bundles):
             if is_common:

@@ -1,6 +1,6 @@
 """The entry of an optimizer. Its state is saved by parameter name, so that it never lands on the wrong parameter."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -257,7 +257,9 @@ class OptimizerEntry(Entry):
             raise GroupMismatchError("its state dict has another shape in the checkpoint")
         if lost := sorted(stored.get(INNER, {}).keys() - inner_optimizers(self.optimizer).keys()):
             raise GroupMismatchError(f"only in the checkpoint does it hold another optimizer, as {listed(lost)}")
-        if order != list(range(len(saved))) and self._app_state.is_scheduled(self.scheduled_as):
+        # DeepSpeed drops an empty group, such as the one without weight decay that the Trainer makes for a LoRA.
+        keep_places = order[: _used(groups)] == list(range(_used(groups))) and _used(saved) <= len(groups)
+        if not keep_places and self._app_state.is_scheduled(self.scheduled_as):
             raise GroupMismatchError("its groups are in another order, and its scheduler knows them by position")
         if fresh and (WHOLE in stored or MASTERS in stored):
             raise GroupMismatchError(
@@ -336,6 +338,11 @@ class OptimizerEntry(Entry):
         for place, held in inner_optimizers(optimizer).items() if inner else ():
             if place in inner:
                 load_inner(optimizer, held, inner[place], parameters)
+
+
+def _used(groups: Sequence[Collection[str]]) -> int:
+    """Count the groups up to the last one that has parameters."""
+    return max((number for number, group in enumerate(groups, 1) if group), default=0)
 
 
 def _without(items: Mapping[Any, Any], keys: set[str]) -> dict[Any, Any]:

@@ -1,7 +1,6 @@
 """Has the real DeepSpeed write every variant of its checkpoints, each beside the live values that it was saved from."""
 
 import os
-import re
 from pathlib import Path
 from unittest import mock
 
@@ -72,8 +71,8 @@ def batch(step):
 
 
 def steps_on_starting(name):
-    """DeepSpeed's unfused 16-bit optimizer takes a step with zero gradients when it is made."""
-    return int(bool(re.search(r"zero0-bf16($|/)", name)))
+    """DeepSpeed's 16-bit optimizers for stage 0 take a step with zero gradients when they are made."""
+    return int("zero0-bf16" in name)
 
 
 def start(name, seed=0, model=None):

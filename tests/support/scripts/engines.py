@@ -183,5 +183,6 @@ def evaluate_then_restore(location, engine):
             if evaluates:
                 model(torch.ones(2, 5))
             restpoint.open(location).restore({"model": model})
+            torch.manual_seed(0)  # Its dropout is always on.
             outputs.append(model(torch.ones(2, 5)).tolist())
     return outputs

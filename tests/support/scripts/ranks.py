@@ -36,7 +36,7 @@ def launch(folder, size, target, *args, **options):
 
 
 def _rank(meeting, rank, size, target, args, options):
-    faulthandler.dump_traceback_later(int(os.environ.get("HANG", 170)), exit=True)
+    faulthandler.dump_traceback_later(170, exit=True)  # A rank that hangs then shows where.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{meeting}/store", rank=rank, world_size=size)
     try:

@@ -17,7 +17,7 @@ METHOD_STATE = "restpoint.method_state"
 """Its name among an entry's extra state."""
 
 
-class _Piece(Protocol):
+class _AdapterPiece(Protocol):
     """One piece of such state, for one adapter."""
 
     description: str
@@ -90,7 +90,7 @@ class _Noise:
         self._sampler.buffer[self._sampler.index :] = state
 
 
-_BY_ATTRIBUTE: dict[str, Callable[[Any, str], _Piece]] = {
+_BY_ATTRIBUTE: dict[str, Callable[[Any, str], _AdapterPiece]] = {
     "exp_avg_ipt_A": _Subspaces,
     "lora_velora_initialized": _Projection,
     "pvera_generator": _Generator,
@@ -103,7 +103,7 @@ class MethodState:
     """The state of all PEFT methods inside one model, by adapter and by the path of the module that holds it."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._pieces: dict[str, dict[str, _Piece]] = {}
+        self._pieces: dict[str, dict[str, _AdapterPiece]] = {}
         for path, module in model.named_modules():
             for adapter, piece in _pieces_in(module):
                 self._pieces.setdefault(adapter, {})[bare_name(model, path).removeprefix(PEFT_PREFIX)] = piece
@@ -138,7 +138,7 @@ class MethodState:
             )
 
 
-def _pieces_in(module: Any) -> Iterator[tuple[str, _Piece]]:
+def _pieces_in(module: Any) -> Iterator[tuple[str, _AdapterPiece]]:
     if not type(module).__module__.startswith("peft."):
         return
     # PEFT's wrappers pass unknown attributes on to the module inside, so `getattr` would find each one twice.

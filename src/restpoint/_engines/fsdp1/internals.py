@@ -33,7 +33,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class ParameterShard:
     """This rank's share of one of the model's own parameters."""
 
     unit: "FlatUnit"
@@ -75,13 +75,13 @@ class Piece:
         return torch.zeros(self.stepped_shape, dtype=dtype, device=self.unit.flat.device)
 
     def _range(self, fragment: Fragment, buffer: torch.Tensor) -> FlatRange:
-        return _PieceRange(self, fragment, buffer)
+        return _ShardRange(self, fragment, buffer)
 
 
-class _PieceRange(FlatRange):
+class _ShardRange(FlatRange):
     """A range of a tensor's elements in the order of its memory, which need not be row-major."""
 
-    def __init__(self, piece: Piece, fragment: Fragment, buffer: torch.Tensor) -> None:
+    def __init__(self, piece: ParameterShard, fragment: Fragment, buffer: torch.Tensor) -> None:
         super().__init__(fragment, buffer, piece.unit.spread, False)
         self._ranks, self._flat_shape = piece.unit.ranks, self.shape
         self._replicas_in_sync = self._ranks is None
@@ -143,7 +143,7 @@ class FlatUnit:
         if kept.data_ptr() != self.flat.data_ptr():
             kept.copy_(self.shard())
 
-    def _piece(self, index: int) -> Piece:
+    def _piece(self, index: int) -> ParameterShard:
         flat = self.flat
         name, module, _ = flat._param_infos[index]
         ties = (tie for tie in flat._shared_param_infos if tie.prim_module is module and tie.prim_param_name == name)
@@ -155,7 +155,9 @@ class FlatUnit:
         held = flat if flat._params is None else flat._params[index]
         inside, offset, length, start, _ = flat._shard_param_infos[index]
         place = (start, offset, length) if inside else (0, 0, 0)
-        return Piece(self, places, shape, tuple(axes), Fragment(held, tuple(shape[axis] for axis in axes), *place))
+        return ParameterShard(
+            self, places, shape, tuple(axes), Fragment(held, tuple(shape[axis] for axis in axes), *place)
+        )
 
 
 def units_in(entry: str, root: nn.Module) -> list[FlatUnit]:

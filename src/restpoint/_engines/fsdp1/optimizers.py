@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from restpoint._engines.fsdp1.internals import Piece
+from restpoint._engines.fsdp1.internals import ParameterShard
 from restpoint._engines.fsdp1.weights import Fsdp1Entry
 from restpoint._errors import CheckpointError
 from restpoint._format.reader import StoredEntry
@@ -38,7 +38,7 @@ class Fsdp1OptimizerEntry(OptimizerEntry):
 
     def __init__(self, name: str, optimizer: Any, modules: list[Fsdp1Entry], app_state: AppState) -> None:
         super().__init__(name, optimizer, app_state)
-        self._pieces: dict[int, dict[str, Piece]] = {}
+        self._pieces: dict[int, dict[str, ParameterShard]] = {}
         """By the id of a tensor that the optimizer may step, the pieces in it under their labels."""
         self._stand_ins: dict[str, torch.Tensor] = {}
         self._names: dict[int, ParameterName] = {}
@@ -103,7 +103,7 @@ class Fsdp1OptimizerEntry(OptimizerEntry):
             "param_groups": [without_code(group, "param_names") | {"params": list(named)} for group, named in pairs],
         }
 
-    def _cut(self, key: Any, value: Any, piece: Piece) -> Any:
+    def _cut(self, key: Any, value: Any, piece: ParameterShard) -> Any:
         if value is None or isinstance(value, int | float | str):
             return value
         if type(value) is torch.Tensor and value.shape == piece.stepped_shape and key not in _COUNTERS:
@@ -135,7 +135,9 @@ class Fsdp1OptimizerEntry(OptimizerEntry):
         groups = plan.build(f"{self.name}.param_groups", wanted["param_groups"], live["param_groups"])
         return {"state": state, "param_groups": groups, INNER: {}}
 
-    def _joined(self, pieces: Mapping[str, Piece], saved: Mapping[str, Any], plan: RestorePlan) -> dict[Any, Any]:
+    def _joined(
+        self, pieces: Mapping[str, ParameterShard], saved: Mapping[str, Any], plan: RestorePlan
+    ) -> dict[Any, Any]:
         """Plan the state of one flat shard, or of one view of it."""
         stored = {label: saved[label] for label in pieces if saved.get(label)}
         if fresh := [label for label in pieces if label not in stored]:
@@ -169,7 +171,7 @@ class Fsdp1OptimizerEntry(OptimizerEntry):
         load_optimizer(self.optimizer, {"state": built["state"], "param_groups": settings}, torch_shaped=True)
 
 
-def _fits(value: object, piece: Piece) -> bool:
+def _fits(value: object, piece: ParameterShard) -> bool:
     return isinstance(value, StoredTensor) and value.shape == piece.shape
 
 

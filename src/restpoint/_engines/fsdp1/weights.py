@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from restpoint._engines.fsdp1.internals import Piece, casts_buffers, is_flattened, units_in, without_fsdp
+from restpoint._engines.fsdp1.internals import ParameterShard, casts_buffers, is_flattened, units_in, without_fsdp
 from restpoint._errors import CheckpointError
 from restpoint._format.reader import StoredEntry
 from restpoint._log import listed
@@ -27,7 +27,7 @@ class Fsdp1Entry(Entry):
         """`bind_inner` makes the module's own entry. It is called while the module looks as it did before FSDP1."""
         super().__init__(name)
         self._root, self._units, self._steps = root, units_in(name, root), 0
-        self.pieces: dict[Piece, StandIn] = {
+        self.pieces: dict[ParameterShard, StandIn] = {
             piece: self._stand_in(piece) for unit in self._units for piece in unit.pieces
         }
         self._parameters: dict[nn.Module, dict[str, nn.Parameter]] = {}
@@ -94,7 +94,7 @@ class Fsdp1Entry(Entry):
             state.details = state.details | {MIXED_PRECISION: True}
         return state
 
-    def _stand_in(self, piece: Piece) -> StandIn:
+    def _stand_in(self, piece: ParameterShard) -> StandIn:
         held = piece.fragment.parameter
         changes = partial(self._changes, held)
         return StandIn.of(

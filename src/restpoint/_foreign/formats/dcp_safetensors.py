@@ -26,11 +26,11 @@ from restpoint._log import log
 _FILE = re.compile(r"shard-(?P<rank>\d{5})-model-(?P<index>\d{5})-of-(?P<count>\d{5})\.safetensors")
 
 
-class _Place(msgspec.Struct):
+class _SavedOffsets(msgspec.Struct):
     saved_offsets: tuple[int, ...]
 
 
-_Part = tuple[int, StoredTensor, Region]
+_RankShard = tuple[int, StoredTensor, Region]
 """A rank, counted from 1, with its part of a tensor and where that belongs."""
 
 
@@ -78,14 +78,14 @@ class RankSafetensorsReader(ForeignReader):
         return self.folder.damaged(name, "is missing")
 
     @cached_property
-    def _parts(self) -> dict[int, dict[str, list[_Part]]]:
+    def _parts(self) -> dict[int, dict[str, list[_RankShard]]]:
         """The parts of each tensor, by the index of the files that hold them."""
-        found: dict[int, dict[str, list[_Part]]] = defaultdict(lambda: defaultdict(list))
+        found: dict[int, dict[str, list[_RankShard]]] = defaultdict(lambda: defaultdict(list))
         for name in self._names:
             blob = self.folder.blob(name[0])
             tensors, metadata = read_tensor_file(blob)
             try:
-                places = msgspec.json.decode(metadata.get("DCP_SHARDING_INFO", "{}"), type=dict[str, _Place])
+                places = msgspec.json.decode(metadata.get("DCP_SHARDING_INFO", "{}"), type=dict[str, _SavedOffsets])
             except msgspec.DecodeError as error:
                 raise blob.damaged(f"has no valid DCP_SHARDING_INFO ({error})") from None
             for key, tensor in tensors.items():
@@ -98,7 +98,7 @@ class RankSafetensorsReader(ForeignReader):
     def read_entries(self) -> Iterable[ForeignEntry]:
         self._check_finished()
         self._require_each_ranks_files()
-        parts: dict[str, list[_Part]] = defaultdict(list)
+        parts: dict[str, list[_RankShard]] = defaultdict(list)
         for tensors in self._parts.values():
             for name, its_parts in tensors.items():
                 parts[name] += its_parts
@@ -121,7 +121,7 @@ class RankSafetensorsReader(ForeignReader):
             if lost := wanted - present:
                 raise self._missing(*min(lost))
 
-    def _joined(self, name: str, parts: list[_Part]) -> StoredTensor:
+    def _joined(self, name: str, parts: list[_RankShard]) -> StoredTensor:
         first = parts[0][1]
         chunks = [StoredChunk(region, *tensor.chunks[0][1:]) for _, tensor, region in parts if tensor.count]
         if any((tensor.dtype, len(tensor.shape)) != (first.dtype, len(first.shape)) for _, tensor, _ in parts):

@@ -62,6 +62,10 @@ class TrainerReader(ForeignReader):
             return bool(named or main_files(folder) or folder.has("optimizer.pt") or _is_lone_save(folder))
         return folder.has(_ARGUMENTS) and bool(named or folder.has("optimizer.pt"))
 
+    @classmethod
+    def owns_subfolder(cls, name: str) -> bool:
+        return bool(re.fullmatch(_TAG, name))
+
     @cached_property
     def _state(self) -> dict[str, Any]:
         return self.folder.json(_STATE)

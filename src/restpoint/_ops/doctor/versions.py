@@ -18,4 +18,5 @@ def version_checks() -> Iterator[Check]:
         if is_tested(name, version):
             yield Check(name, "passed", version)
         else:
-            yield Check(name, "not checked", f"{version} is not tested; restpoint is tested with {tested_versions(name)}")
+            detail = f"{version} is not tested; restpoint is tested with {tested_versions(name)}"
+            yield Check(name, "not checked", detail)

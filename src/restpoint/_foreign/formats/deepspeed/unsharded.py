@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restpoint._foreign.flat import FlatRange, from_ranges, is_flat
+from restpoint._foreign.flat import StoredRange, from_ranges, is_flat
 from restpoint._foreign.formats.deepspeed.zero import by_parameter
 from restpoint._format.dtypes import DType
 from restpoint._format.tensors import StoredTensor, tiles
@@ -129,4 +129,4 @@ def _cut(flat: StoredTensor, names: list[str], parameters: Mapping[str, StoredTe
 
 
 def _part(flat: StoredTensor, first: int, working: StoredTensor) -> StoredTensor:
-    return from_ranges(flat, working.shape, partial(list, [FlatRange(flat, first, working.count)]))
+    return from_ranges(flat, working.shape, partial(list, [StoredRange(flat, first, working.count)]))

@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 from restpoint._errors import DamagedError
-from restpoint._foreign.flat import FlatRange, from_ranges, is_flat
+from restpoint._foreign.flat import StoredRange, from_ranges, is_flat
 from restpoint._foreign.formats.deepspeed.files import TagFiles
 from restpoint._foreign.values import number_in
 from restpoint._format.tensorfile import is_sane_shape
@@ -216,20 +216,20 @@ def _share(count: int, parts: int) -> int:
     return -(-count // parts)
 
 
-def _of_every_rank(flats: _Flats, start: int, count: int) -> Iterator[FlatRange]:
+def _of_every_rank(flats: _Flats, start: int, count: int) -> Iterator[StoredRange]:
     """Yield a parameter's ranges in stage 3, where each rank has its share at the same place."""
     share = _share(count, len(sources := flats()))
     for rank, flat in enumerate(sources):
         if (length := min(share, count - rank * share)) > 0:
-            yield FlatRange(flat, start, length)
+            yield StoredRange(flat, start, length)
 
 
-def _of_joined_ranks(flats: _Flats, start: int, count: int) -> Iterator[FlatRange]:
+def _of_joined_ranks(flats: _Flats, start: int, count: int) -> Iterator[StoredRange]:
     """Yield a parameter's ranges in stages 1 and 2, where the ranks' buffers follow each other."""
     sources = flats()
     firsts = list(accumulate((flat.count for flat in sources), initial=0))
     rank, stop = bisect_right(firsts, start) - 1, start + count
     while start < stop:
         end = min(stop, firsts[rank + 1])
-        yield FlatRange(sources[rank], start - firsts[rank], end - start)
+        yield StoredRange(sources[rank], start - firsts[rank], end - start)
         rank, start = rank + 1, end
