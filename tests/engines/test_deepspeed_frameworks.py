@@ -26,7 +26,10 @@ LORA = ["stage 0, bf16", "stage 2, bf16", "stage 3", "stage 3, bf16"]
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
 TRAINERS = {
     "stage 1": (1, {}),
-    "stage 2, bf16, its own scheduler": (2, {"config": {"bf16": True, "scheduler": frameworks.WARMUP}}),
+    "stage 2, bf16, its own scheduler": (
+        2,
+        {"config": {"bf16": True, "scheduler": frameworks.WARMUP}, "warmup_steps": 9},
+    ),
     "stage 3, bf16, zero.Init": (3, {"config": {"bf16": True}, "zero_init": True}),
     "stage 3, LoRA": (3, {"kind": "lora", "config": {"bf16": True}, "zero_init": True}),
 }
@@ -71,7 +74,7 @@ def test_a_lora_resumes_bit_for_bit_and_peft_loads_its_checkpoint(home, adapted,
     assert len(trained) == 6
     assert_same({name: loaded[name].data for name in trained}, {name: unbroken["end"][name] for name in trained})
     assert len(restpoint.open(location).weights()) == 6
-    done = cli("verify", location, "--base", home / "base")
+    done = cli("verify", location)
     assert done.code == 0, done.out + done.err
 
 
@@ -102,10 +105,8 @@ def trained(home):
     work = {}
     for name, (stage, options) in TRAINERS.items():
         options = options | ({"zero_init": home / "base"} if "zero_init" in options else {})
-        work[name] = (frameworks.stock_and_resumed, [home / "trainer" / name, stage], options)
-    for stage in (2, 3):
-        name = f"after the stock Trainer, stage {stage}"
-        work[name] = (frameworks.stock_and_taken_over, [home / name, stage], {"config": {"bf16": True}})
+        work[name] = (frameworks.fitted_with_a_break, [home / "trainer" / name, stage], options)
+        work[f"stock, {name}"] = (frameworks.stock_and_taken_over, [home / "stock" / name, stage], options)
     work["best"] = (frameworks.fit, [home / "best", 3], BEST | {"config": {"bf16": True}})
     for stage in (2, 3):
         name = f"Accelerate, stage {stage}"
@@ -120,9 +121,9 @@ def test_a_framework_resumes_as_its_unbroken_run_goes_on(trained, name):
         assert (resumed["rates"], resumed["steps"], resumed["said"]) == (unbroken["rates"], 6, "")
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_the_trainer_goes_on_from_the_stock_trainers_deepspeed_checkpoint(trained, stage):
-    for unbroken, resumed in result(trained, f"after the stock Trainer, stage {stage}"):
+@pytest.mark.parametrize("name", TRAINERS)
+def test_the_trainer_goes_on_from_the_stock_trainers_deepspeed_checkpoint(trained, name):
+    for unbroken, resumed in result(trained, f"stock, {name}"):
         assert_same(resumed["end"], unbroken["end"])
         assert (resumed["rates"], resumed["steps"]) == (unbroken["rates"], 6)
 

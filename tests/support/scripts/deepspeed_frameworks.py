@@ -71,15 +71,16 @@ def fit(folder, stage, *, kind="gpt2", stop=None, seed=0, stock=False, config=No
     return found | {"rates": engine.get_lr(), "best": trainer.state.best_model_checkpoint}
 
 
-def stock_and_resumed(folder, stage, **options):
-    """The stock Trainer's unbroken run, and ours with a break."""
-    stock = fit(folder / "stock", stage, stock=True, **options)
+def fitted_with_a_break(folder, stage, **options):
+    unbroken = fit(folder / "unbroken", stage, **options)
     fit(folder / "run", stage, stop=4, **options)
-    return stock, fit(folder / "run", stage, seed=1, **options)
+    return unbroken, fit(folder / "run", stage, seed=1, **options)
 
 
 def stock_and_taken_over(folder, stage, **options):
     """The stock Trainer's unbroken run, and ours in a folder where the stock one was interrupted."""
+    # Within one epoch: at the start of the next, the stock loader draws from the generator that dropout uses.
+    options |= {"dataset": with_trainer.Samples("gpt2", 48, noisy=False), "num_train_epochs": 1}
     stock = fit(folder / "stock", stage, stock=True, **options)
     fit(folder / "run", stage, stock=True, stop=4, **options)
     return stock, fit(folder / "run", stage, seed=1, **options)
