@@ -72,7 +72,7 @@ def test_a_bucket_passes_and_nothing_stays(minio, small_speeds):
 
 @pytest.mark.slow
 def test_a_resume_that_is_not_exact_fails(tmp_path, monkeypatch):
-    fault = "import torch; torch.set_rng_state = torch.random.set_rng_state = lambda state: None; import sys"
+    fault = "import restpoint._state.rng as rng; rng.set_rng_state = lambda generator, state: None"
     command = scratch.module_command
 
     def with_fault(module, phase, *arguments):

@@ -95,3 +95,7 @@ class Device:
         if hasattr(module, "init"):  # Else the script's seed, still queued, would be set after this.
             module.init()
         module.set_rng_state(state, self.place.index)
+
+    def seed_rng(self, seed: int) -> None:
+        with self.selected():
+            torch.get_device_module(self.place).manual_seed(seed)

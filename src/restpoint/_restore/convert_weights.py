@@ -12,6 +12,7 @@ from restpoint._format.renaming import renamed
 from restpoint._format.tensors import StoredTensor
 from restpoint._hf.models import layout_of
 from restpoint._hf.names import live_tensors
+from restpoint._hf.versions import declared_ties
 from restpoint._log import listed
 from restpoint._restore.convert_state import as_plain
 from restpoint._state.entry import Entry
@@ -44,6 +45,11 @@ def under_live_names(entry: Entry, saved: StoredEntry, plan: RestorePlan) -> Sto
         stored, tensors = tensors, live_tensors(module, tensors)
         if moved := [name for name in stored if tensors.get(name) is not stored[name]]:
             plan.note(f"{entry.name}: Transformers' own rules renamed, converted or passed over {listed(moved, 3)}.")
+        # A pipeline stage may hold a tied head without the embedding, under whose name the file has it.
+        ties = (declared_ties(module) or {}).items()
+        tensors = {
+            name: tensors[to] for name, to in ties if name in live and to not in live and to in tensors
+        } | tensors
     return replace(saved, tensors=_with_tied_copies(tensors, live), value=lambda: extra)
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from restpoint._data import Resumable, resumable, stop_reading
 from restpoint._data.seeds import derive, seed_globals
+from restpoint._device import device_at
 from restpoint._log import log
 from restpoint.integrations.lightning import _carried as carried
 from restpoint.integrations.lightning._edits import FitEdits
@@ -211,7 +212,7 @@ class ExactResume(callbacks.Callback):  # type: ignore[misc, name-defined]
         seed_globals(seed)
         device = self._trainer.strategy.root_device
         if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+            device_at(device).seed_rng(seed)
 
     def _wrap(self, process: Any, loader: Any) -> Any:
         loader, trainer = process(loader), self._trainer

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torchmetrics import Metric
 
+from restpoint._device import device_at
 from restpoint._torch.rng import get_rng_state, set_rng_state
 from restpoint._trees import tree_map
 from restpoint.integrations.lightning._versions import exceptions, logged_results
@@ -25,10 +26,9 @@ def rng_states(device: torch.device) -> dict[str, Any]:
     They hold no NumPy array, which torch.load would refuse if Lightning's own plugin has written the checkpoint.
     """
     states: dict[str, Any] = {name: get_rng_state(generator, compact=True) for name, generator in _GLOBALS.items()}
-    states = tree_map(lambda x, _: torch.from_numpy(x.astype(np.int64)) if isinstance(x, np.ndarray) else x, states)
-    return states | (
-        {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
-    )
+    if device.type != "cpu":
+        states[device.type] = device_at(device).get_rng_state()
+    return dict(tree_map(lambda x, _: torch.from_numpy(x.astype(np.int64)) if isinstance(x, np.ndarray) else x, states))
 
 
 def set_rng_states(states: dict[str, Any], device: torch.device) -> None:
@@ -38,7 +38,7 @@ def set_rng_states(states: dict[str, Any], device: torch.device) -> None:
             state = tree_map(lambda x, _: x.numpy().astype(np.uint64) if torch.is_tensor(x) else x, state)
         set_rng_state(generator, state)
     if device.type in states:
-        torch.get_device_module(device).set_rng_state(states[device.type], device)
+        device_at(device).set_rng_state(states[device.type])
 
 
 def flags_of(trainer: Any) -> Flags:
