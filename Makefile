@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test test-slow test-zoo test-early test-oldest test-gpu lint demo bench
 
 test: $(READY)
-	$(VENV)/bin/pytest -n 2 --dist loadfile -m "not slow"
+	$(VENV)/bin/pytest -n 3 --dist loadfile -m "not slow"
 
 test-slow: $(READY)
 	$(VENV)/bin/pytest -n 2 --dist loadfile -m slow

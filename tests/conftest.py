@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -23,6 +25,18 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+_modules_frozen = 0
+
+
+def pytest_runtest_logfinish():
+    """Hide what has been imported from the garbage collector, which the Trainer runs twice in each `train()`."""
+    global _modules_frozen
+    if len(sys.modules) > _modules_frozen + 50:
+        _modules_frozen = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ Usage: python -m support.scripts.differential FOLDER SEED... It writes FOLDER/SE
 are imported once, and each start of a job is a forked process, which is killed for real.
 """
 
+import gc
 import json
 import logging
 import os
@@ -215,6 +216,7 @@ def main(home, *seeds):
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     save_bases(bases := Path(home, "bases"))
+    gc.freeze()  # Otherwise each child's collector would touch, and so copy, every page of the imports.
     for seed in seeds:
         job, folder = draw(int(seed)), Path(home, seed)
         result = {"job": job, "stock": compare(job, folder, bases, False), "ours": compare(job, folder, bases, True)}
