@@ -73,6 +73,7 @@ def test_a_prefix_that_the_base_has_is_put_back(tmp_path, out, said):
     assert WARNING in said()
 
 
+@needs("transformers", "5.27")  # 5.3 gives every LayerNorm its legacy names, whatever the base had.
 def test_legacy_names_that_the_base_has_are_put_back_as_save_pretrained_does(tmp_path, out):
     sizes = {key: value for key, value in models.text_sizes().items() if key != "num_key_value_heads"}
     stock = models.publish(transformers.BertModel(transformers.BertConfig(**sizes)), tmp_path / "base")

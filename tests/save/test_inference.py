@@ -29,7 +29,8 @@ def tokenizer(*words):
 
 
 def loads_whole(model, folder):
-    loaded, report = type(model).from_pretrained(folder, dtype="auto", output_loading_info=True)
+    options = {"dtype": "auto"} if isinstance(model, tf.PreTrainedModel) else {}
+    loaded, report = type(model).from_pretrained(folder, output_loading_info=True, **options)
     assert not report["missing_keys"]
     assert not report["unexpected_keys"]
     return same(dict(loaded.state_dict()), dict(model.state_dict()))
