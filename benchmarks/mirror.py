@@ -1,4 +1,4 @@
-"""What a mirror on a real S3 server costs a run's saves, and how fast it uploads. The server shares the cores."""
+"""What a mirror on a real S3 server costs a run's saves, and how fast it uploads."""
 
 import itertools
 import multiprocessing
@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 from obstore.store import S3Store
 
@@ -88,6 +89,9 @@ def main() -> None:
     rounds, environment = min(3, harness.ROUNDS), dict(os.environ)
     with harness.scratch() as folder, Minio(folder) as minio:
         use_environment(minio.environment)
+        # A real bucket takes none of our cores. At the lowest priority, this one gets only what is left of them.
+        for thread in psutil.Process(minio.pid).threads():
+            os.setpriority(os.PRIO_PROCESS, thread.id, 19)
         bare, names, local = (
             S3Store(minio.bucket, client_options={"allow_http": True}),
             itertools.count(),

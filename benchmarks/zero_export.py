@@ -63,7 +63,7 @@ def main() -> None:
         size = sum(file.stat().st_size for file in harness.files_in(folder / "saved")) / 1e9
         paths = folder / "saved", folder / "out"
         commands = {
-            "restpoint export": ("-m", "restpoint", "export", *paths),
+            "restpoint export": ("-m", "restpoint", "export", *paths, "--no-processor"),
             "zero_to_fp32.py": (folder / "saved" / "zero_to_fp32.py", *paths),
             "zero_to_fp32.py --safe_serialization": (
                 folder / "saved" / "zero_to_fp32.py",

@@ -66,6 +66,10 @@ class Minio:
             self._process = subprocess.Popen(command, env=settings, stdout=log, stderr=log)
         wait_until(self._ready, "MinIO is up")
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def kill(self):
         self._process.kill()
         self._process.wait()
