@@ -63,8 +63,9 @@ def main() -> None:
 
         ours, peer = "restpoint", "save_pretrained and torch.save, not synced"
         small = "restpoint, the same adapter on a base of a quarter the size"
-        rows = interleave({ours: full.save, small: slim.save, peer: theirs}, warmup=2)
-        for name, case in ((ours, full), (small, slim)):
+        cases = {ours: full, small: slim, "restpoint, without the tokenizer": Ours(folder / "bare", None)}
+        rows = interleave({name: case.save for name, case in cases.items()} | {peer: theirs}, warmup=2)
+        for name, case in cases.items():
             rows[name]["entering, once, ms"] = 1e3 * case.entering
             case.run.__exit__(None, None, None)
         tokenizer.save_pretrained(folder / "tokenizer")

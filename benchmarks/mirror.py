@@ -89,9 +89,6 @@ def main() -> None:
     rounds, environment = min(3, harness.ROUNDS), dict(os.environ)
     with harness.scratch() as folder, Minio(folder) as minio:
         use_environment(minio.environment)
-        # A real bucket takes none of our cores. At the lowest priority, this one gets only what is left of them.
-        for thread in psutil.Process(minio.pid).threads():
-            os.setpriority(os.PRIO_PROCESS, thread.id, 19)
         bare, names, local = (
             S3Store(minio.bucket, client_options={"allow_http": True}),
             itertools.count(),
@@ -103,6 +100,9 @@ def main() -> None:
             return {"seconds": harness.timed(lambda: bare.put(key, flat, chunk_size=PART, max_concurrency=8))}
 
         up = harness.interleave({"mirror": lambda: upload(local, state, minio.url()), "bare obstore": put_bare}, rounds)
+        # A real bucket takes none of our cores. Beside the saves, this one gets only what is left of them.
+        for thread in psutil.Process(minio.pid).threads():
+            os.setpriority(os.PRIO_PROCESS, thread.id, 19)
         rate, endpoints = SPAWN.Value("d", 0), SPAWN.Queue()
         proxy = SPAWN.Process(target=throttle, args=(minio.port, rate, endpoints), daemon=True)
         proxy.start()

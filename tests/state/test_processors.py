@@ -26,6 +26,7 @@ class Custom:
 
     def __init__(self):
         self.vocabulary = {f"w{number}": number for number in range(500)}
+        self.merges = [(f"w{number}", "s") for number in range(30_000)]
         self.mean, self.cache, self.lock = np.zeros(3), {}, threading.Lock()
         self.itself, self.filters = self, torch.zeros(3)
 
@@ -34,7 +35,7 @@ class Custom:
 
     def save_pretrained(self, folder):
         with open(f"{folder}/custom.json", "w") as file:
-            json.dump([self.vocabulary, self.mean.tolist(), self.filters.tolist()], file)
+            json.dump([self.vocabulary, self.merges, self.mean.tolist(), self.filters.tolist()], file)
 
 
 def reversed_vocabulary():
@@ -75,6 +76,7 @@ EDITS = {
     "model option": (tokenizer, lambda t: setattr(t.backend_tokenizer.model, "unk_token", "</s>")),
     "model": (tokenizer, lambda t: setattr(t.backend_tokenizer, "model", reversed_vocabulary())),
     "one word": (Custom, lambda c: c.vocabulary.update(w333=7)),
+    "one merge": (Custom, lambda c: c.merges.insert(5, c.merges.pop(6))),
     "array, in place": (Custom, lambda c: c.mean.fill(1)),
 }
 

@@ -6,7 +6,8 @@ It looks at every attribute, at any depth, since `save_pretrained` may write any
 import inspect
 import logging
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ def settings_of(processor: object) -> object:
         return _SettingsWalk().visit(processor)
     except Exception:  # It is too large, or a part cannot be read, as a Rust tokenizer with a Python part cannot.
         return object()  # This is equal to nothing, so the processor is written anew at each save.
+
+
+def _are_constants(items: Collection[Any]) -> bool:
+    """Tell whether all items are plain values, or all are tuples of those, as the merges of a BPE tokenizer are."""
+    kinds = set(map(type, items))
+    return _ATOMS.issuperset(map(type, chain.from_iterable(items)) if kinds == {tuple} else kinds)
 
 
 class _TooLargeError(Exception):
@@ -53,7 +60,7 @@ class _SettingsWalk:
                 return dict(value)
             return [(key, self.visit(item)) for key, item in value.items()]
         if isinstance(value, list | tuple | set | frozenset):
-            return list(value) if _ATOMS.issuperset(map(type, value)) else list(map(self.visit, value))
+            return list(value) if _are_constants(value) else list(map(self.visit, value))
         if isinstance(value, torch.Tensor):
             if value.numel() <= _MOST_VALUES:
                 return value.dtype, value.tolist()
