@@ -149,7 +149,9 @@ class OptimizerEntry(Entry):
         stored, unfit = self._grow(stored, parameters, fresh, plan)
         try:
             order = match_groups(saved_groups, groups, fresh)
-            self._require_positions(stored, live, groups, order, fresh, plan)
+            # DeepSpeed drops an empty group, such as the one without weight decay that the Trainer makes for a LoRA.
+            count = max(len(saved_groups), _used(groups)) if saved.details.get(TRAINED_ONLY) else len(groups)
+            self._require_positions(stored, live, groups, order[:count], fresh, plan)
         except GroupMismatchError as error:
             for reason in error.args:
                 plan.mismatch(f"{self.name}: {reason}")
@@ -257,9 +259,7 @@ class OptimizerEntry(Entry):
             raise GroupMismatchError("its state dict has another shape in the checkpoint")
         if lost := sorted(stored.get(INNER, {}).keys() - inner_optimizers(self.optimizer).keys()):
             raise GroupMismatchError(f"only in the checkpoint does it hold another optimizer, as {listed(lost)}")
-        # DeepSpeed drops an empty group, such as the one without weight decay that the Trainer makes for a LoRA.
-        keep_places = order[: _used(groups)] == list(range(_used(groups))) and _used(saved) <= len(groups)
-        if not keep_places and self._app_state.is_scheduled(self.scheduled_as):
+        if order != list(range(len(saved))) and self._app_state.is_scheduled(self.scheduled_as):
             raise GroupMismatchError("its groups are in another order, and its scheduler knows them by position")
         if fresh and (WHOLE in stored or MASTERS in stored):
             raise GroupMismatchError(
