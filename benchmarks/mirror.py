@@ -67,6 +67,7 @@ def saves(folder: Path, state: dict, mirror: str | None, before_exit=lambda: Non
 
 def upload(folder: Path, state: dict, mirror: str) -> harness.Figures:
     """Time one upload, from the local commit until the run has left its mirror."""
+    harness.ready_free_memory(3 << 30)  # MinIO takes twice as long if its page cache gets new pages.
     with restpoint.Run(folder, state, mirror=mirror, progress=False, signals=False) as run:
         run.save()
         run.wait()
@@ -86,7 +87,7 @@ def main() -> None:
     harness.quiet()
     state = new_state()
     flat = torch.cat([weight.detach().flatten() for weight in state["model"].parameters()]).view(torch.uint8).numpy()
-    rounds, environment = min(3, harness.ROUNDS), dict(os.environ)
+    rounds, environment = harness.ROUNDS, dict(os.environ)
     with harness.scratch() as folder, Minio(folder) as minio:
         use_environment(minio.environment)
         bare, names, local = (
@@ -97,6 +98,7 @@ def main() -> None:
 
         def put_bare() -> harness.Figures:
             key = f"bare-{next(names)}"
+            harness.ready_free_memory(3 << 30)
             return {"seconds": harness.timed(lambda: bare.put(key, flat, chunk_size=PART, max_concurrency=8))}
 
         up = harness.interleave({"mirror": lambda: upload(local, state, minio.url()), "bare obstore": put_bare}, rounds)

@@ -2,7 +2,27 @@
 
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+
+def copies_of(chunks: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
+    """Copy each chunk, into the memory of an earlier copy once nothing refers to that.
+
+    `bytes` would take new pages each time, which is slower than the copy, and would hold the GIL throughout.
+    """
+    free: list[memoryview] = []
+    for chunk in chunks:
+        source = np.frombuffer(chunk, np.uint8)
+        memory = free.pop() if free else memoryview(b"")
+        if len(memory) < len(source):
+            memory = np.empty_like(source).data
+        copy = np.frombuffer(memory, np.uint8, len(source))
+        np.copyto(copy, source)
+        weakref.finalize(copy, free.append, memory)
+        yield copy.data
 
 
 def send_in_parts(upload: Callable[[Iterator[bytes | memoryview]], None], chunks: Iterable[bytes | memoryview]) -> None:
