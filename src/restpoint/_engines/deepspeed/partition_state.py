@@ -98,6 +98,8 @@ class PartitionLoad:
         """Give the optimizer the state, once its tensors are filled."""
         optimizer, masters = self._partition.optimizer, self._partition.masters
         fields = self._fields | self._chosen()
+        # In the saved order, so that later checkpoints are laid out as an unbroken run's.
+        fields = {key: fields[key] for its in self._saved.values() for key in its if key in fields} | fields
         if "step" in fields:
             fields["step"] = _as_counted(fields["step"], optimizer, self._partition)
         if fields:
