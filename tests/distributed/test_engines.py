@@ -12,6 +12,7 @@ from restpoint import CheckpointError, MismatchError
 from support.files import flip_bit
 from support.scripts import engines
 from support.scripts.ranks import launch
+from support.versions import FSDP2_ON_CPUS, require
 
 DDP, FSDP1, ZERO = "DistributedDataParallel", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"
 SHARED_NAMES, ONE_GROUP = ("rename", True), ("one_group", True)
@@ -30,12 +31,19 @@ def joined(results, when):
     return whole
 
 
+def require_engine(engine, size):
+    """Skip what an old torch cannot train on a CPU, with or without restpoint."""
+    if engine in ("fsdp2", "fsdp1 bf16") or ("|" in engine and size > len(engine.split("|"))):
+        require(*FSDP2_ON_CPUS)
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """Call it for the folder of an engine's run, and each rank's results without and with a resume."""
 
     @cache
     def run(engine, size, *options):
+        require_engine(engine, size)
         folder = tmp_path_factory.mktemp("engine")
         results = succeed(launch(folder, size, engines.train_and_resume, folder, engine, **dict(options)))
         return folder / "unbroken", *zip(*results, strict=True)
@@ -90,6 +98,7 @@ def test_a_resume_is_exact_and_the_checkpoint_is_the_whole_model(trained, tmp_pa
     ids=lambda value: "-".join(map(str, value)),
 )
 def test_weights_and_moments_move_exactly_to_another_layout(trained, tmp_path, before, after, options):
+    require_engine(*after)
     folder, unbroken, _ = trained(*before, *options)
     options = {"seed": 7, "resume_from": folder, **dict(options)}
     moved = succeed(launch(tmp_path, after[1], engines.train, tmp_path / "run", after[0], 5, **options))
