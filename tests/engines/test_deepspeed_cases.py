@@ -217,7 +217,7 @@ def test_a_flipped_bit_in_one_ranks_moments_makes_both_fall_back(done):
     ("setup", "event", "left"),
     [
         pytest.param("stage 2, bf16", "killed", [2], marks=pytest.mark.slow),
-        ("stage 3, bf16", "dies in save", [2]),
+        pytest.param("stage 3, bf16", "dies in save", [2], marks=pytest.mark.slow),
         pytest.param("stage 2, offload", "disk fills", [2], marks=pytest.mark.slow),
         pytest.param("stage 3", "sigterm", [2, 4], marks=pytest.mark.slow),
     ],

@@ -99,6 +99,7 @@ def test_a_symlink_stays_one_and_the_working_folder_stays_usable(weights_file, t
 
 @pytest.mark.parametrize(("moves", "earlier"), [("exchange", False), ("exchange", True), ("none", False)])
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
+@pytest.mark.slow
 def test_a_fault_at_any_step_leaves_a_whole_export_or_none(fault, moves, earlier, weights_file, base, tmp_path):
     options = {"base": base, "max_shard_size": "20kB", "overwrite": earlier}
     new = but_manifest(export(weights_file, tmp_path / "new", **options).location)

@@ -115,6 +115,7 @@ def test_files_get_the_users_umask(weights_file, base, out):
 
 
 @pytest.mark.parts
+@pytest.mark.slow
 def test_from_a_bucket_to_a_bucket_and_back(minio, base, out):
     model = models.gpt2(seed=1, n_inner=175_000)  # Several parts of a multipart upload.
     source, destination = minio.url(), minio.url()

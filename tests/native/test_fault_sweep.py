@@ -43,6 +43,7 @@ def third_step(location, faults, keep=KEEP, **options):
 
 
 @pytest.mark.parametrize(("fatal", "overlap"), [(False, False), (True, False), (True, True)])
+@pytest.mark.slow
 def test_whichever_call_fails_a_whole_checkpoint_is_left(tmp_path, monkeypatch, caplog, reference, fatal, overlap):
     folder, expected = reference
     newest_seen = set()

@@ -33,6 +33,7 @@ def cut(folder, scenario, commit_journal, without_fsync_of=None):
 @pytest.mark.parametrize(
     "scenario", [Training, Pruning, Heads, Saving, SavingInParallel, Exporting, ExportingInPlace, Copying]
 )
+@pytest.mark.slow
 def test_what_was_reported_durable_is_whole_and_work_goes_on(tmp_path, scenario, commit_journal):
     outcomes, failure = cut(tmp_path, scenario, commit_journal)
     assert failure is None

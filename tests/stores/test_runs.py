@@ -48,6 +48,7 @@ def logged_steps(run):
 
 
 @pytest.mark.parametrize("root", ["gcs", *REAL], indirect=True)
+@pytest.mark.slow
 def test_train_kill_resume_prune_verify_export(root):
     run = f"{root}/run"
     killed = processes.run(jobs.train_until_killed, cloud_settings(), run, 10, "checkpoint-6/restpoint.json")
