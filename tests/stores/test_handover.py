@@ -19,3 +19,7 @@ def test_a_copy_is_overwritten_only_once_no_part_of_it_is_held():
     assert (fourth, address(fourth)) == (b"dd", first)
     del second
     assert (next(copies), third, fourth) == (b"eeeeee", b"cccc", b"dd")
+
+
+def test_a_chunk_may_be_empty():
+    assert list(copies_of([b"", b"ab", b""])) == [b"", b"ab", b""]

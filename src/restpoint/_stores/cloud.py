@@ -79,12 +79,12 @@ class CloudStore(Store):
         return self._get(key, start, length)
 
     def write(self, key: str, size: int, chunks: Iterable[bytes | memoryview], *, transient: bool = False) -> None:
+        if transient:
+            chunks = copies_of(chunks)
         if size <= PART // 2:
-            self._bucket.put(self._path(key), b"".join(map(bytes, chunks) if transient else chunks))
+            self._bucket.put(self._path(key), b"".join(chunks))
         else:
-            self._bucket.upload(
-                self._path(key), size, copies_of(chunks) if transient else chunks, repeatable=not transient
-            )
+            self._bucket.upload(self._path(key), size, chunks, repeatable=not transient)
 
     def publish(self, key: str, data: bytes, *, replace: bool = False) -> bool:
         path = self._path(key)

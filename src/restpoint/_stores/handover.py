@@ -16,8 +16,8 @@ def copies_of(chunks: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
     free: list[memoryview] = []
     for chunk in chunks:
         source = np.frombuffer(chunk, np.uint8)
-        memory = free.pop() if free else memoryview(b"")
-        if len(memory) < len(source):
+        memory = free.pop() if free else None
+        if memory is None or len(memory) < len(source):
             memory = np.empty_like(source).data
         copy = np.frombuffer(memory, np.uint8, len(source))
         np.copyto(copy, source)
